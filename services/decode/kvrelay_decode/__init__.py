@@ -1,0 +1,1 @@
+"""The decode service: pulls KV pages and streams tokens."""

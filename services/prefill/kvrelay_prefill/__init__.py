@@ -1,0 +1,1 @@
+"""The prefill service: computes the KV of prompts and lends it out."""

@@ -1,0 +1,1 @@
+"""The router: HTTP and gRPC fronts, the fleet, placement and stream recovery."""

@@ -1,0 +1,1 @@
+"""An LLM inference cluster that splits prefill from decode."""

@@ -1,0 +1,1 @@
+"""KV pages as integers: their names, their owners and their eviction."""

@@ -1,0 +1,1 @@
+"""The step loop and the runner that executes its steps."""

@@ -1,0 +1,114 @@
+"""What a back end provides, and the tensors that describe a step to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+Weight = TypeVar("Weight")  # a back end's own form of a matrix and its bias
+Result = TypeVar("Result")
+
+NO_SLOT = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One ragged step. Each sequence has consecutive rows, which are its newest tokens.
+
+    All tensors are int32. A padding sequence has one row, `NO_SLOT`, no pages and a KV length
+    of 0: it stores nothing and attends to nothing.
+    """
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows] rotary positions
+    slots: Tensor  # [rows] where each row's KV goes: page * page_size + offset
+    row_starts: Tensor  # [sequences + 1]
+    kv_lengths: Tensor  # [sequences] tokens to attend to, this step's rows included
+    page_starts: Tensor  # [sequences + 1] each sequence's range of `pages`
+    pages: Tensor  # page tables, end to end
+    most_rows: int  # of any one sequence
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingBatch:
+    """One entry for each row of logits. `top_k` is int32, the rest float32."""
+
+    temperature: Tensor  # 0 is greedy: the first of the largest logits
+    top_k: Tensor  # 0 keeps every token
+    top_p: Tensor
+    min_p: Tensor
+    uniform: Tensor  # in [0, 1): the draw that picks among the kept tokens, in order of id
+
+
+class Sampled(NamedTuple):
+    tokens: Tensor  # [rows] int32, always within the vocabulary
+    logprobs: Tensor  # [rows] float32, from the raw logits; NaN where they hold a NaN or +inf
+    log_totals: Tensor  # [rows] float32, the logsumexp of the raw logits
+
+
+class Kernels(ABC, Generic[Weight]):
+    """Activations are contiguous `[rows, width]` tensors of `activation_dtype`.
+
+    `kv` is one layer's view of the pool, `[page, kv_head, k/v, token, dim]`, contiguous in its
+    last three axes. A back end may order the last two as it likes, and names that in `kv_layout`.
+    Slots past a sequence's length hold stale bytes, NaN included.
+    """
+
+    name: str
+    kv_layout = "token-major"
+    device: torch.device
+    weight_dtype: torch.dtype
+    activation_dtype: torch.dtype
+    kv_dtype: torch.dtype
+
+    @abstractmethod
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        """Take a checkpoint's `[out, in]` matrix into the back end's own form and device."""
+
+    @abstractmethod
+    def embed(self, table: Weight, tokens: Tensor) -> Tensor:
+        """Rows of a packed matrix, so that tied embeddings are held once."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight) -> Tensor: ...
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+        """Add `update` to `residual` in place, and return its RMSNorm. `gain` is float32."""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        """Rotate queries and keys, write keys and values to their slots, return the queries.
+
+        `rotary` is float32 `[position, dim]`: cosines, then sines. Element i of a head pairs
+        with element i + dim / 2. Values past the range of `kv_dtype` saturate.
+        """
+
+    @abstractmethod
+    def attention(
+        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        """Causal attention over the pool. A row sees the last `window` tokens, itself included."""
+
+    @abstractmethod
+    def gated_activation(self, gate_up: Tensor) -> Tensor:
+        """SiLU of the first half of each row, times the second half."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
+        """Filter by top-k, then top-p, then min-p, keeping every tie, and draw."""
+
+    def replay_size(self, rows: int) -> int | None:
+        """The rows to pad a decode step to for `capture`, or None to run it eagerly."""
+        return None
+
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
+        """Return a cheaper `step` that repeats its kernel calls on the same buffers.
+
+        `step` may be run here, so running it twice must be harmless. The result of a replay is
+        valid until the next replay of any captured step.
+        """
+        return step

@@ -1,0 +1,114 @@
+"""The `reference` back end: plain torch. The oracle for the others, and the fallback."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvrelay.kernels.interface import NO_SLOT, Batch, Kernels, Sampled, SamplingBatch
+
+
+class DenseWeight(NamedTuple):
+    matrix: Tensor
+    bias: Tensor | None
+
+
+class ReferenceKernels(Kernels[DenseWeight]):
+    name = "reference"
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.device = device
+        self.weight_dtype = dtype
+        if device.type == "cpu":  # the same roundings as the `cpu` back end
+            self.activation_dtype = torch.float32
+            self.kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        else:
+            self.activation_dtype = self.kv_dtype = dtype
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> DenseWeight:
+        rounded = matrix.to(self.weight_dtype).to(self.device, self.activation_dtype, copy=True)
+        if bias is not None:
+            bias = bias.to(self.device, self.activation_dtype, copy=True)
+        return DenseWeight(rounded, bias)
+
+    def embed(self, table: DenseWeight, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, table.matrix)
+
+    def linear(self, x: Tensor, weight: DenseWeight) -> Tensor:
+        return F.linear(x, weight.matrix, weight.bias)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+        if update is not None:
+            residual += update
+        return F.rms_norm(residual.float(), gain.shape, gain, eps).to(residual.dtype)
+
+    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        _, kv_heads, _, page_size, dim = kv.shape
+        heads = qkv.float().unflatten(1, (-1, dim))
+        cos, sin = rotary[batch.positions].unsqueeze(1).chunk(2, dim=-1)
+        first, second = heads[:, :-kv_heads].chunk(2, dim=-1)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+        largest = torch.finfo(kv.dtype).max
+        entries = torch.stack([rotated[:, -kv_heads:], heads[:, -kv_heads:]], dim=2)
+        live = batch.slots != NO_SLOT
+        slots = batch.slots[live].long()
+        stored = entries[live].clamp(-largest, largest).to(kv.dtype)
+        kv[slots // page_size, :, :, slots % page_size] = stored
+        return rotated[:, :-kv_heads].flatten(1).to(qkv.dtype)
+
+    def attention(
+        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        dim = kv.shape[-1]
+        output = torch.zeros_like(queries)
+        row_starts, page_starts = batch.row_starts.tolist(), batch.page_starts.tolist()
+        for index, length in enumerate(batch.kv_lengths.tolist()):
+            if length == 0:
+                continue
+            rows = slice(row_starts[index], row_starts[index + 1])
+            pages = batch.pages[page_starts[index] : page_starts[index + 1]]
+            keys, values = kv[pages].float().permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
+            heads = queries[rows].float().unflatten(1, (-1, dim)).transpose(0, 1)
+
+            key_index = torch.arange(length, device=self.device)
+            distance = key_index[length - heads.shape[1] :, None] - key_index
+            visible = (distance >= 0) & (distance < (window or length))
+            attended = F.scaled_dot_product_attention(
+                heads[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+            )
+            output[rows] = attended[0].transpose(0, 1).flatten(1)
+        return output
+
+    def gated_activation(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        return (F.silu(gate) * up).to(gate_up.dtype)
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
+        logits = logits.float()
+        greedy = batch.temperature == 0
+        peak = logits.amax(dim=-1, keepdim=True)
+        temperature = batch.temperature.masked_fill(greedy, 1)[:, None]
+        weights = ((logits - peak) / temperature).exp().nan_to_num(0)
+
+        cumulative = (weights * (weights >= _least_kept(weights, batch))).double().cumsum(dim=-1)
+        drawn = (cumulative > batch.uniform[:, None] * cumulative[:, -1:]).byte().argmax(dim=-1)
+        tokens = torch.where(greedy, logits.argmax(dim=-1), drawn)
+
+        log_totals = peak[:, 0] + (logits - peak).exp().sum(dim=-1).log()
+        logprobs = logits.gather(1, tokens[:, None])[:, 0] - log_totals
+        return Sampled(tokens.int(), logprobs, log_totals)
+
+
+def _least_kept(weights: Tensor, batch: SamplingBatch) -> Tensor:
+    """The smallest weight that passes each row's filters, given that its largest is 1."""
+    vocab = weights.shape[1]
+    ranked = weights.sort(dim=-1, descending=True).values
+    top_k = batch.top_k.masked_fill(batch.top_k == 0, vocab).clamp(max=vocab).long()
+    by_count = ranked.gather(1, top_k[:, None] - 1)
+
+    mass = (ranked * (ranked >= by_count)).double().cumsum(dim=-1)
+    enough = (mass >= batch.top_p[:, None] * mass[:, -1:]).byte().argmax(dim=-1, keepdim=True)
+    by_mass = ranked.gather(1, enough)
+    return torch.maximum(torch.maximum(by_count, by_mass), batch.min_p[:, None])

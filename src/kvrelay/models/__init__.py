@@ -1,0 +1,1 @@
+"""The native decoder, the specs that describe each family, and checkpoint loading."""

@@ -1,0 +1,1 @@
+"""Turns waiting and running sequences into steps."""

@@ -1,0 +1,151 @@
+"""Every flag, declared once. The CLI is generated from these groups.
+
+A field `page_size` is the flag `--page-size` and the variable `KVRELAY_PAGE_SIZE`.
+"""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# How the CLI hands parsed settings to the service programs that it starts.
+_HANDOVER_VARIABLE = "KVRELAY_SERVICE_SETTINGS"
+
+Group = TypeVar("Group")
+
+
+def flag(
+    default: Any,
+    description: str,
+    *,
+    alias: str | None = None,
+    low: float | None = None,
+    high: float | None = None,
+) -> Any:
+    details = {"help": description, "alias": alias, "low": low, "high": high}
+    return dataclasses.field(default=default, metadata=details)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model"""
+
+    model: str = flag(DEFAULT_MODEL, "A Hugging Face name or a folder.", alias="--model-path")
+    revision: str | None = flag(None, "The branch, tag or commit of a hub model.")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """Engine (each worker)"""
+
+    backend: Literal["auto", "reference", "cpu", "triton"] = flag(
+        "auto", "Kernels. auto: triton with a GPU, else cpu, else reference."
+    )
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = flag(
+        "auto", "Type of the weights. auto: the checkpoint's 16-bit type, else float16."
+    )
+    context_length: int | None = flag(
+        None, "Most tokens in a prompt and its answer. Default: the model's.", low=2
+    )
+    max_total_tokens: int | None = flag(
+        None, "Tokens that the KV pool holds. Default: from the memory.", low=2
+    )
+    mem_fraction_static: float | None = flag(
+        None,
+        "Share of the memory for weights and KV pool. Default: 0.8 of a GPU; on a CPU, the "
+        "weights and a tenth of the memory.",
+        low=0.01,
+        high=1,
+    )
+    page_size: int = flag(16, "Tokens in a KV page.", low=1, high=1024)
+    chunked_prefill_size: int | None = flag(
+        None, "Most prompt tokens in one step. Default: 256 on a CPU, 4096 on a GPU.", low=1
+    )
+    max_running_requests: int = flag(128, "Most requests that hold pages at once.", low=1)
+    max_queued_requests: int = flag(1024, "Most requests waiting; more are refused.", low=1)
+    schedule_policy: Literal["lpm", "fcfs"] = flag(
+        "lpm", "Admission order: longest cached prefix first, or first come first served."
+    )
+    disable_radix_cache: bool = flag(False, "Never reuse the KV of an earlier request.")
+    disable_overlap_schedule: bool = flag(False, "Plan a step only after the last has ended.")
+    disable_cuda_graph: bool = flag(False, "Run decode steps eagerly instead of replaying them.")
+    cpu_threads: int | None = flag(
+        None, "Most threads for CPU kernels. Default: the cores this process may use.", low=1
+    )
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    """KV transfer"""
+
+    transport: Literal["auto", "nixl", "grpc"] = flag(
+        "auto", "How pages travel. auto: NIXL where it is installed, else gRPC."
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """Worker"""
+
+    host: str = flag("127.0.0.1", "Address to listen on.")
+    port: int = flag(0, "gRPC port. 0 takes a free one, named in the log.", low=0, high=65535)
+    metrics_port: int | None = flag(None, "Serve Prometheus metrics here.", low=1, high=65535)
+    advertise_host: str | None = flag(
+        None, "The host by which other workers reach this one. Default: as the router does."
+    )
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    """Router"""
+
+    host: str = flag("127.0.0.1", "Address to listen on.")
+    port: int = flag(30000, "HTTP port.", low=1, high=65535)
+    grpc_port: int | None = flag(None, "gRPC port. Default: --port + 1.", low=1, high=65535)
+    served_model_name: str | None = flag(None, "The model's name in the API. Default: --model.")
+    tokenizer_path: str | None = flag(None, "A hub name or folder. Default: --model.")
+    trust_remote_code: bool = flag(False, "Let the tokenizer run code from its repository.")
+    disaggregate: Literal["auto", "always", "never"] = flag(
+        "auto", "When prompts go to a prefill worker. auto: by uncached length and load."
+    )
+    max_migrations: int = flag(3, "Times a request may move on from a dead worker.", low=0)
+    request_timeout: float = flag(3600.0, "Seconds that a request may take in all.", low=0.001)
+
+
+@dataclass(frozen=True)
+class FleetSettings:
+    """Workers to route to"""
+
+    prefill_workers: str = flag("", "Prefill workers, as host:port,host:port.")
+    decode_workers: str = flag("", "Decode workers, as host:port,host:port.")
+    wait_for_all_workers: bool = flag(False, "Be ready only once every listed worker has joined.")
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """Workers to start"""
+
+    prefill: int = flag(1, "Prefill workers. 0 makes a colocated server.", low=0)
+    decode: int = flag(1, "Decode workers.", low=1)
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    """Logging"""
+
+    log_format: Literal["text", "json"] = flag("text", "Format of the log lines.")
+    log_level: Literal["debug", "info", "warning", "error"] = flag("info", "Least level logged.")
+
+
+def environment_with(*groups: Any) -> dict[str, str]:
+    """This process's environment, plus `groups` for a service program to find with `handed_over`."""
+    handover = {type(group).__name__: dataclasses.asdict(group) for group in groups}
+    return {**os.environ, _HANDOVER_VARIABLE: json.dumps(handover)}
+
+
+def handed_over(group: type[Group]) -> Group:
+    handover = json.loads(os.environ.get(_HANDOVER_VARIABLE, "{}"))
+    return group(**handover.get(group.__name__, {}))

@@ -1,0 +1,1 @@
+"""Pulling KV pages from a peer: leases and transports."""

@@ -1,0 +1,1 @@
+"""The gRPC host that the prefill and decode services share."""
