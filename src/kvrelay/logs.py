@@ -1,0 +1,36 @@
+"""Log lines as text or JSON, each naming the process that wrote it."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from kvrelay.settings import LogSettings
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, service: str) -> None:
+        super().__init__()
+        self._service = service
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(),
+            "level": record.levelname.lower(),
+            "service": self._service,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure_logging(service: str, settings: LogSettings) -> None:
+    handler = logging.StreamHandler()
+    if settings.log_format == "json":
+        handler.setFormatter(_JsonFormatter(service))
+    else:
+        layout = f"%(asctime)s %(levelname)-7s {service:<7} %(message)s"
+        handler.setFormatter(logging.Formatter(layout, "%H:%M:%S"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    for package in ("kvrelay", "kvrelay_router", "kvrelay_prefill", "kvrelay_decode"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())

@@ -1,0 +1,100 @@
+"""What every service process does alike: a gRPC server, channels to peers, start and stop."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvrelay.addresses import bind_port, join_address
+from kvrelay.errors import SetupError
+from kvrelay.logs import configure_logging
+from kvrelay.settings import LogSettings, handed_over
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 64 << 20
+_STOP_GRACE_SECONDS = 0.5
+
+
+class GrpcServer:
+    """Listens at once, with standard health and reflection. Add servicers to `server`, then start.
+
+    `services` are full names, such as "kvrelay.v1.Inference".
+    """
+
+    def __init__(self, host: str, port: int, services: Iterable[str], flag: str = "--port") -> None:
+        self.server = grpc.aio.server(
+            options=[
+                ("grpc.so_reuseport", 0),  # or two servers would silently share a port
+                ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            ]
+        )
+        with bind_port(host, port, flag) as reserved:
+            self.port: int = reserved.getsockname()[1]
+            self.server.add_insecure_port(join_address(host, self.port))
+        self._services = list(services)
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        reflection.enable_server_reflection(
+            [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
+        )
+
+    async def start(self, serving: bool) -> None:
+        await self.set_serving(serving)
+        await self.server.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        states = health_pb2.HealthCheckResponse
+        for service in ("", *self._services):
+            await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
+
+    async def stop(self) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self.server.stop(_STOP_GRACE_SECONDS)
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    """A channel to another process of the cluster."""
+    return grpc.aio.insecure_channel(
+        address,
+        options=[
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            # Channels otherwise share connections, and with them the back-off from a dead peer.
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 250),
+        ],
+    )
+
+
+def run_service(name: str, serve: Callable[[], Any]) -> NoReturn:
+    """The life of a service process: run the coroutine `serve()` until SIGTERM or SIGINT."""
+    configure_logging(name, handed_over(LogSettings))
+
+    async def run_and_exit() -> NoReturn:
+        task = asyncio.create_task(serve())
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signal_number, task.cancel)
+        status = 1
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+            status = 0
+        except SetupError as error:
+            log.error("%s", error)
+        except Exception:
+            log.exception("Stopping after an unexpected error.")
+        # A thread may be inside a kernel, a download or a transfer, which cannot be interrupted.
+        os._exit(status)
+
+    uvloop.run(run_and_exit())
+    raise AssertionError("run_and_exit returned")
