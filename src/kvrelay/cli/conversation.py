@@ -1,0 +1,116 @@
+"""A chat in the terminal. Answers go to stdout, and everything else to stderr."""
+
+import asyncio
+import contextlib
+import io
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+
+from kvrelay.bench.endpoint import Connection, Endpoint, ServerError
+from kvrelay.errors import SetupError
+
+_HELP = "/clear forgets the chat, /exit leaves it, Ctrl-C stops an answer."
+# Every C0 and C1 code but tab and newline. Without them no escape sequence can start.
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Conversation:
+    def __init__(
+        self, endpoint: Endpoint, model: str | None, system: str | None, sampling: dict[str, Any]
+    ) -> None:
+        self._endpoint = endpoint
+        self._model = model or asyncio.run(self._served_model())
+        self._sampling = sampling
+        self._opening = [{"role": "system", "content": system}] if system else []
+        # The server's context length bounds this: a turn that it refuses is not kept.
+        self._turns: list[dict[str, str]] = []
+        self._is_interactive = sys.stdin.isatty()
+
+    def hold(self) -> None:
+        """Answer each line of stdin, until its end or /exit."""
+        for stream in (sys.stdin, sys.stdout):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="replace")
+        if self._is_interactive:
+            _note(f"Chatting with {self._model}.\n{_HELP}")
+        failed = 0
+        for line in _typed_lines() if self._is_interactive else sys.stdin:
+            match message := line.strip():
+                case "":
+                    pass
+                case "/exit" | "/quit":
+                    break
+                case "/clear":
+                    self._turns.clear()
+                    _note("The chat is forgotten.")
+                case _ if re.fullmatch(r"/\w+", message):
+                    _note(_HELP)
+                case _:
+                    failed += not self._take_turn(message)
+        if failed and not self._is_interactive:
+            raise SetupError(f"{failed} of the messages got no full answer; see the errors above.")
+
+    def _take_turn(self, message: str) -> bool:
+        question = {"role": "user", "content": message}
+        pieces: list[str] = []
+        try:
+            finish_reason = asyncio.run(self._stream_answer(question, pieces))
+        except KeyboardInterrupt:
+            _note("(stopped)")
+        except ServerError as error:
+            _note(f"error: {error}", color="red")
+            if self._turns and str(error).startswith("HTTP 400"):
+                _note("If the chat has outgrown the model's context, /clear starts a new one.")
+            return False
+        else:
+            if finish_reason == "length":
+                _note("(cut short by --max-tokens or the model's context)")
+        if pieces:
+            self._turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+        return True
+
+    async def _stream_answer(self, question: dict[str, str], pieces: list[str]) -> str | None:
+        """Print the answer as it comes. `pieces` keeps what came, even after Ctrl-C."""
+        messages = [*self._opening, *self._turns, question]
+        body = {"model": self._model, "messages": messages, "stream": True, **self._sampling}
+        finish_reason = None
+        try:
+            async with (
+                Connection(self._endpoint) as connection,
+                contextlib.aclosing(connection.stream("/v1/chat/completions", body)) as events,
+            ):
+                async for event in events:
+                    for choice in event.get("choices") or ():
+                        finish_reason = choice.get("finish_reason") or finish_reason
+                        if text := (choice.get("delta") or {}).get("content"):
+                            pieces.append(text)
+                            print(_CONTROL_CODES.sub("", text), end="", flush=True)
+        finally:
+            if pieces:
+                print(flush=True)
+        return finish_reason
+
+    async def _served_model(self) -> str:
+        async with Connection(self._endpoint) as connection:
+            return await connection.first_model()
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - gives `input` line editing and the arrow-key history
+    while True:
+        try:
+            yield input("\n>>> ")
+        except KeyboardInterrupt:
+            _note("\nType /exit or press Ctrl-D to leave.")
+        except EOFError:
+            _note("")
+            return
+
+
+def _note(text: str, color: str | None = None) -> None:
+    typer.secho(_CONTROL_CODES.sub("", text), err=True, fg=color, dim=color is None)

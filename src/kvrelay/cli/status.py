@@ -1,0 +1,29 @@
+"""`kvrelay status`: its flags. The work is in `worker_table`."""
+
+from typing import Annotated
+
+import typer
+
+from kvrelay.cli.client_flags import DEFAULT_URL, ApiKey, Url, positive
+
+
+def status(
+    url: Url = DEFAULT_URL,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    interval: Annotated[
+        float, typer.Option(help="Seconds between the updates of --watch.", callback=positive)
+    ] = 1.0,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the reply of GET /workers on one line.")
+    ] = False,
+    api_key: ApiKey = None,
+) -> None:
+    """Show the workers: their state, load and KV pages."""
+    import asyncio
+    import contextlib
+
+    from kvrelay.bench.endpoint import Endpoint
+    from kvrelay.cli.worker_table import show_workers
+
+    with contextlib.suppress(KeyboardInterrupt):  # the way to end --watch
+        asyncio.run(show_workers(Endpoint(url, api_key), as_json, interval if watch else None))

@@ -1,0 +1,110 @@
+"""`GET /workers` in the terminal."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import orjson
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from kvrelay.bench.endpoint import Connection, Endpoint, ServerError, first_call_failed
+
+Reply = dict[str, Any]
+
+_STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow", "down": "red"}
+_COUNTS = ("pid", "run", "wait", "in use", "cached", "quarantined", "pages")
+# Left out, in this order, until the table fits the terminal.
+_EXPENDABLE = ("pid", "address", "transport", "backend")
+
+
+async def show_workers(endpoint: Endpoint, as_json: bool, interval: float | None) -> None:
+    """Show the workers once, or every `interval` seconds for good."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    async with Connection(endpoint) as connection:
+        try:
+            first = await _fetch(connection)
+        except ServerError as error:
+            raise first_call_failed(f"{endpoint.url}/workers", error) from None
+        replies = _replies(connection, first, interval)
+        if as_json:
+            async for reply in replies:
+                print(orjson.dumps(reply).decode(), flush=True)
+        elif interval and console.is_terminal:
+            with Live(console=console, auto_refresh=False) as live:
+                async for reply in replies:
+                    heading = Text(f"{endpoint.url} at {time.strftime('%X')}", style="dim")
+                    live.update(Group(heading, _render(reply, console.width)), refresh=True)
+        else:
+            async for reply in replies:
+                console.print(_render(reply, console.width))
+
+
+async def _fetch(connection: Connection) -> Reply:
+    reply = await connection.get("/workers")
+    try:
+        for worker in reply["workers"]:
+            _cells(worker)
+    except (LookupError, TypeError, ValueError):
+        raise ServerError("the reply is not a kvrelay router's") from None
+    return reply
+
+
+async def _replies(
+    connection: Connection, first: Reply, interval: float | None
+) -> AsyncIterator[Reply]:
+    yield first
+    while interval:
+        await asyncio.sleep(interval)
+        try:
+            yield await _fetch(connection)
+        except ServerError as error:  # a watch outlasts a restart of the router
+            yield {"error": {"message": str(error)}}
+
+
+def _render(reply: Reply, width: int) -> RenderableType:
+    if "workers" not in reply:
+        return Text(f"{reply['error']['message']}; trying again", style="red")
+    rows = [_cells(worker) for worker in reply["workers"]]
+    if not rows:
+        return Text("The router has no workers.")
+    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
+    if all(row["quarantined"] == "0" for row in rows):
+        del widths["quarantined"]
+    for name in _EXPENDABLE:
+        if sum(widths.values()) + 2 * (len(widths) - 1) > width:
+            del widths[name]
+
+    table = Table(box=None, pad_edge=False)
+    for name in widths:
+        justify: Any = "right" if name in _COUNTS else "left"
+        table.add_column(name, justify=justify, overflow="fold", no_wrap=name != "worker")
+    for row in rows:
+        styles = {"state": _STATE_STYLES.get(row["state"], "")}
+        table.add_row(*(Text(row[name], style=styles.get(name, "")) for name in widths))
+    return table
+
+
+def _cells(worker: dict[str, Any]) -> dict[str, str]:
+    pages = worker["pages"]
+    cells = {
+        "worker": worker["id"] or worker["address"],  # one never reached has no id
+        "role": worker["role"],
+        "state": worker["state"],
+        "address": worker["address"],
+        "pid": worker["pid"],
+        "backend": worker["backend"],
+        "transport": worker["transport"],
+        "run": f"{worker['running']:d}",
+        "wait": f"{worker['waiting']:d}",
+        "in use": f"{pages['in_use']:d}",
+        "cached": f"{pages['cached']:d}",
+        "quarantined": f"{pages['quarantined']:d}",
+        "pages": f"{pages['total']:d}",
+    }
+    return {
+        name: "".join(filter(str.isprintable, str(cell or "-"))) for name, cell in cells.items()
+    }
