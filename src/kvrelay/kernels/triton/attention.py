@@ -1,0 +1,172 @@
+"""Paged attention: which launches of the `flash` kernels serve a step, and with what tiles.
+
+Everything here follows from shapes and `Batch.most_rows`, so a step can be captured in a graph.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.kernels.interface import Batch
+from kvrelay.kernels.triton import flash
+from kvrelay.kernels.triton.kv_format import readable
+
+_SMALLEST_DOT = 16
+_DECODE_PROGRAMS = 1024  # a few waves on 108 to 132 multiprocessors
+_FEWEST_DECODE_SPLITS = 2  # even in a full batch, a long sequence would finish last by far
+_MOST_DECODE_SPLITS = 32
+_INVARIANT_SPLITS = 4  # prompt rows pay for these too, in float32 results to write and merge
+
+
+class _Tile(NamedTuple):
+    lanes: int
+    keys: int
+    warps: int
+    # Keys are two loads deep, behind their page numbers, and Triton shares the stages out between
+    # the two. Five is the fewest that keeps a block in flight while another is being multiplied.
+    stages: int = 5
+
+
+class _Tiles(NamedTuple):
+    prefill: _Tile
+    decode: _Tile
+    invariant: _Tile
+
+
+# The largest that do not spill. Only the `_HOPPER` ones assume more than 99 KB of shared memory.
+_HOPPER = _Tiles(_Tile(128, 128, 8), _Tile(16, 64, 4), _Tile(64, 64, 4))
+_HOPPER_WIDE_HEADS = _Tiles(_Tile(128, 32, 8), _Tile(16, 32, 4), _Tile(64, 32, 8))
+_AMPERE = _Tiles(_Tile(128, 64, 8), _Tile(16, 64, 4), _Tile(64, 64, 4))
+_AMPERE_WIDE_HEADS = _Tiles(_Tile(64, 16, 4), _Tile(16, 32, 4), _Tile(32, 32, 4))
+_FLOAT32 = _Tiles(_Tile(32, 32, 8, 1), _Tile(16, 32, 8, 1), _Tile(32, 32, 8, 1))
+
+
+@dataclass(frozen=True, slots=True)
+class PagedAttention:
+    """One layer's attention for one step. The arguments are those of `Kernels.attention`."""
+
+    queries: Tensor
+    kv: Tensor
+    batch: Batch
+    scale: float
+    window: int | None
+    soft_cap: float | None
+    capability: int
+
+    def fastest(self) -> Tensor:
+        """Tall tiles for prompt chunks, and many splits of the keys for decode rows."""
+        output = torch.empty_like(self.queries)
+        if self.batch.most_rows > 1:
+            self._attend(flash.SEVERAL_ROWS, self._tiles.prefill, output, None)
+        tile = self._tiles.decode
+        self._split_and_merge(
+            flash.ONE_ROW, tile, self._decode_splits(tile), _MOST_DECODE_SPLITS, output
+        )
+        return output
+
+    def invariant(self) -> Tensor:
+        """Every row goes through the same two compiled kernels, with the same splits."""
+        output = torch.empty_like(self.queries)
+        self._split_and_merge(
+            flash.ANY_ROWS, self._tiles.invariant, _INVARIANT_SPLITS, _INVARIANT_SPLITS, output
+        )
+        return output
+
+    def _decode_splits(self, tile: _Tile) -> int:
+        _, kv_heads, _, page_size, _ = self.kv.shape
+        to_fill_the_gpu = _DECODE_PROGRAMS // (self._sequences * kv_heads)
+        most_blocks = triton.cdiv(self.batch.pages.shape[0] * page_size, tile.keys)
+        splits: int = min(to_fill_the_gpu, most_blocks, _MOST_DECODE_SPLITS)
+        return max(splits, _FEWEST_DECODE_SPLITS)
+
+    def _split_and_merge(
+        self, serves: tl.constexpr, tile: _Tile, splits: int, most_splits: int, output: Tensor
+    ) -> None:
+        entries = self._sequences if serves is flash.ONE_ROW else output.shape[0]
+        dim = self.kv.shape[-1]
+        heads = output.shape[1] // dim
+        results = output.new_empty(entries, heads, splits, dim, dtype=torch.float32)
+        log_totals = results.new_empty(entries, heads, splits)
+        self._attend(serves, tile, results, log_totals)
+
+        block_heads = _MOST_DECODE_SPLITS // most_splits
+        flash.merge[(entries, triton.cdiv(heads, block_heads))](
+            results,
+            log_totals,
+            output,
+            self.batch.row_starts,
+            splits,
+            SERVES=serves,
+            HEADS=heads,
+            DIM=dim,
+            PADDED_DIM=self._padded_dim,
+            MOST_SPLITS=most_splits,
+            BLOCK_HEADS=block_heads,
+            num_warps=4,
+        )
+
+    def _attend(
+        self, serves: tl.constexpr, tile: _Tile, results: Tensor, log_totals: Tensor | None
+    ) -> None:
+        _, kv_heads, _, page_size, dim = self.kv.shape
+        rows, width = self.queries.shape
+        group = width // (kv_heads * dim)
+        lanes = max(tile.lanes, triton.next_power_of_2(group))
+        tiles = self._sequences
+        if serves is not flash.ONE_ROW:
+            tiles += rows // (lanes // group)
+        splits = 1 if log_totals is None else log_totals.shape[-1]
+        flash.attend[(tiles * kv_heads, splits)](
+            self.queries,
+            readable(self.kv, self.capability),
+            results,
+            log_totals,
+            self.batch.row_starts,
+            self.batch.kv_lengths,
+            self.batch.page_starts,
+            self.batch.pages,
+            self._sequences,
+            SERVES=serves,
+            SCALE=self.scale,
+            WINDOW=self.window,
+            SOFT_CAP=self.soft_cap,
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            DIM=dim,
+            PADDED_DIM=self._padded_dim,
+            PAGE_SIZE=page_size,
+            PAGE_STRIDE=self.kv.stride(0),
+            HEAD_STRIDE=self.kv.stride(1),
+            LANES=lanes,
+            BLOCK_KEYS=tile.keys,
+            # Elsewhere a branch between the two products hides from the compiler that one feeds
+            # the other, and it then passes the weights from warp to warp through shared memory.
+            ALWAYS_MASK=not self._on_hopper,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+    @property
+    def _tiles(self) -> _Tiles:
+        if self.queries.dtype == torch.float32:
+            return _FLOAT32
+        if self._padded_dim > 128:
+            return _HOPPER_WIDE_HEADS if self._on_hopper else _AMPERE_WIDE_HEADS
+        return _HOPPER if self._on_hopper else _AMPERE
+
+    @property
+    def _on_hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def _sequences(self) -> int:
+        return self.batch.kv_lengths.shape[0]
+
+    @property
+    def _padded_dim(self) -> int:
+        padded: int = triton.next_power_of_2(self.kv.shape[-1])
+        return max(padded, _SMALLEST_DOT)

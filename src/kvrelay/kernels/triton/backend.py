@@ -1,0 +1,90 @@
+"""`Kernels` on Triton."""
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from kvrelay.errors import SetupError
+from kvrelay.kernels.interface import Batch, Kernels, Sampled, SamplingBatch
+from kvrelay.kernels.reference import DenseWeight
+from kvrelay.kernels.triton.activation import gated_activation
+from kvrelay.kernels.triton.attention import PagedAttention
+from kvrelay.kernels.triton.matmul import invariant_linear
+from kvrelay.kernels.triton.norm import add_norm
+from kvrelay.kernels.triton.rotary import rotate_and_store
+from kvrelay.kernels.triton.sampling import sample
+
+
+class TritonKernels(Kernels[DenseWeight]):
+    """Triton launches on the calling thread's current CUDA device, which must be `device`.
+
+    With `deterministic`, a row's results do not depend on the rest of its step.
+    """
+
+    name = "triton"
+
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, deterministic: bool = False
+    ) -> None:
+        _check_runnable(dtype, device)
+        self.device = device
+        self.weight_dtype = self.activation_dtype = self.kv_dtype = dtype
+        self.deterministic = deterministic
+        self.capability = _capability(device)
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> DenseWeight:
+        return DenseWeight(self._own(matrix), None if bias is None else self._own(bias))
+
+    def embed(self, table: DenseWeight, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, table.matrix)
+
+    def linear(self, x: Tensor, weight: DenseWeight) -> Tensor:
+        if self.deterministic:
+            return invariant_linear(x, weight.matrix, weight.bias)
+        return F.linear(x, weight.matrix, weight.bias)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+        return add_norm(residual, update, gain, eps)
+
+    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        return rotate_and_store(qkv, rotary, kv, batch)
+
+    def attention(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
+    ) -> Tensor:
+        attention = PagedAttention(queries, kv, batch, scale, window, soft_cap, self.capability)
+        return attention.invariant() if self.deterministic else attention.fastest()
+
+    def gated_activation(self, gate_up: Tensor) -> Tensor:
+        return gated_activation(gate_up)
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
+        return sample(logits, batch)
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        return tensor.to(
+            self.device, self.weight_dtype, copy=True, memory_format=torch.contiguous_format
+        )
+
+
+def _check_runnable(dtype: torch.dtype, device: torch.device) -> None:
+    interpreted = triton.knobs.runtime.interpret
+    if device.type == "cpu" and not interpreted:
+        raise SetupError("The triton back end needs a GPU: use --backend cpu on this machine.")
+    if interpreted and dtype == torch.bfloat16:
+        raise SetupError(
+            "Triton's interpreter gets bfloat16 products wrong: use --dtype float16 or float32."
+        )
+
+
+def _capability(device: torch.device) -> int:
+    """80 for an A100, 90 for an H100. With no GPU, the kernels are laid out as for the latter."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    return 10 * major + minor

@@ -1,0 +1,194 @@
+"""Sampling without a sort: each filter is a least weight, found by bisection.
+
+A token's weight is `exp((logit - peak) / temperature)`, so the largest is 1. One program serves
+one row, which makes it batch-invariant, and pays only for the filters that its row asks for.
+Weights are recomputed on each pass: 16-bit logits stay in L2, where stored weights would not.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.kernels.interface import Sampled, SamplingBatch
+
+_LARGEST_BLOCK = 4096
+_ELEMENTS_PER_WARP = 256  # one 16-byte load a thread at 16 bits
+_BITS_OF_ONE = tl.constexpr(0x3F800000)
+_COLDEST = tl.constexpr(1e-30)  # keeps the inverse of a temperature finite
+
+
+def sample(logits: Tensor, batch: SamplingBatch) -> Sampled:
+    rows, vocab = logits.shape
+    sampled = Sampled(
+        tokens=logits.new_empty(rows, dtype=torch.int32),
+        logprobs=logits.new_empty(rows, dtype=torch.float32),
+        log_totals=logits.new_empty(rows, dtype=torch.float32),
+    )
+    block = min(triton.next_power_of_2(vocab), _LARGEST_BLOCK)
+    settings = (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.uniform)
+    _sample[(rows,)](
+        logits.contiguous(),
+        *(setting.contiguous() for setting in settings),
+        *sampled,
+        VOCAB=vocab,
+        BLOCK=block,
+        num_warps=max(block // _ELEMENTS_PER_WARP, 1),
+    )
+    return sampled
+
+
+@triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps", "uniforms"])
+def _sample(
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    uniforms: tl.tensor,
+    tokens: tl.tensor,
+    logprobs: tl.tensor,
+    log_totals: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    logits += row.to(tl.int64) * VOCAB
+    token, peak, log_total = _summarize(logits, VOCAB, BLOCK)
+
+    temperature = tl.load(temperatures + row)
+    if (temperature != 0) & (log_total == log_total):  # a row with no distribution draws nothing
+        sharpness = 1 / tl.maximum(temperature, _COLDEST)
+        top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
+        least = tl.zeros((), tl.float32)
+        if (top_k > 0) & (top_k < VOCAB):
+            count = top_k.to(tl.float32)
+            least = _bisect(logits, peak, sharpness, least, count, VOCAB, BLOCK, BY_COUNT=True)
+        if top_p < 1:
+            mass = (top_p * _kept_mass(logits, peak, sharpness, least, VOCAB, BLOCK)).to(tl.float32)
+            least = _bisect(logits, peak, sharpness, least, mass, VOCAB, BLOCK, BY_COUNT=False)
+        least = tl.maximum(least, tl.load(min_ps + row))
+        token = _draw(logits, peak, sharpness, least, tl.load(uniforms + row), VOCAB, BLOCK)
+
+    token = tl.minimum(tl.maximum(token, 0), VOCAB - 1)
+    tl.store(tokens + row, token)
+    tl.store(logprobs + row, tl.load(logits + token).to(tl.float32) - log_total)
+    tl.store(log_totals + row, log_total)
+
+
+@triton.jit
+def _load_block(
+    logits: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    token = start + tl.arange(0, BLOCK)
+    return tl.load(logits + token, token < VOCAB, other=float("-inf")).to(tl.float32)
+
+
+@triton.jit
+def _summarize(
+    logits: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first token with the largest logit, that logit, and the logsumexp."""
+    peaks = tl.full((BLOCK,), float("-inf"), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        peaks = tl.maximum(peaks, _load_block(logits, start, VOCAB, BLOCK))
+    peak = tl.max(peaks, axis=0)
+
+    totals = tl.zeros((BLOCK,), tl.float32)
+    firsts = tl.full((BLOCK,), VOCAB, tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        block = _load_block(logits, start, VOCAB, BLOCK)
+        totals += tl.exp(block - peak)
+        firsts = tl.minimum(firsts, tl.where(block == peak, start + tl.arange(0, BLOCK), VOCAB))
+    return tl.min(firsts, axis=0), peak, peak + tl.log(tl.sum(totals, axis=0))
+
+
+@triton.jit
+def _bisect(
+    logits: tl.tensor,
+    peak: tl.tensor,
+    sharpness: tl.tensor,
+    least: tl.tensor,
+    goal: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BY_COUNT: tl.constexpr,
+) -> tl.tensor:
+    """The largest weight, from `least` up, that keeps a count or a mass of at least `goal`.
+
+    Weights are ordered as their bits are, so 30 passes always suffice. Each pass also moves the
+    bound on to the nearest weight that a token has, which ends most searches far sooner.
+    """
+    low = least.to(tl.int32, bitcast=True)
+    high = tl.full((), _BITS_OF_ONE, tl.int32)
+    while low < high:
+        pivot = (low + high + 1) >> 1
+        kept = tl.zeros((BLOCK,), tl.float32)
+        above = tl.full((BLOCK,), _BITS_OF_ONE, tl.int32)
+        below = tl.zeros((BLOCK,), tl.int32)
+        for start in range(0, VOCAB, BLOCK):
+            weights = tl.exp((_load_block(logits, start, VOCAB, BLOCK) - peak) * sharpness)
+            bits = weights.to(tl.int32, bitcast=True)
+            passes = bits >= pivot
+            kept += tl.where(passes, 1.0 if BY_COUNT else weights, 0.0)
+            above = tl.where(passes, tl.minimum(above, bits), above)
+            below = tl.where(passes, below, tl.maximum(below, bits))
+        if tl.sum(kept, axis=0) >= goal:
+            low = tl.min(above, axis=0)
+        else:
+            high = tl.max(below, axis=0)
+    return low.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _kept_weights(
+    block: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, least: tl.tensor
+) -> tl.tensor:
+    """In float64, where a running sum over the whole vocabulary still notices each token."""
+    weights = tl.exp((block - peak) * sharpness)
+    return tl.where(weights >= least, weights, 0.0).to(tl.float64)
+
+
+@triton.jit
+def _kept_mass(
+    logits: tl.tensor,
+    peak: tl.tensor,
+    sharpness: tl.tensor,
+    least: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    sums = tl.zeros((BLOCK,), tl.float64)
+    for start in range(0, VOCAB, BLOCK):
+        sums += _kept_weights(_load_block(logits, start, VOCAB, BLOCK), peak, sharpness, least)
+    return tl.sum(sums, axis=0)
+
+
+@triton.jit
+def _draw(
+    logits: tl.tensor,
+    peak: tl.tensor,
+    sharpness: tl.tensor,
+    least: tl.tensor,
+    uniform: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The first kept token at which the running mass exceeds `uniform` of the whole."""
+    remaining = uniform * _kept_mass(logits, peak, sharpness, least, VOCAB, BLOCK)
+    chosen_start = tl.zeros((), tl.int32)
+    within = remaining
+    for start in range(0, VOCAB, BLOCK):
+        block = _load_block(logits, start, VOCAB, BLOCK)
+        mass = tl.sum(_kept_weights(block, peak, sharpness, least), axis=0)
+        if (remaining >= 0) & (mass > 0):
+            chosen_start = tl.full((), start, tl.int32)
+            within = remaining
+        remaining -= mass
+
+    weights = _kept_weights(_load_block(logits, chosen_start, VOCAB, BLOCK), peak, sharpness, least)
+    index = tl.arange(0, BLOCK)
+    # The scan rounds otherwise than the sum did, and could fall just short of `within`.
+    last_kept = tl.max(tl.where(weights > 0, index, 0), axis=0)
+    crossed = (weights > 0) & (tl.cumsum(weights, axis=0) > within)
+    return chosen_start + tl.min(tl.where(crossed, index, last_kept), axis=0)

@@ -1,0 +1,139 @@
+"""Compile whatever the back end launches, for a GPU that need not be here.
+
+    TRITON_INTERPRET=0 python -m tests.kernels.triton.cubins 90
+
+The back end runs on `meta` tensors, which also fail on any host sync, and each launch is turned
+into a compilation. So constants, options and specialization are exactly those of a real run.
+Prints, as JSON, the kernels that each scenario was the first to need.
+"""
+
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from kvrelay.kernels.interface import Batch, SamplingBatch
+from kvrelay.kernels.triton.backend import TritonKernels
+
+META = torch.device("meta")
+HIDDEN, FEED_FORWARD, VOCAB, LAYERS, PAGE_SIZE = 4096, 14336, 128256, 32, 16  # Llama-3-8B
+
+
+@dataclasses.dataclass
+class AbsentGpu:
+    """As much of a driver as compiling needs."""
+
+    capability: int
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@dataclasses.dataclass
+class Step:
+    rows: int
+    sequences: int
+    skew: int = 0  # where index tensors begin in their buffers, which decides their alignment
+
+    def vector(self, length, dtype=torch.int32):
+        return torch.empty(self.skew + length, dtype=dtype, device=META)[self.skew :]
+
+    def batch(self):
+        rows, sequences = self.rows, self.sequences
+        lengths = [rows, rows, rows, sequences + 1, sequences, sequences + 1, 300 * sequences]
+        return Batch(*map(self.vector, lengths), most_rows=rows - sequences + 1)
+
+
+def attend(kernels, step, kv_dtype=None, heads=32, dim=128, window=None, soft_cap=None):
+    pool_shape = (20_000, 8, LAYERS, 2, PAGE_SIZE, dim)
+    kv = torch.empty(pool_shape, dtype=kv_dtype or kernels.kv_dtype, device=META)[:, :, 5]
+    qkv = torch.empty(step.rows, (heads + 16) * dim, dtype=kernels.activation_dtype, device=META)
+    batch = step.batch()
+    queries = kernels.rotate_and_store(qkv, torch.empty(8192, dim, device=META), kv, batch)
+    return kernels.attention(queries, kv, batch, dim**-0.5, window, soft_cap)
+
+
+def run_model(kernels, step):
+    def weight(outputs, inputs):
+        return kernels.pack(torch.empty(outputs, inputs, device=META))
+
+    gain = torch.empty(HIDDEN, device=META)
+    residual = kernels.embed(weight(VOCAB, HIDDEN), step.batch().tokens)
+    kernels.linear(kernels.add_norm(residual, None, gain, 1e-5), weight(48 * 128, HIDDEN))
+    update = kernels.linear(attend(kernels, step), weight(HIDDEN, HIDDEN))
+    x = kernels.add_norm(residual, update, gain, 1e-5)
+    x = kernels.gated_activation(kernels.linear(x, weight(2 * FEED_FORWARD, HIDDEN)))
+    x = kernels.linear(x, weight(HIDDEN, FEED_FORWARD))
+    logits = kernels.linear(x[: step.sequences], weight(VOCAB, HIDDEN))
+    floats, ints = step.vector(step.sequences, torch.float32), step.vector(step.sequences)
+    kernels.sample(logits, SamplingBatch(floats, ints, floats, floats, floats))
+
+
+def run_scenarios(capability):
+    """Yields the name of each scenario once it has run."""
+    fast, invariant = (TritonKernels(torch.bfloat16, META, flag) for flag in (False, True))
+    fast.capability = invariant.capability = capability
+    mixed = Step(rows=4096, sequences=16)
+
+    run_model(fast, mixed)
+    yield "llama"
+    run_model(invariant, mixed)
+    yield "deterministic"
+    for kernels in (fast, invariant):
+        for step in [Step(1, 1), Step(64, 64, skew=1), Step(256, 256), Step(77, 3, skew=3)]:
+            run_model(kernels, step)
+    yield "other steps"
+    for kernels in (fast, invariant):
+        attend(kernels, mixed, heads=16, dim=256, window=4096, soft_cap=50.0)
+    yield "head size 256"
+    for kv_dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        attend(fast, mixed, kv_dtype)
+    yield "fp8"
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        dump = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(dump, text=True)))
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]),
+    }
+
+
+def main(capability):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    compiled = {}
+    launch = JITFunction.run
+
+    def compile_only(function, *args, grid, warmup, **kwargs):
+        kernel = launch(function, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    report, known = {}, 0
+    for scenario in run_scenarios(capability):
+        report[scenario] = [describe(kernel) for kernel in list(compiled.values())[known:]]
+        known = len(compiled)
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,156 @@
+import dataclasses
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from kvrelay.kernels.triton.backend import TritonKernels
+from kvrelay.kernels.triton.flash import locate
+from tests.kernels.triton.steps import (
+    PADDING,
+    Shape,
+    Span,
+    assert_close,
+    make_batch,
+    make_pool,
+    make_step,
+    random_rows,
+)
+
+SMALL = Shape(heads=4, kv_heads=1, dim=32, page_size=16)
+# A prompt, decode rows at and past block edges, a later chunk, padding, and a chunk of two rows.
+MIXED = [(0, 37), (0, 1), (63, 64), (64, 65), (150, 195), (0, 0), (199, 200), (7, 9)]
+BRIEF = [(0, 1), (50, 70), (0, 0), (130, 131)]
+
+either_mode = pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "invariant"])
+
+
+def check(kernels, reference, shape, kv, batch, window=None, soft_cap=None, sharpness=1.0):
+    queries = random_rows(
+        len(batch.slots), shape.heads * shape.dim, kernels.activation_dtype, kernels.device
+    )
+    arguments = (kv, batch, sharpness * shape.dim**-0.5, window, soft_cap)
+    actual = kernels.attention(queries, *arguments)
+    assert_close(actual, reference.attention(queries.float(), *arguments))
+    return actual
+
+
+@either_mode
+def test_a_mixed_step(dtype, device, reference, deterministic):
+    pool, batch = make_step(SMALL, MIXED, dtype, device)
+    output = check(TritonKernels(dtype, device, deterministic), reference, SMALL, pool.kv, batch)
+    assert not output[batch.row_starts[MIXED.index((0, 0))]].any()
+
+
+@either_mode
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(heads=9, kv_heads=3, dim=64, page_size=16),
+        Shape(heads=2, kv_heads=2, dim=80, page_size=1),
+        Shape(heads=7, kv_heads=1, dim=96, page_size=5),
+        Shape(heads=4, kv_heads=1, dim=128, page_size=256),
+        Shape(heads=2, kv_heads=1, dim=256, page_size=48),
+        Shape(heads=20, kv_heads=1, dim=8, page_size=4),
+    ],
+    ids=str,
+)
+def test_head_and_page_shapes(half, device, reference, shape, deterministic):
+    pool, batch = make_step(shape, BRIEF, half, device)
+    check(TritonKernels(half, device, deterministic), reference, shape, pool.kv, batch)
+
+
+@either_mode
+@pytest.mark.parametrize("window", [1, 64, 150])
+def test_a_window_reads_nothing_before_it(half, device, reference, window, deterministic):
+    extents = [(0, 24), (230, 270), (255, 256), (192, 193)]
+    pool, batch = make_step(SMALL, extents, half, device)
+    queries = random_rows(len(batch.slots), SMALL.heads * SMALL.dim, half, device)
+    expected = reference.attention(queries.float(), pool.kv, batch, 0.2, window)
+    for table, (start, _) in zip(pool.tables, extents, strict=True):
+        for at in range(start + 1 - window):
+            pool.kv[table[at // SMALL.page_size], :, :, at % SMALL.page_size] = torch.nan
+
+    kernels = TritonKernels(half, device, deterministic)
+    assert_close(kernels.attention(queries, pool.kv, batch, 0.2, window), expected)
+
+
+@pytest.mark.parametrize("soft_cap", [None, 5.0])
+def test_large_scores(kernels, dtype, device, reference, soft_cap):
+    pool, batch = make_step(SMALL, BRIEF, dtype, device)
+    check(kernels, reference, SMALL, pool.kv, batch, soft_cap=soft_cap, sharpness=8)
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "capability"),
+    [(torch.float8_e4m3fn, 80), (torch.float8_e4m3fn, 90), (torch.float8_e5m2, 80)],
+    ids=str,
+)
+def test_an_fp8_pool(half, device, reference, kv_dtype, capability):
+    kernels = TritonKernels(half, device)
+    kernels.capability = min(kernels.capability, capability)
+    pool, batch = make_step(SMALL, BRIEF, kv_dtype, device)
+    check(kernels, reference, SMALL, pool.kv, batch)
+
+
+def test_a_captured_decode_step_with_its_oversized_page_buffer(half, device, reference):
+    pool, batch = make_step(SMALL, [(2200, 2201), (0, 0), (5, 6)], half, device)
+    unused = batch.pages.new_full((5000,), 2**30)
+    batch = dataclasses.replace(batch, pages=torch.cat([batch.pages, unused]))
+    check(TritonKernels(half, device), reference, SMALL, pool.kv, batch)
+
+
+@triton.jit
+def _locate_tile(found, tile, row_starts, sequences):
+    sequence, rows_before = locate(tile, row_starts, sequences, 32)
+    tl.store(found, sequence)
+    tl.store(found + 1, rows_before)
+
+
+def test_tiles_find_a_chunk_after_hundreds_of_sequences(device):
+    row_starts = torch.tensor([*range(601), 670, 671], dtype=torch.int32, device=device)
+    found = row_starts.new_empty(5, 2)
+    for index in range(5):
+        _locate_tile[(1,)](found[index], 617 + index, row_starts, 602)
+    assert found.tolist() == [[599, 0], [600, 0], [600, 32], [600, 64], [601, 0]]
+
+
+@either_mode
+def test_a_nan_spoils_its_own_sequence_and_no_other(half, device, deterministic):
+    pool, batch = make_step(SMALL, [(70, 71), (70, 71), (4, 6), (4, 6)], half, device)
+    for spoiled in (0, 2):
+        pool.kv[pool.tables[spoiled][0], :, 0, 0, 0] = torch.nan
+    queries = random_rows(6, SMALL.heads * SMALL.dim, half, device)
+    output = TritonKernels(half, device, deterministic).attention(queries, pool.kv, batch, 1, None)
+    assert output[[0, 2, 3]].isnan().all()
+    assert output[[1, 4, 5]].isfinite().all()
+
+
+@pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (70, 5.0)])
+def test_deterministic_rows_do_not_depend_on_their_step(
+    invariant_kernels, dtype, device, window, soft_cap
+):
+    shape, first, length = Shape(heads=3, kv_heads=1, dim=32, page_size=16), 250, 330
+    pool = make_pool(shape, [length, 40], dtype, device)
+    table, other_table = pool.tables
+    queries = random_rows(length, shape.heads * shape.dim, dtype, device)
+
+    def attend(start, end, before=(), after=()):
+        batch = make_batch([*before, Span(table, start, end), *after], shape.page_size, device)
+        top = int(batch.row_starts[len(before)])
+        rows = random_rows(len(batch.slots), queries.shape[1], dtype, device)
+        rows[top : top + end - start] = queries[start:end]
+        output = invariant_kernels.attention(rows, pool.kv, batch, 0.3, window, soft_cap)
+        return output[top : top + end - start]
+
+    pieces = [
+        attend(first, 255),
+        attend(255, 256),
+        attend(256, 257, after=[PADDING]),
+        attend(257, 319, before=[Span(other_table, 30, 37)]),
+        attend(319, 320, before=[Span(other_table, 39, 40)]),
+        attend(320, 321, after=[Span(other_table, 0, 5)]),
+        attend(321, length),
+    ]
+    assert torch.equal(torch.cat(pieces), attend(first, length))

@@ -1,0 +1,54 @@
+"""Every kernel builds for an A100 and an H100, in bfloat16 at Llama-3-8B shapes."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one program may use
+EVERY_KERNEL = {
+    "_add_norm",
+    "_gated_silu",
+    "_linear",
+    "_rotate_and_store",
+    "_sample",
+    "attend",
+    "merge",
+}
+
+pytestmark = pytest.mark.parametrize("capability", SHARED_BYTES)
+
+
+@pytest.fixture(scope="module")
+def reports(pytestconfig):
+    """From other processes, since Triton chooses on import between interpreting and compiling."""
+
+    def compile_for(capability):
+        output = subprocess.check_output(
+            [sys.executable, "-m", "tests.kernels.triton.cubins", str(capability)],
+            cwd=pytestconfig.rootpath,
+            env={**os.environ, "TRITON_INTERPRET": "0"},
+        )
+        return json.loads(output)
+
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(SHARED_BYTES, threads.map(compile_for, SHARED_BYTES), strict=True))
+
+
+def test_every_kernel_fits_in_shared_memory(reports, capability):
+    kernels = [kernel for scenario in reports[capability].values() for kernel in scenario]
+    assert {kernel["name"] for kernel in kernels} == EVERY_KERNEL
+    assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[capability]] == []
+
+
+def test_no_kernel_of_llama_spills_registers(reports, capability):
+    kernels = reports[capability]["llama"] + reports[capability]["deterministic"]
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
+
+
+def test_steps_of_other_sizes_and_alignments_compile_nothing_new(reports, capability):
+    """A compilation would stall a stream, and could change a deterministic row's bits."""
+    assert reports[capability]["other steps"] == []

@@ -1,0 +1,63 @@
+"""The kernels that treat each row alone: embedding, linear, norm and activation."""
+
+import pytest
+import torch
+
+from tests.kernels.triton.steps import assert_close, random_rows
+
+
+def random_weight(outputs, inputs, dtype):
+    """Transposed, as some checkpoints store it, and already rounded."""
+    return (torch.randn(inputs, outputs) * inputs**-0.5).to(dtype).T
+
+
+def test_embed(kernels, reference, dtype, device):
+    table = random_weight(50, 24, dtype)
+    tokens = torch.tensor([49, 0, 7, 7], dtype=torch.int32, device=device)
+    embedded = kernels.embed(kernels.pack(table.double()), tokens)
+    assert embedded.dtype == dtype
+    assert torch.equal(embedded.float(), reference.embed(reference.pack(table), tokens))
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "biased"),
+    [(1, 64, 64, False), (5, 131, 200, True), (1100, 130, 24, True), (2, 12801, 8, False)],
+)
+def test_linear(
+    kernels, invariant_kernels, reference, dtype, device, rows, outputs, inputs, biased
+):
+    matrix = random_weight(outputs, inputs, dtype)
+    bias = torch.randn(outputs).to(dtype) if biased else None
+    x = random_rows(rows, inputs, dtype, device)
+    expected = reference.linear(x.float(), reference.pack(matrix, bias))
+    for backend in (kernels, invariant_kernels):
+        assert_close(backend.linear(x, backend.pack(matrix, bias)), expected)
+
+
+def test_deterministic_linear_does_not_depend_on_the_batch(invariant_kernels, dtype, device):
+    weight = invariant_kernels.pack(random_weight(70, 520, dtype), torch.randn(70))
+    x = random_rows(150, 520, dtype, device)
+    pieces = [invariant_kernels.linear(piece, weight) for piece in x.split([1, 16, 3, 129, 1])]
+    assert torch.equal(torch.cat(pieces), invariant_kernels.linear(x, weight))
+
+
+@pytest.mark.parametrize("width", [8, 576, 4096])
+@pytest.mark.parametrize("updated", [False, True])
+def test_add_norm(kernels, reference, dtype, device, width, updated):
+    # One row whose squares overflow float16, and one small enough for `eps` to matter.
+    sizes = torch.tensor([[1], [300], [0.003]], dtype=dtype, device=device)
+    residual = random_rows(3, width, dtype, device) * sizes
+    update = random_rows(3, width, dtype, device) * sizes if updated else None
+    gain = torch.randn(width).to(device)
+    expected_residual = residual.clone()
+    expected = reference.add_norm(expected_residual, update, gain, 1e-5)
+
+    assert_close(kernels.add_norm(residual, update, gain, 1e-5), expected)
+    assert torch.equal(residual, expected_residual)
+
+
+@pytest.mark.parametrize("width", [5, 1024, 2500])
+def test_gated_activation(kernels, reference, dtype, device, width):
+    gate_up = random_rows(3, 2 * width, dtype, device) * 3
+    gate_up[0, :2] = torch.tensor([-1000, 1000])
+    assert_close(kernels.gated_activation(gate_up), reference.gated_activation(gate_up))

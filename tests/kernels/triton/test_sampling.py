@@ -1,0 +1,94 @@
+from itertools import product
+
+import pytest
+import torch
+
+from kvrelay.kernels.interface import SamplingBatch
+from kvrelay.kernels.triton.backend import TritonKernels
+from tests.kernels.triton.steps import assert_close, random_rows
+
+LAST_DRAW = 1 - 2**-24
+
+
+def make_settings(rows, device):
+    """From rows of (temperature, top_k, top_p, min_p, uniform)."""
+    temperature, top_k, top_p, min_p, uniform = torch.tensor(rows, dtype=torch.float32).to(device).T
+    return SamplingBatch(temperature, top_k.int(), top_p, min_p, uniform)
+
+
+def check(kernels, reference, logits, rows):
+    settings = make_settings(rows, logits.device)
+    actual, expected = kernels.sample(logits, settings), reference.sample(logits, settings)
+    assert actual.tokens.tolist() == expected.tokens.tolist()
+    assert_close(actual.logprobs, expected.logprobs)
+    assert_close(actual.log_totals, expected.log_totals)
+    return actual.tokens.tolist()
+
+
+@pytest.mark.parametrize("vocab", [50, 9001])
+def test_every_combination_of_filters(kernels, reference, dtype, device, vocab):
+    filters = [
+        (0, 5, 0.5, 0),
+        *product([0.7], [0, 20], [1, 0.8], [0, 0.05]),
+        (1.5, vocab + 9, 1, 0),
+    ]
+    rows = [(*each, torch.rand(()).item()) for each in filters]
+    check(kernels, reference, random_rows(len(rows), vocab, dtype, device) * 2, rows)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p", "kept"),
+    [
+        (1, 1, 0, [3]),
+        (2, 1, 0, [2, 3, 4]),  # the second and third are tied
+        (4, 1, 0, [1, 2, 3, 4, 5]),
+        (0, 1e-6, 0, [3]),
+        (0, 0.39, 0, [3]),
+        (0, 0.41, 0, [2, 3, 4]),
+        (0, 0.81, 0, [1, 2, 3, 4, 5]),
+        (3, 0.49, 0, [3]),  # top-p is a share of what top-k left
+        (0, 1, 0.2, [1, 2, 3, 4, 5]),
+        (0, 1, 0.3, [2, 3, 4]),
+        (0, 1, 1, [3]),
+    ],
+)
+def test_the_first_and_last_draws_find_the_ends_of_the_kept_tokens(
+    reference, device, top_k, top_p, min_p, kept
+):
+    logits = torch.tensor([[0.01, 0.09, 0.2, 0.4, 0.2, 0.09, 0.01]] * 2, device=device).log()
+    rows = [(1, top_k, top_p, min_p, uniform) for uniform in (0, LAST_DRAW)]
+    tokens = check(TritonKernels(torch.float32, device), reference, logits, rows)
+    assert tokens == [kept[0], kept[-1]]
+
+
+def test_ties_banned_tokens_and_extreme_temperatures(kernels, reference, dtype, device):
+    logits = torch.full((6, 9001), -torch.inf, dtype=dtype, device=device)
+    logits[:, [4100, 4200, 8200, 8300]] = torch.tensor([1, 2, 2, 1], dtype=dtype, device=device)
+    rows = [
+        (0, 0, 1, 0, 0.9),
+        (1, 0, 1, 0, 0),
+        (1, 0, 1, 0, LAST_DRAW),
+        (1, 100, 1, 0, LAST_DRAW),
+        (1e-40, 0, 1, 0, 0.9),
+        (1e30, 0, 0.9, 0, 0.1),
+    ]
+    assert check(kernels, reference, logits, rows) == [4200, 4100, 8300, 8300, 8200, 4100]
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_broken_logits_give_nan_in_their_own_row(kernels, dtype, device, temperature):
+    logits = random_rows(5, 100, dtype, device)
+    logits[0, 7], logits[1, 99], logits[2], logits[3] = torch.nan, torch.inf, torch.nan, -torch.inf
+    sampled = kernels.sample(logits, make_settings([(temperature, 5, 0.9, 0, 0.5)] * 5, device))
+    assert sampled.logprobs.isnan().tolist() == [True, True, True, True, False]
+    assert all(0 <= token < 100 for token in sampled.tokens.tolist())
+
+
+def test_a_row_does_not_depend_on_the_batch(kernels, dtype, device):
+    logits = random_rows(3, 5000, dtype, device)
+    rows = [(0, 0, 1, 0, 0), (0.8, 50, 0.9, 0, 0.3), (1, 0, 1, 0.01, 0.7)]
+    together = kernels.sample(logits, make_settings(rows, device))
+    for index, row in enumerate(rows):
+        alone = kernels.sample(logits[index : index + 1], make_settings([row], device))
+        assert [field.item() for field in alone] == [field[index].item() for field in together]
