@@ -99,8 +99,8 @@ def run_scenarios(capability):
     for kernels in (fast, invariant):
         attend(kernels, mixed, heads=16, dim=256, window=4096, soft_cap=50.0)
     yield "head size 256"
-    for kv_dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
-        attend(fast, mixed, kv_dtype)
+    attend(fast, mixed, torch.float8_e4m3fn)
+    attend(fast, Step(64, 64), torch.float8_e5m2)
     yield "fp8"
 
 
@@ -113,7 +113,7 @@ def describe(kernel):
     return {
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
-        "registers": int(usage["REG"]),
+        "prefetches": "cp.async" in kernel.asm["ptx"],
         "spilled_bytes": int(usage["STACK"]),
     }
 

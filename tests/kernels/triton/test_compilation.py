@@ -38,10 +38,20 @@ def reports(pytestconfig):
         return dict(zip(SHARED_BYTES, threads.map(compile_for, SHARED_BYTES), strict=True))
 
 
-def test_every_kernel_fits_in_shared_memory(reports, capability):
-    kernels = [kernel for scenario in reports[capability].values() for kernel in scenario]
+@pytest.fixture
+def kernels(reports, capability):
+    return [kernel for scenario in reports[capability].values() for kernel in scenario]
+
+
+def test_every_kernel_fits_in_shared_memory(kernels, capability):
     assert {kernel["name"] for kernel in kernels} == EVERY_KERNEL
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[capability]] == []
+
+
+def test_every_matrix_product_prefetches(kernels):
+    """The compiler silently gives that up when it cannot prove that loads are aligned."""
+    products = [kernel for kernel in kernels if kernel["name"] in ("attend", "_linear")]
+    assert [kernel for kernel in products if not kernel["prefetches"]] == []
 
 
 def test_no_kernel_of_llama_spills_registers(reports, capability):

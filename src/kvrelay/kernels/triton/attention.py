@@ -37,10 +37,11 @@ class _Tiles(NamedTuple):
     invariant: _Tile
 
 
-# The largest that do not spill. Only the `_HOPPER` ones assume more than 99 KB of shared memory.
+# About the largest that stay in registers. Only Hopper's take more than 99 KB of shared memory.
 _HOPPER = _Tiles(_Tile(128, 128, 8), _Tile(16, 64, 4), _Tile(64, 64, 4))
 _HOPPER_WIDE_HEADS = _Tiles(_Tile(128, 32, 8), _Tile(16, 32, 4), _Tile(64, 32, 8))
 _AMPERE = _Tiles(_Tile(128, 64, 8), _Tile(16, 64, 4), _Tile(64, 64, 4))
+_AMPERE_FP8 = _Tiles(_Tile(128, 32, 8), _Tile(16, 64, 4), _Tile(64, 32, 4))
 _AMPERE_WIDE_HEADS = _Tiles(_Tile(64, 16, 4), _Tile(16, 32, 4), _Tile(32, 32, 4))
 _FLOAT32 = _Tiles(_Tile(32, 32, 8, 1), _Tile(16, 32, 8, 1), _Tile(32, 32, 8, 1))
 
@@ -156,7 +157,9 @@ class PagedAttention:
             return _FLOAT32
         if self._padded_dim > 128:
             return _HOPPER_WIDE_HEADS if self._on_hopper else _AMPERE_WIDE_HEADS
-        return _HOPPER if self._on_hopper else _AMPERE
+        if self._on_hopper:
+            return _HOPPER
+        return _AMPERE_FP8 if self.kv.element_size() == 1 else _AMPERE
 
     @property
     def _on_hopper(self) -> bool:

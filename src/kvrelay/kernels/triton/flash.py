@@ -90,7 +90,9 @@ def attend(
     peak = tl.full((LANES,), _NO_SCORE, tl.float32)
     total = tl.zeros((LANES,), tl.float32)
     weighted = tl.zeros((LANES, PADDED_DIM), tl.float32)
-    for start in range(first_block * BLOCK_KEYS, key_end, splits * BLOCK_KEYS):
+    # Counted from zero: from a computed block, Triton 3.9 loses track of the entries' alignment.
+    for turn in range(tl.cdiv(tl.cdiv(key_end, BLOCK_KEYS) - first_block, splits)):
+        start = (first_block + turn * splits) * BLOCK_KEYS
         key = start + tl.arange(0, BLOCK_KEYS)
         wanted = (key >= key_start) & (key < key_end)
         page = tl.load(pages + key // PAGE_SIZE, key < key_end, other=0).to(tl.int64)

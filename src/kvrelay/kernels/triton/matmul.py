@@ -41,8 +41,8 @@ def invariant_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         bias,
         y,
         rows,
-        INPUTS=inputs,
-        OUTPUTS=outputs,
+        inputs,
+        outputs,
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=tile.columns,
         TILE_DEPTH=tile.depth,
@@ -60,30 +60,30 @@ def _linear(
     bias: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    BAND_PROGRAMS: tl.constexpr = BAND * ((OUTPUTS + TILE_COLUMNS - 1) // TILE_COLUMNS)
-    band_top = tl.program_id(0) // BAND_PROGRAMS * BAND
+    band_programs = BAND * tl.cdiv(outputs, TILE_COLUMNS)
+    band_top = tl.program_id(0) // band_programs * BAND
     band_height = tl.minimum(tl.cdiv(rows, TILE_ROWS) - band_top, BAND)
-    place = tl.program_id(0) % BAND_PROGRAMS
+    place = tl.program_id(0) % band_programs
     row = (band_top + place % band_height).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     column = (place // band_height).to(tl.int64) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     row, column = row[:, None], column[None, :]
 
     depth = tl.arange(0, TILE_DEPTH)
-    x += row * INPUTS + depth[None, :]
-    matrix += column * INPUTS + depth[:, None]
+    x += row * inputs + depth[None, :]
+    matrix += column * inputs + depth[:, None]
     sums = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-    for start in range(0, INPUTS, TILE_DEPTH):
-        inside = depth < INPUTS - start
+    for start in range(0, inputs, TILE_DEPTH):
+        inside = depth < inputs - start
         activations = tl.load(x + start, (row < rows) & inside[None, :], other=0.0)
-        weights = tl.load(matrix + start, (column < OUTPUTS) & inside[:, None], other=0.0)
+        weights = tl.load(matrix + start, (column < outputs) & inside[:, None], other=0.0)
         sums = tl.dot(activations, weights, sums, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + column, column < OUTPUTS).to(tl.float32)
-    tl.store(y + row * OUTPUTS + column, sums, (row < rows) & (column < OUTPUTS))
+        sums += tl.load(bias + column, column < outputs).to(tl.float32)
+    tl.store(y + row * outputs + column, sums, (row < rows) & (column < outputs))
