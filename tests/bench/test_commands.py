@@ -76,6 +76,8 @@ def test_an_unreachable_server_gives_advice(invoke, refusing_url, command):
         (bench, "--workload interference --requests 1", "is fixed"),
         (bench, "--request-rate nan", "--request-rate must be"),
         (bench, "--request-rate 0", "--request-rate must be"),
+        (bench, "--concurrency 0", "--concurrency must be a number of at least 1"),
+        (chat, "--top-p 1.5", "--top-p must be at most 1"),
         (bench, "--prefixes 2", "needs --prefix-len"),
         (bench, "--output no/such/folder.json", "Cannot write"),
         (chat, "--temperature inf", "--temperature must be"),

@@ -73,7 +73,7 @@ def _describe(traffic: Traffic) -> str:
     elif traffic.interval:
         pace = f"{traffic.interval:g} s apart"
     else:
-        pace = f"{traffic.concurrency} at a time"
+        pace = f"{min(traffic.concurrency, traffic.requests):,} at a time"
     prefix = ""
     if traffic.prefix_len:
         prefix = f"one of {traffic.prefixes} prefixes of {traffic.prefix_len:,} + "

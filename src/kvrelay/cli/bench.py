@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kvrelay.bench.workload import DEFAULT_VOCAB_SIZE, PRESETS, LatencyLimits, Traffic, Workload
-from kvrelay.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url, positive
+from kvrelay.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url, number
 from kvrelay.errors import SetupError
 
 # Poisson arrivals keep coming however slow the server is; this keeps the sockets within the
@@ -19,11 +19,11 @@ _MAX_SIZE = 10_000_000
 
 
 def _size(description: str, low: int = 1) -> Any:
-    return typer.Option(help=description, min=low, max=_MAX_SIZE, metavar="N")
+    return number(description, low, _MAX_SIZE)
 
 
 def _amount(description: str) -> Any:
-    return typer.Option(help=description, callback=positive)
+    return number(description, 0.001)
 
 
 def bench(
@@ -48,12 +48,7 @@ def bench(
     ] = LatencyLimits.itl_ms,
     seed: Annotated[
         int | None,
-        typer.Option(
-            help="Repeats a run's prompts, which a server may have cached. Default: a new one.",
-            min=0,
-            max=2**63 - 1,
-            metavar="N",
-        ),
+        number("Repeats a run's prompts, which a server may have cached. Default: a new one.", 0),
     ] = None,
     vocab_size: Annotated[int, _size("Prompts use token ids below this.")] = DEFAULT_VOCAB_SIZE,
     warm_up: Annotated[bool, typer.Option(help="Send one short round first, unmeasured.")] = True,

@@ -1,31 +1,23 @@
 """`kvrelay chat`: its flags. The work is in `conversation`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from kvrelay.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url, finite
-
-
-def _number(description: str, low: float, high: float | None = None) -> Any:
-    return typer.Option(help=description, min=low, max=high, callback=finite)
-
-
-def _integer(description: str, low: int) -> Any:
-    return typer.Option(help=description, min=low, max=2**63 - 1, metavar="N")
+from kvrelay.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url, number
 
 
 def chat(
     url: Url = DEFAULT_URL,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
-    max_tokens: Annotated[int, _integer("Most tokens in an answer.", 1)] = 1024,
-    temperature: Annotated[float, _number("0 takes the likeliest token.", 0)] = 0.7,
-    top_p: Annotated[float | None, _number("Sample within this much probability.", 0, 1)] = None,
-    top_k: Annotated[int | None, _integer("Sample among this many tokens.", 1)] = None,
+    max_tokens: Annotated[int, number("Most tokens in an answer.", 1)] = 1024,
+    temperature: Annotated[float, number("0 takes the likeliest token.", 0)] = 0.7,
+    top_p: Annotated[float | None, number("Sample within this much probability.", 0, 1)] = None,
+    top_k: Annotated[int | None, number("Sample among this many tokens.", 1)] = None,
     min_p: Annotated[
-        float | None, _number("Skip tokens below this share of the likeliest.", 0, 1)
+        float | None, number("Skip tokens below this share of the likeliest.", 0, 1)
     ] = None,
-    seed: Annotated[int | None, _integer("Makes the answers repeatable.", 0)] = None,
+    seed: Annotated[int | None, number("Makes the answers repeatable.", 0)] = None,
     model: Model = None,
     api_key: ApiKey = None,
 ) -> None:

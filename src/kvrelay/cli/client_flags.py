@@ -1,7 +1,6 @@
 """The flags of the commands that call a running server."""
 
-import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,15 +15,13 @@ ApiKey = Annotated[
 Model = Annotated[str | None, typer.Option(help="Default: the first model that the server lists.")]
 
 
-def finite(param: typer.CallbackParam, value: float | None) -> float | None:
-    """A flag's callback. JSON has no NaN: it would travel as null, and be ignored."""
-    if value is not None and not math.isfinite(value):
-        raise SetupError(f"{param.opts[0]} must be a finite number, not {value}.")
-    return value
+def number(description: str, low: float, high: float = 2**63 - 1) -> Any:
+    """A flag with a range. Typer's own would let NaN in, which JSON turns into a silent null."""
 
+    def check(param: typer.CallbackParam, value: float | None) -> float | None:
+        if value is not None and not low <= value <= high:
+            limit = f"at most {high:,}" if value > high else f"a number of at least {low:,}"
+            raise SetupError(f"{param.opts[0]} must be {limit}, not {value}.")
+        return value
 
-def positive(param: typer.CallbackParam, value: float | None) -> float | None:
-    """A flag's callback."""
-    if value is not None and not 0 < value < math.inf:
-        raise SetupError(f"{param.opts[0]} must be a finite number above 0, not {value:g}.")
-    return value
+    return typer.Option(help=description, callback=check)

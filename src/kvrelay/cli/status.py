@@ -4,15 +4,13 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli.client_flags import DEFAULT_URL, ApiKey, Url, positive
+from kvrelay.cli.client_flags import DEFAULT_URL, ApiKey, Url, number
 
 
 def status(
     url: Url = DEFAULT_URL,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
-    interval: Annotated[
-        float, typer.Option(help="Seconds between the updates of --watch.", callback=positive)
-    ] = 1.0,
+    interval: Annotated[float, number("Seconds between the updates of --watch.", 0.01)] = 1.0,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the reply of GET /workers on one line.")
     ] = False,
