@@ -1,0 +1,121 @@
+"""One generation over HTTP, whichever API it speaks: streaming, errors and hang-ups."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import orjson
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvrelay_router.answer import Delta, join_deltas
+from kvrelay_router.generation import Generations, ServedModel
+from kvrelay_router.http.body import Fields, read_body
+from kvrelay_router.http.errors import error_body, error_response, json_response
+from kvrelay_router.metrics import Api, RequestMeter
+from kvrelay_router.request import GenerationRequest
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+]
+_DONE = b"data: [DONE]\n\n"
+_LAST_WRITE_SECONDS = 30.0
+
+Result = TypeVar("Result")
+
+
+class Reply(Protocol):
+    """Words one answer in an API's shapes."""
+
+    def events(self, delta: Delta) -> list[dict[str, Any]]:
+        """The stream's events for the next delta."""
+
+    def whole(self, answer: Delta) -> Any:
+        """The body of an unstreamed response."""
+
+
+class GenerationBody(Fields):
+    api: ClassVar[Api]
+
+    stream: bool | None = None
+
+    @abstractmethod
+    def to_request(self) -> GenerationRequest: ...
+
+    @abstractmethod
+    def reply(
+        self, request: GenerationRequest, model: ServedModel, meter: RequestMeter
+    ) -> Reply: ...
+
+
+class Exchange(Response):
+    """Sends nothing before the first token, so that an early failure has a real HTTP status."""
+
+    def __init__(self, generations: Generations, shape: type[GenerationBody]) -> None:
+        super().__init__()
+        self._generations = generations
+        self._shape = shape
+        self._is_streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ending: Response | bytes
+        try:
+            async with self._generations.admit(self._shape.api) as meter:
+                try:
+                    body = await read_body(Request(scope, receive), self._shape)
+                    ending = await _unless_hung_up(self._answer(body, meter, send), receive)
+                except ClientDisconnect:
+                    return
+        except Exception as error:
+            ending = (
+                _event(error_body(error)) + _DONE if self._is_streaming else error_response(error)
+            )
+        with suppress(TimeoutError):  # a client that has stopped reading
+            async with asyncio.timeout(_LAST_WRITE_SECONDS):
+                if isinstance(ending, Response):
+                    await ending(scope, receive, send)
+                else:
+                    await send({"type": "http.response.body", "body": ending})
+
+    async def _answer(
+        self, body: GenerationBody, meter: RequestMeter, send: Send
+    ) -> Response | bytes:
+        """Returns what is left to send: the whole response, or the end of the stream."""
+        request = body.to_request()
+        reply = body.reply(request, self._generations.model, meter)
+        async with self._generations.generate(request, meter) as deltas:
+            if not body.stream:
+                return json_response(reply.whole(join_deltas([delta async for delta in deltas])))
+            async for delta in deltas:
+                events = b"".join(map(_event, reply.events(delta)))
+                if not self._is_streaming:
+                    await send(
+                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                    )
+                    self._is_streaming = True
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+        return _DONE
+
+
+async def _unless_hung_up(work: Coroutine[Any, Any, Result], receive: Receive) -> Result:
+    working = asyncio.create_task(work)
+    # Once the body has been read, the only message left to receive is the disconnect.
+    hang_up = asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, hang_up], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        hang_up.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
+
+
+def _event(content: dict[str, Any]) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(content)

@@ -1,0 +1,124 @@
+"""The router's Prometheus metrics. No label ever holds a caller's text."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from kvrelay import errors
+from kvrelay_router.answer import Delta
+
+Api = Literal["generate", "completions", "chat", "grpc"]
+
+_OUTCOMES: dict[type[BaseException], str] = {
+    errors.InvalidRequest: "invalid",
+    errors.NotFound: "invalid",
+    errors.TooLarge: "invalid",
+    errors.Overloaded: "overloaded",
+    errors.Unavailable: "unavailable",
+    errors.TimedOut: "timeout",
+    errors.Aborted: "aborted",
+}
+_GAP_BUCKETS = (
+    0.002,
+    0.005,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    10,
+)
+_WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 1280)
+
+
+class RouterMetrics:
+    def __init__(self, is_ready: Callable[[], bool]) -> None:
+        # Not the global registry: one process may hold several routers.
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(namespace="kvrelay", registry=registry)
+
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"kvrelay_{name}", description, labels, registry=registry)
+
+        def gauge(name: str, description: str) -> Gauge:
+            return Gauge(f"kvrelay_{name}", description, registry=registry)
+
+        def histogram(name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"kvrelay_{name}", description, buckets=buckets, registry=registry)
+
+        gauge("ready", "1 if a request could be generated now.").set_function(is_ready)
+        self.in_flight = gauge("requests_in_flight", "Requests being read or answered.")
+        self.requests = counter("requests", "Requests that have ended.", "api", "outcome")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of answered requests.")
+        self.generated_tokens = counter("generation_tokens", "Tokens generated.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that no worker computed.")
+        self.transferred_tokens = counter("transferred_tokens", "Tokens whose KV decode pulled.")
+        self.migrations = counter("migrations", "Moves of a request from a dead worker.")
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", _WAIT_BUCKETS
+        )
+        self.inter_token = histogram(
+            "inter_token_latency_seconds", "Between deliveries of new tokens.", _GAP_BUCKETS
+        )
+        self.duration = histogram(
+            "request_duration_seconds", "From arrival to the end of a whole answer.", _WAIT_BUCKETS
+        )
+
+    @contextmanager
+    def measure(self, api: Api) -> Iterator["RequestMeter"]:
+        """Counts one request by how the block ends."""
+        meter = RequestMeter(self)
+        outcome = "cancelled"
+        self.in_flight.inc()
+        try:
+            yield meter
+        except Exception as error:
+            outcome = _OUTCOMES.get(type(error), "error")
+            raise
+        finally:
+            self.in_flight.dec()
+            # A client may hang up as soon as it has the last token, and that is no failure.
+            if meter.latest and meter.latest.finish:
+                outcome = meter.latest.finish.reason
+            self.requests.labels(api, outcome).inc()
+            if meter.latest:
+                route = meter.latest.route
+                self.cached_tokens.inc(route.cached_tokens)
+                self.transferred_tokens.inc(route.transferred_tokens)
+                self.migrations.inc(route.migrations)
+
+
+class RequestMeter:
+    """One request's clock. Times are in seconds since it arrived."""
+
+    def __init__(self, metrics: RouterMetrics) -> None:
+        self._metrics = metrics
+        self._arrived = time.monotonic()
+        self.latest: Delta | None = None
+        self.first_token_seconds = 0.0
+        self.latest_token_seconds = 0.0
+
+    def record(self, delta: Delta) -> None:
+        metrics = self._metrics
+        elapsed = time.monotonic() - self._arrived
+        if self.latest is None:
+            self.first_token_seconds = elapsed
+            metrics.first_token.observe(elapsed)
+            metrics.prompt_tokens.inc(delta.prompt_tokens)
+        else:
+            metrics.inter_token.observe(elapsed - self.latest_token_seconds)
+        if delta.finish:
+            metrics.duration.observe(elapsed)
+        metrics.generated_tokens.inc(len(delta.tokens))
+        self.latest = delta
+        self.latest_token_seconds = elapsed

@@ -1,0 +1,64 @@
+"""Tokenizes prompts without holding up the event loop."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from kvrelay.errors import InvalidRequest, Overloaded
+from kvrelay.text.chat import Chat
+from kvrelay.text.tokenizer import Tokenizer
+from kvrelay_router.cluster import Limits
+from kvrelay_router.request import describe_length_limit, longest_sequence
+
+# Real text has 3 to 5. Beyond this a prompt cannot fit, and is refused without being tokenized.
+MAX_CHARACTERS_PER_TOKEN = 64
+MAX_WAITING_PROMPTS = 1024
+
+# About a millisecond of work: less than it would wait behind a long prompt in a thread.
+_INLINE_CHARACTERS = 2000
+_TEMPLATE_CHARACTERS_PER_MESSAGE = 32
+_THREADS = 2
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tokenize")
+        self._waiting = 0
+
+    async def encode(self, prompt: str | Chat, field: str, limits: Limits) -> list[int]:
+        """`field` is the caller's name for the prompt."""
+        if _is_short(prompt):
+            return self._encode(prompt, field, limits)
+        if self._waiting >= MAX_WAITING_PROMPTS:
+            raise Overloaded("Too many long prompts are waiting to be tokenized. Try again later.")
+        self._waiting += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._threads, self._encode, prompt, field, limits
+            )
+        finally:
+            self._waiting -= 1
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
+    def _encode(self, prompt: str | Chat, field: str, limits: Limits) -> list[int]:
+        text = self._tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
+        if len(text) > longest_sequence(limits) * MAX_CHARACTERS_PER_TOKEN:
+            raise InvalidRequest(
+                f"{field} has {len(text)} characters, too many for "
+                f"{describe_length_limit(limits)}.",
+                field,
+            )
+        return self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+
+
+def _is_short(prompt: str | Chat) -> bool:
+    if isinstance(prompt, str):
+        return len(prompt) <= _INLINE_CHARACTERS
+    characters = sum(
+        len(message.content) + len(message.name or "") + _TEMPLATE_CHARACTERS_PER_MESSAGE
+        for message in prompt.messages
+    )
+    # Template variables can add any amount of text.
+    return characters <= _INLINE_CHARACTERS and not prompt.template_kwargs

@@ -1,0 +1,39 @@
+"""Turns an answer's tokens into text as they arrive, in constant time for each."""
+
+import codecs
+from collections.abc import Sequence
+
+from kvrelay.text.vocabulary import Vocabulary
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+# A character has at most four bytes, so an unfinished one began within the last three tokens.
+_TOKENS_IN_UNFINISHED_CHARACTER = 3
+
+
+class Detokenizer:
+    """A character comes out with the token that completes it, and an unfinished one never does.
+
+    Special tokens give no text. Bytes that can be part of no character become U+FFFD.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+        self._vocabulary = vocabulary
+        self._decoder = _Utf8Decoder(errors="replace")
+        for token_id in prompt[-_TOKENS_IN_UNFINISHED_CHARACTER:]:
+            self._decoder.decode(vocabulary.bytes_of(token_id))
+        self._at_start = True
+
+    def add(self, token_id: int) -> str:
+        if token_id in self._vocabulary.special_ids:
+            return ""
+        spelling = self._vocabulary.bytes_of(token_id)
+        if self._at_start and spelling:
+            self._at_start = False
+            if not _continues_character(spelling[0]):
+                # What the prompt left unfinished is no fault of the answer.
+                self._decoder.reset()
+        return self._decoder.decode(spelling)
+
+
+def _continues_character(byte: int) -> bool:
+    return byte & 0b1100_0000 == 0b1000_0000

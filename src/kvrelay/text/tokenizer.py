@@ -1,0 +1,115 @@
+"""A model's tokenizer, chat template and end-of-sequence tokens."""
+
+import inspect
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvrelay.errors import InvalidRequest, SetupError
+from kvrelay.text.chat import Chat
+from kvrelay.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_MAX_QUOTED_CHARACTERS = 300
+
+
+def keep_torch_out() -> None:
+    """Hide torch from this whole process, which must never run a model.
+
+    transformers imports torch wherever it is installed, even for a tokenizer. That costs about
+    3 s and 230 MB.
+    """
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, inner: "PreTrainedTokenizerBase", model_eos_ids: frozenset[int]) -> None:
+        self._inner = inner
+        # Its first encode turns off stored truncation and padding, which threads could race on.
+        self.vocabulary = Vocabulary(inner)
+        self.eos_ids = model_eos_ids | _as_id_set(inner.eos_token_id)
+        self.has_chat_template = bool(inner.chat_template)
+        # These would steer transformers, not the template: `chat_template` would replace it.
+        self._reserved_kwargs = {
+            *inspect.signature(inner.apply_chat_template).parameters,
+            "conversations",
+            "messages",
+            "self",
+        }
+
+    @classmethod
+    def load(
+        cls, folder: Path, model_folder: Path | None = None, *, trust_remote_code: bool = False
+    ) -> "Tokenizer":
+        """`model_folder` holds the model's configuration, where that is not `folder`."""
+        from transformers import AutoTokenizer  # slow, so paid only after the quick start-up checks
+
+        advice = "pass --tokenizer-path, or --trust-remote-code if it needs its own code."
+        try:
+            inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except Exception as error:  # the Rust parser raises plain Exception
+            raise SetupError(
+                f"No tokenizer could be loaded from {folder} ({type(error).__name__}): {advice}"
+            ) from error
+        # Given only a config.json, transformers builds a tokenizer with no vocabulary.
+        if len(inner) <= len(inner.added_tokens_decoder):
+            raise SetupError(f"{folder} holds no tokenizer files: pass --tokenizer-path.")
+        return cls(inner, _configured_eos_ids(model_folder or folder))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(
+                f"The prompt is not valid Unicode: character {error.start} is a lone surrogate."
+            ) from error
+        return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def render(self, chat: Chat) -> str:
+        """The prompt for the assistant's next turn. It already holds its special tokens."""
+        if not self.has_chat_template:
+            raise InvalidRequest(
+                "This model has no chat template: send a text prompt instead of messages.",
+                "messages",
+            )
+        if reserved := self._reserved_kwargs.intersection(chat.template_kwargs):
+            raise InvalidRequest(
+                f"chat_template_kwargs may not set {min(reserved)}.", "chat_template_kwargs"
+            )
+        turns = [message.for_template() for message in chat.messages]
+        try:
+            prompt = self._inner.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, **chat.template_kwargs
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            reason = str(error)[:_MAX_QUOTED_CHARACTERS]
+            raise InvalidRequest(
+                f"The model's chat template refused these messages: {reason}", "messages"
+            ) from error
+        return str(prompt)
+
+
+def _configured_eos_ids(folder: Path) -> frozenset[int]:
+    """Chat models often name their end-of-turn token in only one of the two files."""
+    eos_ids: frozenset[int] = frozenset()
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        if not path.is_file():
+            continue
+        try:
+            eos_ids |= _as_id_set(json.loads(path.read_bytes()).get("eos_token_id"))
+        except (OSError, ValueError) as error:
+            raise SetupError(
+                f"{path} is not readable JSON: repair it or fetch it again."
+            ) from error
+    return eos_ids
+
+
+def _as_id_set(ids: int | list[int] | None) -> frozenset[int]:
+    return frozenset([ids] if isinstance(ids, int) else ids or ())

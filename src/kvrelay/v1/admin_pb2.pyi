@@ -1,0 +1,86 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ListWorkersRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListWorkersResponse(_message.Message):
+    __slots__ = ("workers",)
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerInfo]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ...) -> None: ...
+
+class WorkerInfo(_message.Message):
+    __slots__ = ("id", "role", "address", "pid", "state", "backend", "transport", "running", "waiting", "pages", "prompt_rows", "decode_rows")
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ROLE_UNSPECIFIED: _ClassVar[WorkerInfo.Role]
+        ROLE_PREFILL: _ClassVar[WorkerInfo.Role]
+        ROLE_DECODE: _ClassVar[WorkerInfo.Role]
+    ROLE_UNSPECIFIED: WorkerInfo.Role
+    ROLE_PREFILL: WorkerInfo.Role
+    ROLE_DECODE: WorkerInfo.Role
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STATE_UNSPECIFIED: _ClassVar[WorkerInfo.State]
+        STATE_STARTING: _ClassVar[WorkerInfo.State]
+        STATE_READY: _ClassVar[WorkerInfo.State]
+        STATE_DRAINING: _ClassVar[WorkerInfo.State]
+        STATE_DOWN: _ClassVar[WorkerInfo.State]
+    STATE_UNSPECIFIED: WorkerInfo.State
+    STATE_STARTING: WorkerInfo.State
+    STATE_READY: WorkerInfo.State
+    STATE_DRAINING: WorkerInfo.State
+    STATE_DOWN: WorkerInfo.State
+    class Pages(_message.Message):
+        __slots__ = ("total", "free", "cached", "in_use", "quarantined")
+        TOTAL_FIELD_NUMBER: _ClassVar[int]
+        FREE_FIELD_NUMBER: _ClassVar[int]
+        CACHED_FIELD_NUMBER: _ClassVar[int]
+        IN_USE_FIELD_NUMBER: _ClassVar[int]
+        QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+        total: int
+        free: int
+        cached: int
+        in_use: int
+        quarantined: int
+        def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., in_use: _Optional[int] = ..., quarantined: _Optional[int] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    role: WorkerInfo.Role
+    address: str
+    pid: int
+    state: WorkerInfo.State
+    backend: str
+    transport: str
+    running: int
+    waiting: int
+    pages: WorkerInfo.Pages
+    prompt_rows: int
+    decode_rows: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[WorkerInfo.Role, str]] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[_Union[WorkerInfo.State, str]] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[WorkerInfo.Pages, _Mapping]] = ..., prompt_rows: _Optional[int] = ..., decode_rows: _Optional[int] = ...) -> None: ...
+
+class FlushCacheRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FlushCacheResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
