@@ -1,4 +1,4 @@
-"""What a request asks of the sampler, and what it gets back. Plain Python, shared with the router."""
+"""What a request asks of the sampler, and what it gets back. Shared with the router."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -1,0 +1,29 @@
+"""Page names. A name covers all that the page's KV depends on, so it means the same everywhere."""
+
+from array import array
+from hashlib import blake2b
+
+PageName = bytes
+_NAME_BYTES = 16
+
+
+def root_name(model_id: str, salt: str) -> PageName:
+    """The parent of every first page. `model_id` covers the weights and the page format."""
+    digest = blake2b(digest_size=_NAME_BYTES, person=b"kvrelay.root")
+    for part in (model_id.encode(), salt.encode()):
+        digest.update(len(part).to_bytes(8, "little") + part)
+    return digest.digest()
+
+
+def extend_names(names: list[PageName], root: PageName, tokens: list[int], page_size: int) -> None:
+    """Append the names of those full pages of `tokens` that `names` lacks."""
+    for start in range(len(names) * page_size, len(tokens) - page_size + 1, page_size):
+        parent = names[-1] if names else root
+        content = array("I", tokens[start : start + page_size]).tobytes()
+        names.append(blake2b(parent + content, digest_size=_NAME_BYTES).digest())
+
+
+def content_name(root: PageName, tokens: list[int]) -> PageName:
+    """One name for a whole run of tokens, by which two workers check that they mean the same KV."""
+    content = root + array("I", tokens).tobytes()
+    return blake2b(content, digest_size=_NAME_BYTES, person=b"kvrelay.content").digest()

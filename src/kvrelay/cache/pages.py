@@ -1,0 +1,119 @@
+"""Who holds each page of the pool, and which pages can be found again by name."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kvrelay.cache.names import PageName
+
+
+class PageCounts(NamedTuple):
+    total: int
+    free: int
+    cached: int
+    in_use: int
+    quarantined: int
+
+
+class PageCache:
+    """An allocator and a prefix tree in one. Every page is in exactly one state:
+
+    - in use: some sequence holds it;
+    - cached: named and unheld, so it can be matched or evicted;
+    - quarantined: unheld, but a transfer that cannot be cancelled may still write to it;
+    - free.
+
+    A name hashes its parent's, so the tree needs no nodes: a dictionary walks it. Pages are
+    released last first, so a parent is always more recent than its children and eviction in LRU
+    order takes leaves only.
+    """
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._free = list(reversed(range(total)))
+        self._holders: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._being_written: set[int] = set()
+        self._page_named: dict[PageName, int] = {}
+        self._name_of: dict[int, PageName] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def counts(self) -> PageCounts:
+        quarantined = len(self._being_written.difference(self._holders))
+        return PageCounts(
+            self.total, len(self._free), len(self._cached), len(self._holders), quarantined
+        )
+
+    def match(self, names: Iterable[PageName]) -> list[int]:
+        """The pages of the longest known prefix of `names`."""
+        pages = []
+        for name in names:
+            page = self._page_named.get(name)
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def reserve(self, matched: list[int], fresh: int, spare: int = 0) -> list[int] | None:
+        """Hold `matched` and `fresh` more pages if that leaves `spare` available; else none."""
+        revived = sum(page in self._cached for page in matched)
+        if revived + fresh + spare > self.available:
+            return None
+        for page in matched:
+            self._cached.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+        return matched + [self.allocate() for _ in range(fresh)]
+
+    def allocate(self) -> int:
+        """Hold one unnamed page. The caller has checked that one is available."""
+        page = self._free.pop() if self._free else self._evict()
+        self._holders[page] = 1
+        return page
+
+    def publish(self, page: int, name: PageName) -> None:
+        """Name a held page whose KV is complete. If a twin has the name, this one stays private."""
+        if name not in self._page_named:
+            self._page_named[name] = page
+            self._name_of[page] = name
+
+    def release(self, pages: Sequence[int], names: Sequence[PageName]) -> None:
+        """Let go of a sequence's pages, of which the first are complete and have `names`."""
+        for page in reversed(pages[len(names) :]):
+            self._drop(page)
+        for page, name in zip(reversed(pages[: len(names)]), reversed(names), strict=True):
+            self.publish(page, name)  # its twin may have been evicted in the meantime
+            self._drop(page)
+            if (named := self._page_named[name]) in self._cached:
+                self._cached.move_to_end(named)
+
+    def begin_write(self, pages: Iterable[int]) -> None:
+        """Keep held, unnamed pages from reuse until `end_write`, even if they are released."""
+        self._being_written.update(pages)
+
+    def end_write(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._being_written.remove(page)
+            if page not in self._holders:
+                self._free.append(page)
+
+    def evict_all(self) -> None:
+        while self._cached:
+            self._free.append(self._evict())
+
+    def _evict(self) -> int:
+        page, _ = self._cached.popitem(last=False)
+        del self._page_named[self._name_of.pop(page)]
+        return page
+
+    def _drop(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        del self._holders[page]
+        if page in self._name_of:
+            self._cached[page] = None
+        elif page not in self._being_written:
+            self._free.append(page)

@@ -1,0 +1,194 @@
+"""Admission, batching and retraction. No torch, no clock, no I/O."""
+
+from array import array
+from dataclasses import dataclass
+
+from kvrelay.cache.names import PageName, extend_names
+from kvrelay.cache.pages import PageCache
+from kvrelay.scheduler.queue import Policy, WaitingQueue
+from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.scheduler.step import Step
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    page_size: int
+    max_running: int
+    chunk_rows: int  # most prompt rows in a step
+    mixed_chunk_rows: int  # likewise when decode rows share the step, and so wait for them
+    policy: Policy = "lpm"
+    reuse_prefixes: bool = True
+
+
+class Scheduler:
+    """Call `admit` and `plan` to get a step, and `commit` steps in order as they complete.
+
+    One more step may be planned while one is in flight. A sequence keeps its pages until every
+    step that touches them is committed.
+    """
+
+    def __init__(self, config: SchedulerConfig, cache: PageCache) -> None:
+        self.config = config
+        self.cache = cache
+        self.waiting = WaitingQueue(config.policy)
+        self.active: list[Sequence] = []  # pulling or running, oldest first
+        self.steps_in_flight = 0
+        self.retractions = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.waiting or self.active or self.steps_in_flight)
+
+    def submit(self, sequence: Sequence) -> None:
+        self._name_pages(sequence)
+        self.waiting.append(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """Finish or abort a sequence, in any phase."""
+        if sequence.phase is Phase.WAITING:
+            self.waiting.remove(sequence)
+        elif sequence.phase is not Phase.ENDED:
+            self.active.remove(sequence)
+            if not sequence.steps_in_flight:
+                self._release(sequence)
+        sequence.phase = Phase.ENDED
+
+    def admit(self) -> list[Sequence]:
+        """Give waiting sequences all the pages that their tokens need, while there is room."""
+        admitted = []
+        while self.waiting and len(self.active) < self.config.max_running:
+            running = (each for each in self.active if each.phase is Phase.RUNNING)
+            # Choosing only when a step has rows to spare lets the policy see later arrivals.
+            if sum(each.unplanned_prefix for each in running) >= self.config.chunk_rows:
+                break
+            sequence = self._next_waiting()
+            if sequence is None or not self._reserve(sequence):
+                break  # smaller ones do not slip past, or this one might never fit
+            self.waiting.take(sequence)
+            self.active.append(sequence)
+            admitted.append(sequence)
+        return admitted
+
+    def plan(self) -> Step | None:
+        """A row for every decoding sequence, then prompt chunks, oldest first."""
+        decoding = self._decoding_with_pages()
+        if decoding is None:
+            return None
+        step = Step(self.config.page_size)
+        for sequence in decoding:
+            step.add_decode_row(sequence)
+        budget = self.config.mixed_chunk_rows if decoding else self.config.chunk_rows
+        for sequence in self.active:
+            if sequence.planned < sequence.prefix_length and sequence.phase is Phase.RUNNING:
+                rows = min(budget, len(sequence.tokens) - sequence.planned)
+                step.add_chunk(sequence, rows)
+                budget -= rows
+                if not budget:
+                    break
+        if not step.sequences:
+            return None
+        self.steps_in_flight += 1
+        return step
+
+    def commit(self, step: Step, tokens: list[int]) -> None:
+        """Record a completed step, and the token that each of its draws gave."""
+        self.steps_in_flight -= 1
+        for sequence, length in zip(step.sequences, step.kv_lengths, strict=True):
+            sequence.steps_in_flight -= 1
+            # An ended sequence may have run a row for a token that it never accepted.
+            self._fill(sequence, min(length, len(sequence.tokens)))
+            if sequence.phase is Phase.ENDED and not sequence.steps_in_flight:
+                self._release(sequence)
+        for (sequence, _, _), token in zip(step.draws, tokens, strict=True):
+            if sequence.phase is Phase.ENDED:
+                continue
+            sequence.accept(token)
+            if len(sequence.tokens) % self.config.page_size == 0:
+                self._name_pages(sequence)
+            if sequence.finish:
+                self.end(sequence)
+
+    def record_pull(self, sequence: Sequence, length: int) -> None:
+        """The KV of the first `length` tokens has arrived, and its holder has vouched for it."""
+        self._fill(sequence, length)
+        sequence.planned = length
+
+    def start_running(self, sequence: Sequence) -> None:
+        """Stop pulling, with no read under way. Steps compute whatever is still missing."""
+        sequence.phase = Phase.RUNNING
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Take back the pages of a sequence that is in no step. Its full ones stay cached."""
+        self.active.remove(sequence)
+        self._release(sequence)
+        sequence.phase = Phase.WAITING
+        self.waiting.put_first(sequence)
+
+    def _next_waiting(self) -> Sequence | None:
+        """The best waiting sequence whose next page is not about to appear anyway."""
+        size = self.config.page_size
+        under_way = {
+            each.names[each.filled // size]
+            for each in self.active
+            if each.filled // size < len(each.names)
+        }
+        for sequence in self.waiting.in_order(lambda each: len(self._match(each))):
+            missing = self._reusable_names(sequence)[len(self._match(sequence)) :]
+            if not missing or missing[0] not in under_way:
+                return sequence
+        return None
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        size = self.config.page_size
+        matched = self._match(sequence)
+        fresh = -(-len(sequence.tokens) // size) - len(matched)
+        # Leave each generating sequence a page to grow into, or admission would cause retraction.
+        spare = sum(each.sampling is not None for each in self.active)
+        pages = self.cache.reserve(matched, fresh, spare)
+        if pages is None:
+            return False
+        sequence.pages = array("i", pages)
+        sequence.filled = sequence.planned = len(matched) * size
+        threshold = sequence.pull_threshold
+        pulls = threshold is not None and sequence.unplanned_prefix >= threshold
+        sequence.phase = Phase.PULLING if pulls else Phase.RUNNING
+        return True
+
+    def _decoding_with_pages(self) -> list[Sequence] | None:
+        """The sequences to decode, each with a slot for its row. None: commit a step first."""
+        size = self.config.page_size
+        while True:
+            decoding = [each for each in self.active if each.wants_decode_row]
+            full = [each for each in decoding if each.planned == len(each.pages) * size]
+            if len(full) <= self.cache.available:
+                for sequence in full:
+                    sequence.pages.append(self.cache.allocate())
+                return decoding
+            if self.steps_in_flight:
+                return None
+            youngest = next(each for each in reversed(self.active) if each.phase is Phase.RUNNING)
+            youngest.retractions += 1
+            self.retractions += 1
+            self.requeue(youngest)
+
+    def _reusable_names(self, sequence: Sequence) -> list[PageName]:
+        return sequence.names[: sequence.prefix_length // self.config.page_size]
+
+    def _match(self, sequence: Sequence) -> list[int]:
+        return self.cache.match(self._reusable_names(sequence))
+
+    def _name_pages(self, sequence: Sequence) -> None:
+        if self.config.reuse_prefixes:
+            extend_names(sequence.names, sequence.root, sequence.tokens, self.config.page_size)
+
+    def _fill(self, sequence: Sequence, length: int) -> None:
+        size = self.config.page_size
+        for index in range(sequence.filled // size, min(length // size, len(sequence.names))):
+            self.cache.publish(sequence.pages[index], sequence.names[index])
+        sequence.filled = length
+
+    def _release(self, sequence: Sequence) -> None:
+        complete = sequence.names[: sequence.filled // self.config.page_size]
+        self.cache.release(sequence.pages, complete)
+        sequence.pages = array("i")
+        sequence.filled = sequence.planned = 0
