@@ -28,7 +28,7 @@ class Batch:
     row_starts: Tensor  # [sequences + 1]
     kv_lengths: Tensor  # [sequences] tokens to attend to, this step's rows included
     page_starts: Tensor  # [sequences + 1] each sequence's range of `pages`
-    pages: Tensor  # page tables, end to end
+    pages: Tensor  # page tables, end to end; each may run past its sequence's KV length
     most_rows: int  # of any one sequence
 
 
@@ -89,9 +89,18 @@ class Kernels(ABC, Generic[Weight]):
 
     @abstractmethod
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
     ) -> Tensor:
-        """Causal attention over the pool. A row sees the last `window` tokens, itself included."""
+        """Causal attention over the pool. A row sees the last `window` tokens, itself included.
+
+        With `soft_cap`, a scaled score s becomes soft_cap * tanh(s / soft_cap).
+        """
 
     @abstractmethod
     def gated_activation(self, gate_up: Tensor) -> Tensor:

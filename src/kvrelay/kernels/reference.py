@@ -59,7 +59,13 @@ class ReferenceKernels(Kernels[DenseWeight]):
         return rotated[:, :-kv_heads].flatten(1).to(qkv.dtype)
 
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         dim = kv.shape[-1]
         output = torch.zeros_like(queries)
@@ -70,15 +76,16 @@ class ReferenceKernels(Kernels[DenseWeight]):
             rows = slice(row_starts[index], row_starts[index + 1])
             pages = batch.pages[page_starts[index] : page_starts[index + 1]]
             keys, values = kv[pages].float().permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
-            heads = queries[rows].float().unflatten(1, (-1, dim)).transpose(0, 1)
+            heads = queries[rows].float().unflatten(1, (len(keys), -1, dim))
+            scores = torch.einsum("rhgd,htd->hgrt", heads, keys) * scale
+            if soft_cap is not None:
+                scores = soft_cap * torch.tanh(scores / soft_cap)
 
             key_index = torch.arange(length, device=self.device)
-            distance = key_index[length - heads.shape[1] :, None] - key_index
-            visible = (distance >= 0) & (distance < (window or length))
-            attended = F.scaled_dot_product_attention(
-                heads[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
-            )
-            output[rows] = attended[0].transpose(0, 1).flatten(1)
+            distance = key_index[length - len(heads) :, None] - key_index
+            hidden = (distance < 0) | (distance >= (window or length))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+            output[rows] = torch.einsum("hgrt,htd->rhgd", weights, values).flatten(1)
         return output
 
     def gated_activation(self, gate_up: Tensor) -> Tensor:

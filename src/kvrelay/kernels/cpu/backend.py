@@ -1,0 +1,144 @@
+"""Hands tensors to the C kernels. Weights are 16 or 32 bits wide; every sum is float32."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvrelay.kernels.cpu.build import compiled_library
+from kvrelay.kernels.cpu.library import KvLayer, load_library
+from kvrelay.kernels.cpu.recording import ActivationPool, Call, replay
+from kvrelay.kernels.interface import Batch, Kernels, Result, Sampled, SamplingBatch
+from kvrelay.kernels.memory import Slabs
+
+_UNPADDED_ROWS = 32  # a padding row costs a CPU as much as a real one
+
+
+class PackedWeight(NamedTuple):
+    panels: Tensor
+    bias: Tensor | None
+    inputs: int
+    outputs: int
+
+
+class CpuKernels(Kernels[PackedWeight]):
+    name = "cpu"
+    kv_layout = "keys-dim-major"
+
+    def __init__(
+        self, dtype: torch.dtype, threads: int | None = None, defines: Sequence[str] = ()
+    ) -> None:
+        self.device = torch.device("cpu")
+        self.weight_dtype = dtype
+        self.activation_dtype = torch.float32
+        self.kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        types = [_macro("WEIGHT", self.weight_dtype), _macro("KV", self.kv_dtype)]
+        self._c = load_library(compiled_library([*types, *defines]), threads)
+        self._slabs = Slabs()
+        self._recorded_activations = ActivationPool()
+        self._recording: list[Call] | None = None
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> PackedWeight:
+        outputs, inputs = matrix.shape
+        padded = self._c.padded_outputs(outputs)
+        panels = self._slabs.zeros((padded * inputs,), self.weight_dtype)
+        self._call(self._c.pack, panels, matrix.to(self.weight_dtype).contiguous(), outputs, inputs)
+        if bias is not None:
+            bias = F.pad(bias.float(), (0, padded - outputs))
+        return PackedWeight(panels, bias, inputs, outputs)
+
+    def embed(self, table: PackedWeight, tokens: Tensor) -> Tensor:
+        out = self._empty(len(tokens), table.inputs)
+        self._call(self._c.embed, out, table.panels, tokens, *out.shape)
+        return out
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        out = self._empty(len(x), weight.outputs)
+        self._call(self._c.linear, out, x, weight.panels, weight.bias, *x.shape, weight.outputs)
+        return out
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+        out = self._empty(*residual.shape)
+        self._call(self._c.add_norm, out, residual, update, gain, *out.shape, eps)
+        return out
+
+    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        rows, width = qkv.shape
+        _, kv_heads, _, _, dim = kv.shape
+        heads = width // dim - 2 * kv_heads
+        out = self._empty(rows, heads * dim)
+        inputs = (qkv, rotary, _describe(kv), batch.positions, batch.slots)
+        self._call(self._c.rotate_and_store, out, *inputs, rows, heads)
+        return out
+
+    def attention(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
+    ) -> Tensor:
+        out = self._empty(*queries.shape)
+        tables = (batch.row_starts, batch.kv_lengths, batch.page_starts, batch.pages)
+        sizes = (len(batch.kv_lengths), queries.shape[1] // kv.shape[-1], window or 0)
+        self._call(
+            self._c.attention, out, queries, _describe(kv), *tables, *sizes, scale, soft_cap or 0
+        )
+        return out
+
+    def gated_activation(self, gate_up: Tensor) -> Tensor:
+        out = self._empty(len(gate_up), gate_up.shape[1] // 2)
+        self._call(self._c.gated_activation, out, gate_up, *out.shape)
+        return out
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
+        rows, vocab = logits.shape
+        out = Sampled(torch.empty(rows, dtype=torch.int32), torch.empty(rows), torch.empty(rows))
+        filters = (batch.temperature, batch.top_k, batch.top_p, batch.min_p)
+        self._call(self._c.sample, *out, logits, *filters, batch.uniform, rows, vocab)
+        return out
+
+    def replay_size(self, rows: int) -> int:
+        return rows if rows <= _UNPADDED_ROWS else rows + -rows % 4
+
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
+        """Only kernel calls are recorded, and none is run: `step` must do no torch arithmetic."""
+        calls: list[Call] = []
+        self._recording = calls
+        try:
+            result = step()
+        finally:
+            self._recording = None
+
+        def run_again() -> Result:
+            replay(calls)
+            return result
+
+        return run_again
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        if self._recording is None:
+            return torch.empty(rows, width)
+        return self._recorded_activations.empty(rows, width)
+
+    def _call(self, kernel: Callable[..., None], *values: Any) -> None:
+        arguments = tuple(each.data_ptr() if isinstance(each, Tensor) else each for each in values)
+        if self._recording is None:
+            kernel(*arguments)
+        else:
+            self._recording.append((kernel, arguments))
+
+
+def _describe(kv: Tensor) -> Any:
+    _, kv_heads, _, page_size, dim = kv.shape
+    layer = KvLayer(kv.data_ptr(), kv.stride(0), kv.stride(1), kv_heads, page_size, dim)
+    return ctypes.byref(layer)
+
+
+def _macro(prefix: str, dtype: torch.dtype) -> str:
+    return f"{prefix}_{str(dtype).removeprefix('torch.').upper()}"

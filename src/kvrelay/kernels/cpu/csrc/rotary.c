@@ -1,0 +1,53 @@
+// Rotary positions, and the write of each row's keys and values into the pool.
+#include "kv.h"
+#include "threads.h"
+
+struct rotation {
+    float *queries;
+    const float *qkv, *rotary;
+    const struct kv_layer *kv;
+    const int32_t *positions, *slots;
+    int heads;
+};
+
+static void rotate(float *restrict out, const float *head, const float *angles, int dim) {
+    const int pairs = dim / 2;
+    const float *cosines = angles, *sines = angles + pairs;
+    for (int i = 0; i < pairs; i++) {
+        out[i] = head[i] * cosines[i] - head[pairs + i] * sines[i];
+        out[pairs + i] = head[pairs + i] * cosines[i] + head[i] * sines[i];
+    }
+}
+
+static void rotate_rows(const void *job, int begin, int end) {
+    const struct rotation *r = job;
+    const struct kv_layer *kv = r->kv;
+    const int dim = kv->dim, page_size = kv->page_size;
+    float key[dim];
+    for (int64_t row = begin; row < end; row++) {
+        const float *angles = r->rotary + (int64_t)r->positions[row] * dim;
+        const float *queries = r->qkv + row * (r->heads + 2 * kv->kv_heads) * dim;
+        const float *keys = queries + r->heads * dim, *values = keys + kv->kv_heads * dim;
+        for (int head = 0; head < r->heads; head++)
+            rotate(r->queries + (row * r->heads + head) * dim, queries + head * dim, angles, dim);
+        if (r->slots[row] < 0) continue;
+
+        int page = r->slots[row] / page_size, token = r->slots[row] % page_size;
+        for (int head = 0; head < kv->kv_heads; head++) {
+            kv_item *key_to = keys_of(kv, page, head) + token;
+            kv_item *value_to = values_of(kv, page, head) + token * dim;
+            rotate(key, keys + head * dim, angles, dim);
+            for (int i = 0; i < dim; i++) {
+                key_to[i * page_size] = to_kv(key[i]);
+                value_to[i] = to_kv(values[head * dim + i]);
+            }
+        }
+    }
+}
+
+void rotate_and_store(float *queries, const float *qkv, const float *rotary,
+                      const struct kv_layer *kv, const int32_t *positions, const int32_t *slots,
+                      int rows, int heads) {
+    struct rotation job = {queries, qkv, rotary, kv, positions, slots, heads};
+    run_tasks(rotate_rows, &job, rows);
+}

@@ -1,0 +1,98 @@
+// Sampling without sorting: each filter is a threshold on the tokens' weights, found by bisection.
+#include <stdbool.h>
+
+#include "simd.h"
+#include "threads.h"
+
+struct sampling {
+    int32_t *tokens;
+    float *logprobs, *log_totals;
+    const float *logits, *temperature;
+    const int32_t *top_k;
+    const float *top_p, *min_p, *uniform;
+    int vocab;
+};
+
+// Write e^((logit - peak) / temperature), padded with zeros to whole vectors, and return the sum.
+static float weigh(float *weights, const float *logits, int vocab, float peak, float temperature) {
+    vec total = splat(0);
+    for (int i = 0; i < vocab; i += LANES) {
+        vec v = exp_lanes((load_some(logits + i, vocab - i, -INFINITY) - peak) / temperature);
+        store(weights + i, v);
+        total += v;
+    }
+    return sum_lanes(total);
+}
+
+// The sum, or the number, of the weights that reach `least`.
+INLINE float measure(const float *weights, int vocab, float least, bool by_mass) {
+    vec total = splat(0);
+    for (int i = 0; i < vocab; i += LANES) {
+        vec v = load(weights + i);
+        total += choose(v >= least, by_mass ? v : splat(1), splat(0));
+    }
+    return sum_lanes(total);
+}
+
+// The highest threshold from `least` up that keeps `goal`. Positive floats order as their bits do.
+INLINE float threshold(const float *weights, int vocab, float least, float goal, bool by_mass) {
+    union { float x; int32_t bits; } low = {least}, high = {1}, middle;
+    while (low.bits < high.bits) {
+        middle.bits = low.bits + (high.bits - low.bits + 1) / 2;
+        if (measure(weights, vocab, middle.x, by_mass) >= goal) low = middle;
+        else high.bits = middle.bits - 1;
+    }
+    return low.x;
+}
+
+static int draw(const struct sampling *s, int row, const float *weights) {
+    const int vocab = s->vocab;
+    float least = 0;
+    if (s->top_k[row] > 0 && s->top_k[row] < vocab)
+        least = threshold(weights, vocab, least, s->top_k[row], false);
+    if (s->top_p[row] < 1) {
+        float goal = s->top_p[row] * measure(weights, vocab, least, true);
+        least = threshold(weights, vocab, least, goal, true);
+    }
+    least = MAX(least, s->min_p[row]);
+
+    double total = 0, passed = 0;
+    for (int i = 0; i < vocab; i++) total += weights[i] >= least ? weights[i] : 0;
+    int token = 0;
+    for (; token < vocab - 1; token++) {
+        passed += weights[token] >= least ? weights[token] : 0;
+        if (passed > s->uniform[row] * total) break;
+    }
+    return token;
+}
+
+static void sample_rows(const void *job, int begin, int end) {
+    const struct sampling *s = job;
+    const int vocab = s->vocab;
+    float *weights = scratch(sizeof(float) * (vocab + LANES));
+    for (int row = begin; row < end; row++) {
+        const float *logits = s->logits + (int64_t)row * vocab;
+        float peak = largest(logits, vocab);
+        float log_total = peak + logf(weigh(weights, logits, vocab, peak, 1));
+        int token = 0;
+        if (isnan(log_total)) {
+            // The NaN logprob tells the caller.
+        } else if (s->temperature[row] == 0) {
+            while (logits[token] != peak) token++;
+        } else {
+            weigh(weights, logits, vocab, peak, s->temperature[row]);
+            token = draw(s, row, weights);
+        }
+        s->tokens[row] = token;
+        s->logprobs[row] = logits[token] - log_total;
+        s->log_totals[row] = log_total;
+    }
+}
+
+void sample(int32_t *tokens, float *logprobs, float *log_totals, const float *logits,
+            const float *temperature, const int32_t *top_k, const float *top_p, const float *min_p,
+            const float *uniform, int rows, int vocab) {
+    struct sampling job = {tokens, logprobs, log_totals, logits,  temperature,
+                           top_k,  top_p,    min_p,      uniform, vocab};
+    run_tasks(sample_rows, &job, rows);
+}

@@ -1,0 +1,60 @@
+"""The C functions' signatures, and the start of their thread pool."""
+
+import ctypes
+import functools
+import hashlib
+import mmap
+import os
+from ctypes import c_float, c_int, c_int64, c_void_p
+from pathlib import Path
+
+from kvrelay.machine import usable_cores
+
+
+class KvLayer(ctypes.Structure):
+    _fields_ = (
+        ("items", c_void_p),
+        ("page_stride", c_int64),
+        ("head_stride", c_int64),
+        ("kv_heads", c_int),
+        ("page_size", c_int),
+        ("dim", c_int),
+    )
+
+
+# Every kernel takes its pointers first, then its integers, then its floats.
+_ARGUMENT_COUNTS = {
+    "pack": (2, 2, 0),
+    "embed": (3, 2, 0),
+    "linear": (4, 3, 0),
+    "add_norm": (4, 2, 1),
+    "gated_activation": (2, 2, 0),
+    "rotate_and_store": (6, 2, 0),
+    "attention": (7, 3, 2),
+    "sample": (9, 2, 0),
+}
+
+
+def load_library(path: Path, threads: int | None) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    for name, (pointers, integers, floats) in _ARGUMENT_COUNTS.items():
+        kernel = getattr(library, name)
+        kernel.argtypes = [c_void_p] * pointers + [c_int] * integers + [c_float] * floats
+        kernel.restype = None
+    cores = usable_cores()
+    library.start_threads(threads or cores, cores, _busy_board(library.board_bytes()))
+    return library
+
+
+@functools.cache
+def _busy_board(size: int) -> "ctypes.Array[ctypes.c_char]":
+    """Memory shared with this user's other workers on the same cores; see threads.c."""
+    cores = hashlib.sha256(repr(sorted(os.sched_getaffinity(0))).encode()).hexdigest()[:12]
+    path = f"/dev/shm/kvrelay-busy-{os.getuid()}-{cores}"
+    try:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
+            file.truncate(size)
+            board = mmap.mmap(file.fileno(), size)
+    except OSError:
+        board = mmap.mmap(-1, size)  # no shared memory here: act as the only worker
+    return (ctypes.c_char * size).from_buffer(board)
