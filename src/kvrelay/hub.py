@@ -12,6 +12,8 @@ def model_folder(model: str, revision: str | None = None, *, weights: bool = Tru
     """The folder that holds `model`. Without `weights`, a hub model's are not downloaded."""
     path = Path(model).expanduser()
     if path.is_dir():
+        if weights and not (path / "config.json").exists():
+            raise SetupError(f"{model!r} has no config.json: pass a model's folder as --model.")
         return path
     if path.exists() or model.startswith(("/", ".", "~")):
         raise SetupError(f"{model!r} is not a folder: pass the one that holds config.json.")
