@@ -1,0 +1,160 @@
+"""The step loop. It runs on the event loop and only keeps books; the runner's thread computes."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from kvrelay.engine.runner import Runner
+from kvrelay.errors import InvalidRequest, Overloaded, RequestError
+from kvrelay.sampling.params import SampledToken
+from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.scheduler.step import Step
+
+_STALL_SECONDS = 120  # with no layer finished; the first step on a GPU also compiles its kernels
+
+
+class Observer:
+    """Follows one sequence. Called on the event loop, so it must not block."""
+
+    def admitted(self) -> None:
+        """It has its pages, for the first time or again. If it is pulling, the pull may start."""
+
+    def filled(self) -> None:
+        """A step that sampled nothing for it has completed more of its KV."""
+
+    def sampled(self, token: SampledToken) -> None:
+        """If that was its last, the sequence has ended and has a `finish`."""
+
+    def failed(self, error: RequestError) -> None:
+        """The engine has ended it."""
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    vocab_size: int
+    context_length: int
+    pool_tokens: int
+    max_queued: int
+
+
+@dataclass
+class EngineCounters:
+    steps: int = 0
+    prompt_rows: int = 0
+    decode_rows: int = 0
+
+
+class StepLoop:
+    """With `overlap`, the next step is planned and launched while one is still running.
+
+    Code that changes `scheduler` directly calls `wake` afterwards.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, limits: EngineLimits, overlap: bool
+    ) -> None:
+        self.scheduler = scheduler
+        self.limits = limits
+        self.counters = EngineCounters()
+        self._runner = runner
+        self._depth = 2 if overlap else 1
+        self._in_flight: deque[tuple[Step, Future[list[SampledToken]]]] = deque()
+        self._busy_since = 0.0
+        self._observers: dict[Sequence, Observer] = {}
+        self._woken = asyncio.Event()
+
+    @property
+    def is_stalled(self) -> bool:
+        last_sign = max(self._runner.last_progress, self._busy_since)
+        return bool(self._in_flight) and time.monotonic() - last_sign > _STALL_SECONDS
+
+    def submit(self, sequence: Sequence, observer: Observer) -> None:
+        self._check(sequence)
+        self.scheduler.submit(sequence)
+        self._observers[sequence] = observer
+        self.wake()
+
+    def end(self, sequence: Sequence) -> None:
+        """Stop a sequence at any stage. Its observer hears no more."""
+        self._observers.pop(sequence, None)
+        self.scheduler.end(sequence)
+        self.wake()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Until cancelled. A failed step is raised: the KV can no longer be trusted."""
+        while True:
+            await self._woken.wait()
+            self._woken.clear()
+            while self._in_flight and self._in_flight[0][1].done():
+                step, result = self._in_flight.popleft()
+                self._commit(step, result.result())
+            self._launch_steps()
+
+    def _launch_steps(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            for sequence in self.scheduler.admit():
+                self._observers[sequence].admitted()
+            if len(self._in_flight) == self._depth:
+                return
+            retractions = self.scheduler.retractions
+            if step := self.scheduler.plan():
+                if not self._in_flight:
+                    self._busy_since = time.monotonic()
+                result = self._runner.launch(step)
+                result.add_done_callback(lambda _: loop.call_soon_threadsafe(self.wake))
+                self._in_flight.append((step, result))
+            elif self.scheduler.retractions == retractions:
+                return
+
+    def _commit(self, step: Step, tokens: list[SampledToken]) -> None:
+        self.counters.steps += 1
+        self.counters.decode_rows += len(step.draws)
+        self.counters.prompt_rows += len(step.tokens) - len(step.draws)
+        wanted = []
+        for (sequence, _, _), token in zip(step.draws, tokens, strict=True):
+            if sequence.phase is Phase.ENDED:
+                continue
+            if math.isnan(token.logprob):
+                self._observers[sequence].failed(RequestError("The model's logits are NaN."))
+                self.end(sequence)
+            else:
+                wanted.append((sequence, token))
+
+        self.scheduler.commit(step, [token.id for token in tokens])
+        for sequence, token in wanted:
+            observer = (
+                self._observers.pop(sequence) if sequence.finish else self._observers[sequence]
+            )
+            observer.sampled(token)
+        if len(step.draws) < len(step.sequences):
+            drawn = {draw.sequence for draw in step.draws}
+            for sequence in step.sequences:
+                if sequence not in drawn and sequence.phase is not Phase.ENDED:
+                    self._observers[sequence].filled()
+
+    def _check(self, sequence: Sequence) -> None:
+        """The router checks all this too, but a kernel must never rely on a peer's word."""
+        limits, tokens, sampling = self.limits, sequence.tokens, sequence.sampling
+        if not tokens:
+            raise InvalidRequest("The prompt is empty.")
+        if min(tokens) < 0 or max(tokens) >= limits.vocab_size:
+            raise InvalidRequest(f"Token ids must be from 0 to {limits.vocab_size - 1}.")
+        if sampling is not None and sampling.max_new_tokens < 1:
+            raise InvalidRequest("max_new_tokens must be at least 1.")
+        length = len(tokens) + (sampling.max_new_tokens if sampling else 0)
+        for limit, flag in (
+            (limits.context_length, "--context-length"),
+            (limits.pool_tokens, "--max-total-tokens"),
+        ):
+            if length > limit:
+                raise InvalidRequest(f"{length} tokens are over the worker's {flag} of {limit}.")
+        if len(self.scheduler.waiting) >= limits.max_queued:
+            raise Overloaded(f"{limits.max_queued} requests are waiting (--max-queued-requests).")
