@@ -114,6 +114,10 @@ class RouterSettings:
     max_migrations: int = flag(3, "Times a request may move on from a dead worker.", low=0)
     request_timeout: float = flag(3600.0, "Seconds that a request may take in all.", low=0.001)
 
+    @property
+    def rpc_port(self) -> int:
+        return self.grpc_port or self.port + 1
+
 
 @dataclass(frozen=True)
 class FleetSettings:
@@ -141,7 +145,7 @@ class LogSettings:
 
 
 def environment_with(*groups: Any) -> dict[str, str]:
-    """This process's environment, plus `groups` for a service program to find with `handed_over`."""
+    """This process's environment, plus `groups` for a service to find with `handed_over`."""
     handover = {type(group).__name__: dataclasses.asdict(group) for group in groups}
     return {**os.environ, _HANDOVER_VARIABLE: json.dumps(handover)}
 

@@ -1,0 +1,137 @@
+"""One sequence on a decode worker: gets its KV, and reports its tokens."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from kvrelay.engine.loop import Observer
+from kvrelay.errors import RequestError
+from kvrelay.sampling.params import SampledToken
+from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.transfer.transport import PullFailed
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.wire import SILENCE_SECONDS, decode_sampling, encode_failure, write_token
+from kvrelay.worker.parts import Worker
+
+log = logging.getLogger(__name__)
+
+_MAX_FAILED_PULLS = 2
+_SOURCE_SECONDS = 2 * SILENCE_SECONDS  # the router may first wait out a silent prefill worker
+
+
+class Job(Observer):
+    def __init__(
+        self,
+        worker: Worker,
+        start: pb.SequenceStart,
+        new_event: Callable[[], pb.SequenceEvent],
+        on_end: Callable[[], object],
+    ) -> None:
+        self._loop = worker.engine.loop
+        self._puller = worker.puller
+        self._new_event = new_event
+        self._on_end = on_end
+        self._sequence = Sequence(
+            list(start.tokens),
+            worker.root(start.cache_salt),
+            decode_sampling(start.sampling),
+            start.pull_threshold or None,
+        )
+        self._arrival: float | None = time.monotonic()  # until it is first admitted
+        self._history = pb.SequenceHistory()
+        self._history_is_sent = False
+        self._failed_sources: list[str] = []
+        self._fetching: asyncio.Task[None] | None = None
+        self._source: asyncio.Future[pb.PageSource] | None = None
+
+    def start(self) -> None:
+        try:
+            self._loop.submit(self._sequence, self)
+        except RequestError as error:
+            self.failed(error)
+
+    def use_source(self, source: pb.PageSource) -> None:
+        if self._source and not self._source.done():
+            self._source.set_result(source)
+
+    def abort(self) -> None:
+        if self._fetching:
+            self._fetching.cancel()
+        self._loop.end(self._sequence)
+        self._on_end()
+
+    def admitted(self) -> None:
+        self._history_is_sent = False
+        if self._arrival is not None:
+            self._history.queue_seconds = time.monotonic() - self._arrival
+            self._history.cached_tokens = self._sequence.filled
+            self._arrival = None
+        if self._sequence.phase is Phase.PULLING:
+            self._fetching = asyncio.create_task(self._fetch())
+
+    def sampled(self, token: SampledToken) -> None:
+        sequence = self._sequence
+        if not self._history_is_sent:
+            self._history.retractions = sequence.retractions
+            self._new_event().history.CopyFrom(self._history)
+            self._history_is_sent = True
+            if sequence.pull_threshold:
+                # Prefill has never seen the generated tokens, so after a retraction it would
+                # compute them all. That pays only for a long miss.
+                one_step = self._loop.scheduler.config.mixed_chunk_rows
+                sequence.pull_threshold = max(sequence.pull_threshold, one_step + 1)
+        message = self._new_event().token
+        write_token(message, token)
+        if sequence.finish:
+            message.finish_reason = sequence.finish
+            self._on_end()
+
+    def failed(self, error: RequestError) -> None:
+        self._new_event().failure.CopyFrom(encode_failure(error))
+        self._on_end()
+
+    async def _fetch(self) -> None:
+        sequence, scheduler = self._sequence, self._loop.scheduler
+        started = time.monotonic()
+        source = await self._ask_for_source()
+        try:
+            if source.ticket:
+                await self._pull(source)
+        except Exception as error:
+            # Whatever went wrong, it is a cache miss. Only a surprise is worth a traceback.
+            surprise = not isinstance(error, PullFailed)
+            log.warning("Pulling from %s failed: %s", source.worker_id, error, exc_info=surprise)
+            self._failed_sources.append(source.worker_id)
+            if len(self._failed_sources) >= _MAX_FAILED_PULLS:
+                sequence.pull_threshold = None
+            scheduler.requeue(sequence)
+        else:
+            scheduler.start_running(sequence)
+        self._history.pull_seconds += time.monotonic() - started
+        self._loop.wake()
+
+    async def _ask_for_source(self) -> pb.PageSource:
+        miss = self._new_event().miss
+        miss.length = self._sequence.prefix_length
+        miss.missing = self._sequence.unplanned_prefix
+        miss.failed_worker_id = self._failed_sources[-1] if self._failed_sources else ""
+        self._source = asyncio.get_running_loop().create_future()
+        try:
+            async with asyncio.timeout(_SOURCE_SECONDS):
+                return await self._source
+        except TimeoutError:
+            self._sequence.pull_threshold = None  # a late answer must not meet a new question
+            return pb.PageSource()
+
+    async def _pull(self, source: pb.PageSource) -> None:
+        sequence, history = self._sequence, self._history
+        had = sequence.filled
+        try:
+            cached_by_holder = await self._puller.pull(sequence, source)
+        finally:
+            if sequence.filled > had:
+                history.transferred_tokens += sequence.filled - had
+                history.prefill_worker_id = source.worker_id
+        if not sequence.generated:
+            history.cached_tokens = cached_by_holder

@@ -1,0 +1,294 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class WatchRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WatchResponse(_message.Message):
+    __slots__ = ("description", "status")
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    description: WorkerDescription
+    status: WorkerStatus
+    def __init__(self, description: _Optional[_Union[WorkerDescription, _Mapping]] = ..., status: _Optional[_Union[WorkerStatus, _Mapping]] = ...) -> None: ...
+
+class WorkerDescription(_message.Message):
+    __slots__ = ("id", "role", "pid", "advertised_address", "backend", "transport", "weights_id", "page_format", "vocab_size", "context_length", "pool_tokens")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ADVERTISED_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    POOL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    role: str
+    pid: int
+    advertised_address: str
+    backend: str
+    transport: str
+    weights_id: str
+    page_format: str
+    vocab_size: int
+    context_length: int
+    pool_tokens: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., advertised_address: _Optional[str] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., weights_id: _Optional[str] = ..., page_format: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("running", "waiting", "pages", "prompt_rows", "decode_rows")
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    running: int
+    waiting: int
+    pages: PageCounts
+    prompt_rows: int
+    decode_rows: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_rows: _Optional[int] = ..., decode_rows: _Optional[int] = ...) -> None: ...
+
+class PageCounts(_message.Message):
+    __slots__ = ("total", "free", "cached", "in_use", "quarantined")
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    FREE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+    total: int
+    free: int
+    cached: int
+    in_use: int
+    quarantined: int
+    def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., cached: _Optional[int] = ..., in_use: _Optional[int] = ..., quarantined: _Optional[int] = ...) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("status",)
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    status: WorkerStatus
+    def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ...) -> None: ...
+
+class DropCacheRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DropCacheResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PrefillRequest(_message.Message):
+    __slots__ = ("tokens", "cache_salt")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    cache_salt: str
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+
+class PrefillResponse(_message.Message):
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    def __init__(self, ticket: _Optional[str] = ...) -> None: ...
+
+class DecodeRequest(_message.Message):
+    __slots__ = ("sequence", "start", "source", "abort")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    start: SequenceStart
+    source: PageSource
+    abort: SequenceAbort
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[_Union[SequenceStart, _Mapping]] = ..., source: _Optional[_Union[PageSource, _Mapping]] = ..., abort: _Optional[_Union[SequenceAbort, _Mapping]] = ...) -> None: ...
+
+class SequenceStart(_message.Message):
+    __slots__ = ("tokens", "sampling", "cache_salt", "pull_threshold")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    PULL_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    sampling: TokenSampling
+    cache_salt: str
+    pull_threshold: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., pull_threshold: _Optional[int] = ...) -> None: ...
+
+class TokenSampling(_message.Message):
+    __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "top_logprobs")
+    MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: int
+    def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+
+class PageSource(_message.Message):
+    __slots__ = ("worker_id", "address", "ticket")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    address: str
+    ticket: str
+    def __init__(self, worker_id: _Optional[str] = ..., address: _Optional[str] = ..., ticket: _Optional[str] = ...) -> None: ...
+
+class SequenceAbort(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DecodeResponse(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[SequenceEvent]
+    def __init__(self, events: _Optional[_Iterable[_Union[SequenceEvent, _Mapping]]] = ...) -> None: ...
+
+class SequenceEvent(_message.Message):
+    __slots__ = ("sequence", "token", "miss", "history", "failure")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    MISS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    token: SequenceToken
+    miss: SequenceMiss
+    history: SequenceHistory
+    failure: SequenceFailure
+    def __init__(self, sequence: _Optional[int] = ..., token: _Optional[_Union[SequenceToken, _Mapping]] = ..., miss: _Optional[_Union[SequenceMiss, _Mapping]] = ..., history: _Optional[_Union[SequenceHistory, _Mapping]] = ..., failure: _Optional[_Union[SequenceFailure, _Mapping]] = ...) -> None: ...
+
+class SequenceToken(_message.Message):
+    __slots__ = ("id", "logprob", "top_ids", "top_logprobs", "finish_reason")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    TOP_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    logprob: float
+    top_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    finish_reason: str
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[str] = ...) -> None: ...
+
+class SequenceMiss(_message.Message):
+    __slots__ = ("length", "missing", "failed_worker_id")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    FAILED_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    missing: int
+    failed_worker_id: str
+    def __init__(self, length: _Optional[int] = ..., missing: _Optional[int] = ..., failed_worker_id: _Optional[str] = ...) -> None: ...
+
+class SequenceHistory(_message.Message):
+    __slots__ = ("prefill_worker_id", "cached_tokens", "transferred_tokens", "retractions", "queue_seconds", "pull_seconds")
+    PREFILL_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PULL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    prefill_worker_id: str
+    cached_tokens: int
+    transferred_tokens: int
+    retractions: int
+    queue_seconds: float
+    pull_seconds: float
+    def __init__(self, prefill_worker_id: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., retractions: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., pull_seconds: _Optional[float] = ...) -> None: ...
+
+class SequenceFailure(_message.Message):
+    __slots__ = ("code", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("open", "wait", "confirm")
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    CONFIRM_FIELD_NUMBER: _ClassVar[int]
+    open: LeaseOpen
+    wait: LeaseWait
+    confirm: LeaseConfirm
+    def __init__(self, open: _Optional[_Union[LeaseOpen, _Mapping]] = ..., wait: _Optional[_Union[LeaseWait, _Mapping]] = ..., confirm: _Optional[_Union[LeaseConfirm, _Mapping]] = ...) -> None: ...
+
+class LeaseOpen(_message.Message):
+    __slots__ = ("ticket", "content_name", "first_page", "wants_nixl_pool")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_NAME_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_NIXL_POOL_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    content_name: bytes
+    first_page: int
+    wants_nixl_pool: bool
+    def __init__(self, ticket: _Optional[str] = ..., content_name: _Optional[bytes] = ..., first_page: _Optional[int] = ..., wants_nixl_pool: bool = ...) -> None: ...
+
+class LeaseWait(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LeaseConfirm(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LeaseResponse(_message.Message):
+    __slots__ = ("nixl_pool", "pages", "cached_tokens")
+    NIXL_POOL_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    nixl_pool: LeaseNixlPool
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    cached_tokens: int
+    def __init__(self, nixl_pool: _Optional[_Union[LeaseNixlPool, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+
+class LeaseNixlPool(_message.Message):
+    __slots__ = ("agent_metadata", "base_address", "device")
+    AGENT_METADATA_FIELD_NUMBER: _ClassVar[int]
+    BASE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    agent_metadata: bytes
+    base_address: int
+    device: int
+    def __init__(self, agent_metadata: _Optional[bytes] = ..., base_address: _Optional[int] = ..., device: _Optional[int] = ...) -> None: ...
+
+class ReadPagesRequest(_message.Message):
+    __slots__ = ("ticket", "pages")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ticket: _Optional[str] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ReadPagesResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,55 @@
+"""A worker's Prometheus metrics. They are read when scraped, so they cost a step nothing."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvrelay.worker.parts import Worker
+
+
+class _WorkerCollector(Collector):
+    def __init__(self, worker: Worker) -> None:
+        self._loop = worker.engine.loop
+        self._pulls = worker.puller.counters
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler, counters, pulls = self._loop.scheduler, self._loop.counters, self._pulls
+        pages = scheduler.cache.counts()._asdict()
+        del pages["total"]
+        sequences = {"running": len(scheduler.active), "waiting": len(scheduler.waiting)}
+        rows = {"prompt": counters.prompt_rows, "decode": counters.decode_rows}
+        yield _by_label(GaugeMetricFamily, "pages", "KV pages.", "state", pages)
+        yield _by_label(GaugeMetricFamily, "sequences", "Sequences.", "state", sequences)
+        yield _by_label(CounterMetricFamily, "rows", "Rows run through the model.", "kind", rows)
+        yield _by_label(
+            CounterMetricFamily, "transfer_bytes", "KV pulled.", "transport", dict(pulls.bytes)
+        )
+        for name, description, value in (
+            ("steps", "Forward passes.", counters.steps),
+            ("retractions", "Sequences sent back to wait for memory.", scheduler.retractions),
+            ("transfer_seconds", "Time spent reading pages from peers.", pulls.read_seconds),
+            ("transfer_failures", "Pulls that failed.", pulls.failures),
+        ):
+            yield CounterMetricFamily(f"kvrelay_{name}", description, value=value)
+
+
+def _by_label(
+    kind: type[CounterMetricFamily] | type[GaugeMetricFamily],
+    name: str,
+    description: str,
+    label: str,
+    values: Mapping[str, float],
+) -> Metric:
+    family = kind(f"kvrelay_{name}", description, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([label_value], value)
+    return family
+
+
+def serve_metrics(worker: Worker, host: str, port: int) -> None:
+    registry = CollectorRegistry()
+    registry.register(_WorkerCollector(worker))
+    ProcessCollector(namespace="kvrelay", registry=registry)
+    start_http_server(port, host, registry)

@@ -1,0 +1,33 @@
+"""What a role's service has to work with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
+
+from kvrelay.cache.names import PageName, root_name
+from kvrelay.engine.assembly import LoadedEngine
+from kvrelay.transfer.lender import Lender
+from kvrelay.transfer.puller import Puller
+from kvrelay.v1 import worker_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Worker:
+    description: pb.WorkerDescription
+    address: str
+    engine: LoadedEngine
+    lender: Lender
+    puller: Puller
+
+    def root(self, cache_salt: str) -> PageName:
+        return root_name(self.engine.model_id, cache_salt)
+
+
+@dataclass(frozen=True)
+class Role:
+    """Both roles run the same engine, and differ only in the service that feeds it."""
+
+    name: str
+    service: str  # its full name in worker.proto
+    register: Callable[[Worker, grpc.aio.Server], None]
