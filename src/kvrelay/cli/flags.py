@@ -1,0 +1,55 @@
+"""Turns the groups of `kvrelay.settings` into a command's flags."""
+
+import dataclasses
+import inspect
+import math
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import typer
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a function whose parameters are groups of settings in one that typer can read."""
+    groups = typing.get_type_hints(command)
+    del groups["return"]
+
+    def run(**flags: Any) -> None:
+        command(**{name: _filled(group, flags) for name, group in groups.items()})
+
+    parameters = [parameter for group in groups.values() for parameter in _parameters(group)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    return run
+
+
+def _filled(group: Any, flags: dict[str, Any]) -> Any:
+    return group(**{field.name: flags[field.name] for field in dataclasses.fields(group)})
+
+
+def _parameters(group: Any) -> Iterator[inspect.Parameter]:
+    for field in dataclasses.fields(group):
+        details = field.metadata
+        option = typer.Option(
+            field.default,
+            "--" + field.name.replace("_", "-"),
+            *filter(None, [details["alias"]]),
+            envvar=f"KVRELAY_{field.name.upper()}",
+            show_envvar=False,
+            show_default=field.default not in (None, ""),
+            help=details["help"],
+            min=details["low"],
+            max=details["high"],
+            callback=_refuse_nan,
+            rich_help_panel=group.__doc__,
+        )
+        kind = inspect.Parameter.KEYWORD_ONLY
+        yield inspect.Parameter(field.name, kind, default=option, annotation=field.type)
+
+
+def _refuse_nan(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number.")
+    return value

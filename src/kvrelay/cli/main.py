@@ -1,0 +1,29 @@
+import sys
+
+import typer
+
+from kvrelay.cli import services
+from kvrelay.cli.bench import bench
+from kvrelay.cli.chat import chat
+from kvrelay.cli.flags import with_flags
+from kvrelay.cli.status import status
+from kvrelay.errors import SetupError
+
+app = typer.Typer(
+    help="An LLM inference cluster that splits prefill from decode. "
+    "A service's flag --some-name can also be set as KVRELAY_SOME_NAME.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for service in (services.serve, services.router, services.prefill, services.decode):
+    app.command(rich_help_panel="Services")(with_flags(service))
+for tool in (chat, status, bench):
+    app.command(rich_help_panel="Tools")(tool)
+
+
+def main() -> None:
+    try:
+        app()
+    except SetupError as error:
+        sys.exit(f"kvrelay: {error}")

@@ -1,0 +1,68 @@
+"""The commands that run services. Each service is a program of its own, never imported here."""
+
+import os
+from typing import Any, NoReturn
+
+import typer
+
+from kvrelay.launch.local import ClusterSettings, serve_locally
+from kvrelay.launch.processes import service_command
+from kvrelay.logs import configure_logging
+from kvrelay.settings import (
+    EngineSettings,
+    FleetSettings,
+    LogSettings,
+    ModelSettings,
+    PoolSettings,
+    RouterSettings,
+    TransferSettings,
+    WorkerSettings,
+    environment_with,
+)
+
+
+def serve(
+    model: ModelSettings,
+    pools: PoolSettings,
+    router: RouterSettings,
+    engine: EngineSettings,
+    transfer: TransferSettings,
+    logs: LogSettings,
+) -> None:
+    """Run a router and its workers on this machine, restarting any that die."""
+    configure_logging("serve", logs)
+    raise typer.Exit(serve_locally(ClusterSettings(model, pools, router, engine, transfer, logs)))
+
+
+def router(
+    model: ModelSettings, fleet: FleetSettings, settings: RouterSettings, logs: LogSettings
+) -> None:
+    """Run one router, in front of workers started separately."""
+    _become("router", model, fleet, settings, logs)
+
+
+def prefill(
+    model: ModelSettings,
+    worker: WorkerSettings,
+    engine: EngineSettings,
+    transfer: TransferSettings,
+    logs: LogSettings,
+) -> None:
+    """Run one prefill worker."""
+    _become("prefill", model, worker, engine, transfer, logs)
+
+
+def decode(
+    model: ModelSettings,
+    worker: WorkerSettings,
+    engine: EngineSettings,
+    transfer: TransferSettings,
+    logs: LogSettings,
+) -> None:
+    """Run one decode worker."""
+    _become("decode", model, worker, engine, transfer, logs)
+
+
+def _become(service: str, *settings: Any) -> NoReturn:
+    command = service_command(service)
+    os.execve(command[0], command, environment_with(*settings))

@@ -1,0 +1,140 @@
+"""A router and its workers on this machine, restarted when they die."""
+
+import contextlib
+import http.client
+import logging
+import signal
+import time
+from dataclasses import dataclass, replace
+
+from kvrelay.addresses import bind_port, join_address
+from kvrelay.errors import SetupError
+from kvrelay.hub import model_folder
+from kvrelay.launch.processes import ServiceProcess
+from kvrelay.settings import (
+    EngineSettings,
+    FleetSettings,
+    LogSettings,
+    ModelSettings,
+    PoolSettings,
+    RouterSettings,
+    TransferSettings,
+    WorkerSettings,
+)
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.1
+_STOP_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    model: ModelSettings
+    pools: PoolSettings
+    router: RouterSettings
+    engine: EngineSettings
+    transfer: TransferSettings
+    logs: LogSettings
+
+
+def serve_locally(settings: ClusterSettings) -> int:
+    """Run until SIGINT or SIGTERM. Returns the exit status."""
+    router = settings.router
+    if router.disaggregate == "always" and not settings.pools.prefill:
+        raise SetupError("--disaggregate always needs a prefill worker: raise --prefill.")
+    if router.rpc_port == router.port or router.rpc_port > 65535:
+        raise SetupError(f"gRPC cannot use port {router.rpc_port}: choose another --grpc-port.")
+    for port, flag in ((router.port, "--port"), (router.rpc_port, "--grpc-port")):
+        bind_port(router.host, port, flag).close()
+    # Fetched here once, with one progress bar; and a restart cannot pick up a newer revision.
+    folder = model_folder(settings.model.model, settings.model.revision)
+    name = router.served_model_name or settings.model.model
+    settings = replace(
+        settings, model=ModelSettings(str(folder)), router=replace(router, served_model_name=name)
+    )
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    processes: list[ServiceProcess] = []
+    with contextlib.ExitStack() as reserved_ports:
+        try:
+            _start(settings, processes, reserved_ports)
+            if _wait_until_ready(router, processes):
+                where = [join_address(router.host, port) for port in (router.port, router.rpc_port)]
+                log.info("Serving %s at http://%s, and over gRPC at %s.", name, *where)
+                _supervise(processes)
+            return 1
+        except KeyboardInterrupt:
+            return 0
+        finally:
+            _stop(processes)
+
+
+def _start(
+    settings: ClusterSettings, processes: list[ServiceProcess], reserved: contextlib.ExitStack
+) -> None:
+    addresses: dict[str, list[str]] = {"prefill": [], "decode": []}
+    for role, count in (("prefill", settings.pools.prefill), ("decode", settings.pools.decode)):
+        for _ in range(count):
+            # Bound but not listening: the worker can take the port, at every restart, while the
+            # system hands it to nobody else.
+            port = reserved.enter_context(bind_port(_LOOPBACK, 0)).getsockname()[1]
+            addresses[role].append(join_address(_LOOPBACK, port))
+            groups = (settings.model, settings.engine, settings.transfer, settings.logs)
+            processes.append(ServiceProcess(role, WorkerSettings(_LOOPBACK, port), *groups))
+    fleet = FleetSettings(
+        prefill_workers=",".join(addresses["prefill"]),
+        decode_workers=",".join(addresses["decode"]),
+        wait_for_all_workers=True,
+    )
+    processes.append(
+        ServiceProcess("router", settings.model, settings.router, fleet, settings.logs)
+    )
+
+
+def _wait_until_ready(router: RouterSettings, processes: list[ServiceProcess]) -> bool:
+    """False if a process ends first: starting it again would only fail again."""
+    while not _is_ready(router):
+        for process in processes:
+            if ending := process.ending():
+                if not process.has_said_why:
+                    log.error(
+                        "The %s process ended with %s while starting. If memory ran out, use a "
+                        "smaller model or fewer workers.",
+                        *(process.service, ending),
+                    )
+                return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
+def _is_ready(router: RouterSettings) -> bool:
+    host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(router.host, router.host)
+    try:
+        with contextlib.closing(http.client.HTTPConnection(host, router.port, 1)) as connection:
+            connection.request("GET", "/ready")
+            return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+
+
+def _supervise(processes: list[ServiceProcess]) -> None:
+    while True:
+        for process in processes:
+            if ending := process.ending():
+                log.warning("A %s process ended with %s; restarting it.", process.service, ending)
+                process.plan_restart()
+            process.restart_if_due()
+        time.sleep(_POLL_SECONDS)
+
+
+def _stop(processes: list[ServiceProcess]) -> None:
+    """The router first, or it would report its workers lost."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    routers = [process for process in processes if process.service == "router"]
+    for group in (routers, processes):
+        for process in group:
+            process.ask_to_stop()
+        for process in group:
+            process.wait_or_kill(deadline)

@@ -1,0 +1,80 @@
+"""A service as a child process that cannot outlive its launcher."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from typing import Any
+
+from kvrelay.settings import environment_with
+
+_PR_SET_PDEATHSIG = 1
+_STEADY_SECONDS = 30  # a process that lived this long is restarted at once
+_LONGEST_DELAY_SECONDS = 8
+
+
+def service_command(service: str) -> list[str]:
+    # -P: a folder named like one of our imports, in the user's directory, must not shadow it.
+    return [sys.executable, "-P", "-m", f"kvrelay_{service}"]
+
+
+class ServiceProcess:
+    def __init__(self, service: str, *settings: Any) -> None:
+        self.service = service
+        self._environment = environment_with(*settings)
+        self._delay = 0.0
+        self._restart_at: float | None = None
+        self._start()
+
+    def ending(self) -> str | None:
+        """How it ended, if it has and no restart is planned yet."""
+        status = self._process.poll()
+        if status is None or self._restart_at is not None:
+            return None
+        return f"exit status {status}" if status >= 0 else signal.Signals(-status).name
+
+    @property
+    def has_said_why(self) -> bool:
+        return self._process.returncode == 1
+
+    def plan_restart(self) -> None:
+        """At once, and then ever later while it keeps dying young."""
+        now = time.monotonic()
+        if now - self._started_at > _STEADY_SECONDS:
+            self._delay = 0
+        self._restart_at = now + self._delay
+        self._delay = min(max(0.5, 2 * self._delay), _LONGEST_DELAY_SECONDS)
+
+    def restart_if_due(self) -> None:
+        if self._restart_at is not None and time.monotonic() >= self._restart_at:
+            self._restart_at = None
+            self._start()
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    def wait_or_kill(self, deadline: float) -> None:
+        try:
+            self._process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _start(self) -> None:
+        prctl, launcher = ctypes.CDLL(None).prctl, os.getpid()
+
+        def die_with_launcher() -> None:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != launcher:  # it died before the line above
+                os._exit(1)
+
+        self._started_at = time.monotonic()
+        self._process = subprocess.Popen(
+            service_command(self.service),
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            process_group=0,  # Ctrl-C reaches only the launcher, which stops us in order
+            preexec_fn=die_with_launcher,
+        )
