@@ -1,0 +1,20 @@
+import os
+
+# Read when triton is first imported. No test needs a GPU.
+os.environ["TRITON_INTERPRET"] = "1"
+
+import pytest
+
+from kvrelay.hub import model_folder
+from kvrelay.settings import DEFAULT_MODEL
+from tests.support.tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return model_folder(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))

@@ -1,0 +1,58 @@
+"""Random checkpoints that transformers builds, and transformers' logprobs as the oracle."""
+
+import functools
+import random
+
+import torch
+
+TINY_VOCAB = 500
+TINY_SHAPE = {
+    "vocab_size": TINY_VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 4096,
+}
+
+
+def save_tiny_model(folder, family="llama", shard_size="1GB", **config):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY_SHAPE | config))
+    # Large enough that every weight matters: transformers starts biases at 0 and gains at 1.
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def random_tokens(count, seed, vocab=TINY_VOCAB):
+    generator = random.Random(seed)
+    return [generator.randrange(vocab) for _ in range(count)]
+
+
+@functools.lru_cache(maxsize=2)
+def _transformers_model(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def transformers_distributions(folder, prompt, output):
+    """For each output token, the float32 logprobs of the whole vocabulary at its position."""
+    with torch.inference_mode():
+        tokens = torch.tensor([prompt + output[:-1]])
+        logits = _transformers_model(folder)(tokens, logits_to_keep=len(output)).logits
+    return logits[0].log_softmax(dim=-1)
+
+
+def logprob_errors(folder, prompt, tokens):
+    """How far each sampled token's logprob is from transformers'."""
+    expected = transformers_distributions(folder, prompt, [token.id for token in tokens])
+    return [abs(row[t.id].item() - t.logprob) for row, t in zip(expected, tokens, strict=True)]
