@@ -13,7 +13,13 @@ from kvrelay.text.vocabulary import Vocabulary
 from kvrelay.v1 import admin_pb2, inference_pb2
 from kvrelay_router.answer import Delta, Finish
 from kvrelay_router.cluster import WorkerInfo
-from kvrelay_router.request import FieldNames, GenerationRequest, Prompt, new_request_id
+from kvrelay_router.request import (
+    MAX_MESSAGES,
+    FieldNames,
+    GenerationRequest,
+    Prompt,
+    new_request_id,
+)
 
 
 def read_request(message: inference_pb2.GenerateRequest) -> GenerationRequest:
@@ -51,6 +57,8 @@ def read_text_prompt(
         return "text", message.text
     if not message.HasField("chat"):
         raise InvalidRequest("The request has no prompt.", "prompt")
+    if len(message.chat.messages) > MAX_MESSAGES:
+        raise InvalidRequest(f"chat may hold at most {MAX_MESSAGES} messages.", "chat")
     try:
         template_kwargs = MessageToDict(message.chat.template_kwargs)
     except ValueError as error:

@@ -11,6 +11,7 @@ from kvrelay.text.chat import Chat
 from kvrelay_router.cluster import Limits, TokenRequest
 
 MAX_BODY_BYTES = 8 * 2**20
+MAX_MESSAGES = 10_000
 MAX_TEMPERATURE = 1000
 MAX_TOP_K = 2**31 - 1
 MAX_TOP_LOGPROBS = 64

@@ -1,5 +1,6 @@
 """Reads JSON request bodies: bounded, typed, and with no option silently dropped."""
 
+import asyncio
 import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -15,6 +16,8 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 TokenIds = Items[StrictInt]
 
+# A larger body may hold enough objects to keep the validators busy for a noticeable time.
+_INLINE_BYTES = 128 * 2**10
 _MAX_QUOTED_CHARACTERS = 100
 _TYPE_NAMES = {"str", "int"}
 
@@ -57,7 +60,9 @@ async def read_body(request: Request, shape: type[Body]) -> Body:
             raise too_large
     try:
         # Unlike orjson, this parser keeps NaN and huge integers, so their field can be named.
-        return shape.model_validate_json(raw)
+        if len(raw) <= _INLINE_BYTES:
+            return shape.model_validate_json(raw)
+        return await asyncio.to_thread(shape.model_validate_json, raw)
     except ValidationError as error:
         raise _explain(error) from None
 

@@ -13,7 +13,7 @@ from kvrelay_router.http.exchange import GenerationBody, Reply
 from kvrelay_router.http.openai_replies import ChatReply, CompletionReply, UsageEvents
 from kvrelay_router.http.sampling_fields import SamplingFields
 from kvrelay_router.metrics import RequestMeter
-from kvrelay_router.request import FieldNames, GenerationRequest, new_request_id
+from kvrelay_router.request import MAX_MESSAGES, FieldNames, GenerationRequest, new_request_id
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
@@ -136,7 +136,7 @@ class ChatBody(_OpenAIBody):
         "stream_reasoning": (True, False),
     }
 
-    messages: Items[ChatMessage]
+    messages: Items[ChatMessage] = Field(max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(
         None, description="Overrides max_tokens. Default: as many as fit."
     )
