@@ -1,0 +1,161 @@
+"""A router's fronts on real sockets, before a cluster that plays back a script."""
+
+import asyncio
+import json
+import socket
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvrelay.errors import Busy, Unavailable
+from kvrelay.sampling.params import SampledToken
+from kvrelay.settings import ModelSettings, RouterSettings
+from kvrelay_router.cluster import Limits, Pages, Route, TokenRequest, TokenUpdate, WorkerInfo
+from kvrelay_router.fronts import serve_fronts
+
+MODEL_NAME = "smol"
+EOS = 2
+VOCAB_SIZE = 49200  # padded beyond the tokenizer's 49152
+LIMITS = Limits(vocab_size=VOCAB_SIZE, context_length=512, pool_tokens=4096)
+ROUTE = Route("decode-1", "prefill-1", cached_tokens=1, transferred_tokens=2, migrations=3)
+WORKER = WorkerInfo(
+    id="decode-1",
+    role="decode",
+    address="127.0.0.1:1",
+    pid=7,
+    state="ready",
+    backend="cpu",
+    transport="nixl",
+    running=1,
+    waiting=2,
+    pages=Pages(total=10, free=4, cached=3, in_use=2, quarantined=1),
+    prompt_rows=5,
+    decode_rows=6,
+)
+# In a script: send nothing more, and wait to be aborted.
+STALL = object()
+
+
+def logprob_of(token_id: int) -> float:
+    return -(token_id % 64) / 8
+
+
+class ScriptedCluster:
+    """`script` holds one item for each update: token ids, an exception to raise, or `STALL`."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.is_ready = True
+        self.current_limits = LIMITS
+        self.script: list = [[EOS]]
+        self.requests: list[TokenRequest] = []
+        self.running = 0
+        self.flushes = 0
+
+    def limits(self) -> Limits:
+        if not self.is_ready:
+            raise Unavailable("No decode worker has joined.")
+        return self.current_limits
+
+    async def generate(self, request: TokenRequest):
+        self.requests.append(request)
+        sampling = request.sampling
+        top = tuple((100 + rank, -1.0 - rank) for rank in range(sampling.top_logprobs))
+        left = sampling.max_new_tokens
+        self.running += 1
+        try:
+            for step in self.script:
+                await asyncio.sleep(0)
+                if step is STALL:
+                    await asyncio.Event().wait()
+                if isinstance(step, Exception):
+                    raise step
+                ids = step[:left]
+                left -= len(ids)
+                finish = None if left else "length"
+                if ids[-1] in sampling.stop_token_ids:
+                    finish = "stop"
+                yield TokenUpdate([SampledToken(i, logprob_of(i), top) for i in ids], finish, ROUTE)
+                if finish:
+                    return
+        finally:
+            self.running -= 1
+
+    async def workers(self) -> list[WorkerInfo]:
+        return [WORKER]
+
+    async def flush_cache(self) -> None:
+        if self.running:
+            raise Busy("Requests are running.")
+        self.flushes += 1
+
+
+@dataclass
+class Router:
+    cluster: ScriptedCluster
+    settings: RouterSettings
+    http: httpx.AsyncClient
+    channel: grpc.aio.Channel
+
+    async def post(self, path: str, **body):
+        response = await self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    async def stream(self, path: str, **body) -> list[dict]:
+        return events_of(await self.http.post(path, json={**body, "stream": True}))
+
+    async def metric(self, name: str, **labels: str) -> float:
+        families = text_string_to_metric_families((await self.http.get("/metrics")).text)
+        samples = [sample for family in families for sample in family.samples]
+        return sum(s.value for s in samples if s.name == name and s.labels == labels)
+
+
+def events_of(response: httpx.Response) -> list[dict]:
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *events, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(event.startswith("data: ") and "\n" not in event for event in events)
+    return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def router_settings(**overrides) -> RouterSettings:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        ports = {"port": one.getsockname()[1], "grpc_port": two.getsockname()[1]}
+    return RouterSettings(served_model_name=MODEL_NAME, **{**ports, **overrides})
+
+
+@asynccontextmanager
+async def clients_of(cluster: ScriptedCluster, settings: RouterSettings):
+    url, target = f"http://127.0.0.1:{settings.port}", f"127.0.0.1:{settings.grpc_port}"
+    async with (
+        httpx.AsyncClient(base_url=url, trust_env=False, timeout=30) as http,
+        grpc.aio.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        yield Router(cluster, settings, http, channel)
+
+
+@asynccontextmanager
+async def running_router(folder: Path, **overrides):
+    cluster, settings = ScriptedCluster(), router_settings(**overrides)
+    async with (
+        serve_fronts(cluster, ModelSettings(str(folder)), settings),
+        clients_of(cluster, settings) as router,
+    ):
+        yield router
+
+
+async def until(condition, seconds: float = 10) -> None:
+    async with asyncio.timeout(seconds):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)

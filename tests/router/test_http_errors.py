@@ -1,0 +1,186 @@
+"""Bad input, failures and hang-ups over HTTP."""
+
+import asyncio
+import dataclasses
+import json
+import math
+
+import pytest
+
+from kvrelay import errors
+from kvrelay_router.request import MAX_BODY_BYTES
+from tests.router.harness import EOS, LIMITS, STALL, VOCAB_SIZE, until
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+GENERATE, COMPLETE, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
+VALID = {
+    GENERATE: {"text": "Hi"},
+    COMPLETE: {"prompt": "Hi"},
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}]},
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+# The route, what is wrong, the field to blame, and words that the message must hold.
+BAD_REQUESTS = [
+    (COMPLETE, {"prompt": ""}, "prompt", "empty"),
+    (COMPLETE, {"prompt": []}, "prompt", "empty"),
+    (COMPLETE, {"prompt": [[]]}, "prompt", "empty"),
+    (COMPLETE, {"prompt": None}, "prompt", "string"),
+    (COMPLETE, {"prompt": [1, 2.5]}, "prompt[1]", "integer"),
+    (COMPLETE, {"prompt": [VOCAB_SIZE]}, "prompt", f"0 to {VOCAB_SIZE - 1}"),
+    (COMPLETE, {"prompt": [-1]}, "prompt", "0 to"),
+    (COMPLETE, {"prompt": [2**80]}, "prompt", "0 to"),
+    (COMPLETE, {"prompt": [5] * 512}, "prompt", "context length of 512"),
+    (COMPLETE, {"prompt": "word " * 600}, "prompt", "context length of 512"),
+    (COMPLETE, {"prompt": "word " * 10**6}, "prompt", "characters, too many for the context"),
+    (COMPLETE, {"prompt": ["a", "b"]}, "prompt", "batch of 2"),
+    (COMPLETE, {"max_tokens": 512}, "max_tokens", "at most 511"),
+    (COMPLETE, {"max_tokens": 10**400}, "max_tokens", "at most 511"),
+    (COMPLETE, {"max_tokens": 0}, "max_tokens", "at least 1"),
+    (COMPLETE, {"max_tokens": math.inf}, "max_tokens", "finite"),
+    (COMPLETE, {"temperature": math.nan}, "temperature", "0 to 1000"),
+    (COMPLETE, {"temperature": math.inf}, "temperature", "0 to 1000"),
+    (COMPLETE, {"temperature": 10**400}, "temperature", "0 to 1000"),
+    (COMPLETE, {"temperature": -0.1}, "temperature", "0 to 1000"),
+    (COMPLETE, {"temperature": "hot"}, "temperature", "number"),
+    (COMPLETE, {"top_p": 0}, "top_p", "above 0"),
+    (COMPLETE, {"top_p": math.nan}, "top_p", "at most 1"),
+    (COMPLETE, {"min_p": 1.5}, "min_p", "0 to 1"),
+    (COMPLETE, {"top_k": -2}, "top_k", "from -1"),
+    (COMPLETE, {"top_k": 2**31}, "top_k", "2147483647"),
+    (COMPLETE, {"logprobs": 65}, "logprobs", "0 to 64"),
+    (COMPLETE, {"stop": [""]}, "stop", "1 to 1024"),
+    (COMPLETE, {"stop": "x" * 1025}, "stop", "1 to 1024"),
+    (COMPLETE, {"stop": ["x"] * 65}, "stop", "at most 64"),
+    (COMPLETE, {"stop_token_ids": [VOCAB_SIZE]}, "stop_token_ids", "0 to"),
+    (COMPLETE, {"cache_salt": "x" * 1025}, "cache_salt", "at most 1024"),
+    (COMPLETE, {"rid": "two\nlines"}, "rid", "printable"),
+    (COMPLETE, {"n": 2}, "n", "not supported"),
+    (COMPLETE, {"echo": True}, "echo", "send false"),
+    (COMPLETE, {"frequency_penalty": 0.5}, "frequency_penalty", "not supported"),
+    (COMPLETE, {"temprature": 0}, "temprature", "not supported"),
+    (CHAT, {"messages": []}, "messages", "empty"),
+    (CHAT, {"messages": VALID[CHAT]["messages"] * 10_001}, "messages", "at most 10000"),
+    (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0].role", "required"),
+    (CHAT, {"messages": [{"role": "tool", "content": "Hi"}]}, "messages", "role"),
+    (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content", "string"),
+    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "image_url"),
+    (CHAT, {"max_completion_tokens": 512}, "max_completion_tokens", "context length of 512"),
+    (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools", "not supported"),
+    (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+    (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "not set"),
+    (GENERATE, {"text": None}, "text", "exactly one"),
+    (GENERATE, {"input_ids": [5]}, "text", "exactly one"),
+    (GENERATE, {"logprob_start_len": 0}, "logprob_start_len", "not supported"),
+    (GENERATE, {"sampling_params": {"regex": "a"}}, "regex", "not supported"),
+    (GENERATE, {"sampling_params": {"top_k": "all"}}, "top_k", "integer"),
+    (GENERATE, {"sampling_params": {"max_new_tokens": -1}}, "max_new_tokens", "at least 1"),
+]
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert (set(error), error["code"]) == ({"message", "type", "param", "code"}, status)
+    return error
+
+
+@pytest.mark.parametrize(("path", "wrong", "field", "words"), BAD_REQUESTS)
+async def test_bad_input_is_refused_by_name(router, path, wrong, field, words):
+    body = json.dumps({**VALID[path], **wrong, "stream": True})
+    error = error_of(await router.http.post(path, content=body), 400)
+    assert error["param"] == field
+    assert field in error["message"]
+    assert words in error["message"]
+    assert router.cluster.requests == []
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b'{"prompt": "Hi"', b"[]", b"\xff", b'{"prompt": "\\ud83d"}', b"[" * 10**5],
+    ids=["empty", "cut", "array", "not-utf8", "lone-surrogate", "deep"],
+)
+async def test_broken_json_is_refused(router, body):
+    assert "JSON" in error_of(await router.http.post(COMPLETE, content=body), 400)["message"]
+
+
+async def test_a_request_that_can_never_fit_the_pool_is_refused(router):
+    router.cluster.current_limits = dataclasses.replace(LIMITS, pool_tokens=64)
+    await router.post(COMPLETE, prompt=[5] * 60, max_tokens=4)
+    for too_long in ({"prompt": [5] * 64}, {"prompt": [5] * 60, "max_tokens": 5}):
+        error = error_of(await router.http.post(COMPLETE, json=too_long), 400)
+        assert "KV pool of 64 tokens" in error["message"]
+
+
+@pytest.mark.parametrize("declares_length", [True, False])
+async def test_an_oversized_body_gets_413(router, declares_length):
+    body = b" " * (MAX_BODY_BYTES + 1)
+
+    async def chunks():
+        yield body
+
+    response = await router.http.post(COMPLETE, content=body if declares_length else chunks())
+    assert str(MAX_BODY_BYTES) in error_of(response, 413)["message"]
+
+
+async def test_unknown_models_routes_and_methods_get_the_error_shape(router):
+    response = await router.http.post(COMPLETE, json={"prompt": "Hi", "model": "other"})
+    assert error_of(response, 404)["param"] == "model"
+    error_of(await router.http.get("/v1/models/other"), 404)
+    error_of(await router.http.get("/nowhere"), 404)
+    error_of(await router.http.get(COMPLETE), 405)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("failure", "status", "retry_after"),
+    [(errors.Overloaded, 429, "1"), (errors.Unavailable, 503, "1"), (errors.Aborted, 500, None)],
+)
+async def test_a_failure_before_the_first_token_is_a_status(
+    router, stream, failure, status, retry_after
+):
+    router.cluster.script = [failure("No luck.")]
+    response = await router.http.post(CHAT, json={**VALID[CHAT], "stream": stream})
+    assert error_of(response, status)["message"] == "No luck."
+    assert response.headers.get("retry-after") == retry_after
+
+
+@pytest.mark.parametrize("path", VALID)
+async def test_a_later_failure_ends_the_stream_with_an_error_event(router, path):
+    router.cluster.script = [[5], errors.Unavailable("All gone.")]
+    first, *_, last = await router.stream(path, **VALID[path])
+    assert "error" not in first
+    assert (last["error"]["message"], last["error"]["code"]) == ("All gone.", 503)
+
+
+async def test_an_answer_that_just_stops_is_not_passed_off_as_complete(router):
+    router.cluster.script = [[5]]
+    error_of(await router.http.post(COMPLETE, json=VALID[COMPLETE]), 500)
+
+
+async def test_a_bug_is_logged_and_not_shown_to_the_caller(router, caplog):
+    router.cluster.script = [KeyError("inner detail")]
+    response = await router.http.post(COMPLETE, json=VALID[COMPLETE])
+    assert "inner detail" not in error_of(response, 500)["message"]
+    assert "inner detail" in caplog.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("script", [[STALL], [[5], STALL]], ids=["queued", "generating"])
+async def test_a_hang_up_aborts_the_work(router, stream, script, caplog):
+    cancelled = {"name": "kvrelay_requests_total", "api": "completions", "outcome": "cancelled"}
+    before = await router.metric(**cancelled)
+    router.cluster.script = script
+    call = asyncio.create_task(router.http.post(COMPLETE, json={"prompt": "Hi", "stream": stream}))
+    await until(lambda: router.cluster.running == 1)
+    assert await router.metric("kvrelay_requests_in_flight") == 1
+    call.cancel()
+    await until(lambda: router.cluster.running == 0)
+
+    router.cluster.script = [[EOS]]
+    await router.post(COMPLETE, prompt="Hi")
+    assert await router.metric(**cancelled) == before + 1
+    assert await router.metric("kvrelay_requests_in_flight") == 0
+    assert caplog.records == []
