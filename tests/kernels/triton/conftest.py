@@ -1,4 +1,4 @@
-"""These tests run in Triton's interpreter, or on a GPU when TRITON_INTERPRET is 0."""
+"""These tests run on the CPU where Triton interprets, and on a GPU where it compiles."""
 
 from functools import partial
 

@@ -62,7 +62,7 @@ def test_head_and_page_shapes(half, device, reference, shape, deterministic):
 
 
 @either_mode
-@pytest.mark.parametrize("window", [1, 64, 150])
+@pytest.mark.parametrize("window", [1, 64, 180])
 def test_a_window_reads_nothing_before_it(half, device, reference, window, deterministic):
     extents = [(0, 24), (230, 270), (255, 256), (192, 193)]
     pool, batch = make_step(SMALL, extents, half, device)
@@ -127,7 +127,7 @@ def test_a_nan_spoils_its_own_sequence_and_no_other(half, device, deterministic)
     assert output[[1, 4, 5]].isfinite().all()
 
 
-@pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (70, 5.0)])
+@pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (200, 5.0)])
 def test_deterministic_rows_do_not_depend_on_their_step(
     invariant_kernels, dtype, device, window, soft_cap
 ):

@@ -37,10 +37,10 @@ class _Tiles(NamedTuple):
     invariant: _Tile
 
 
-# About the largest that stay in registers. Only Hopper's take more than 99 KB of shared memory.
-_HOPPER = _Tiles(_Tile(128, 128, 8), _Tile(16, 64, 4), _Tile(64, 64, 4))
+# Sized to stay in registers. Only Hopper's need more shared memory than the 99 KB of sm_86.
+_HOPPER = _Tiles(_Tile(128, 64, 8), _Tile(16, 64, 4), _Tile(64, 64, 4))
 _HOPPER_WIDE_HEADS = _Tiles(_Tile(128, 32, 8), _Tile(16, 32, 4), _Tile(64, 32, 8))
-_AMPERE = _Tiles(_Tile(128, 64, 8), _Tile(16, 64, 4), _Tile(64, 64, 4))
+_AMPERE = _Tiles(_Tile(128, 64, 8), _Tile(16, 64, 4), _Tile(64, 32, 4))
 _AMPERE_FP8 = _Tiles(_Tile(128, 32, 8), _Tile(16, 64, 4), _Tile(64, 32, 4))
 _AMPERE_WIDE_HEADS = _Tiles(_Tile(64, 16, 4), _Tile(16, 32, 4), _Tile(32, 32, 4))
 _FLOAT32 = _Tiles(_Tile(32, 32, 8, 1), _Tile(16, 32, 8, 1), _Tile(32, 32, 8, 1))

@@ -90,12 +90,16 @@ def attend(
     peak = tl.full((LANES,), _NO_SCORE, tl.float32)
     total = tl.zeros((LANES,), tl.float32)
     weighted = tl.zeros((LANES, PADDED_DIM), tl.float32)
+    in_block = tl.arange(0, BLOCK_KEYS)
     # Counted from zero: from a computed block, Triton 3.9 loses track of the entries' alignment.
     for turn in range(tl.cdiv(tl.cdiv(key_end, BLOCK_KEYS) - first_block, splits)):
         start = (first_block + turn * splits) * BLOCK_KEYS
-        key = start + tl.arange(0, BLOCK_KEYS)
-        wanted = (key >= key_start) & (key < key_end)
-        page = tl.load(pages + key // PAGE_SIZE, key < key_end, other=0).to(tl.int64)
+        key = start + in_block
+        wanted = key < key_end
+        if WINDOW is not None:
+            wanted &= key >= key_start
+        key = key.to(tl.uint32)  # divides by a shift, with no fix for the sign
+        page = tl.load(pages + key // PAGE_SIZE, wanted, other=0).to(tl.int64)
         entries = kv + (page * PAGE_STRIDE + key % PAGE_SIZE * DIM)[:, None] + column
         mask = wanted[:, None] & (column < DIM)
         keys = load_entries(entries, mask, query.dtype)
@@ -109,10 +113,10 @@ def attend(
         if WINDOW is not None:
             at_an_edge |= start < key_end - WINDOW
         if at_an_edge:
-            distance = (first_position + lane_row)[:, None] - key[None, :]
-            visible = distance >= 0
+            own_key = (first_position + lane_row - start)[:, None]
+            visible = in_block[None, :] <= own_key
             if WINDOW is not None:
-                visible &= distance < WINDOW
+                visible &= in_block[None, :] > own_key - WINDOW
             scores = tl.where(visible, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * TO_BASE_2)

@@ -27,7 +27,7 @@ def _choose_tile(matrix: Tensor) -> _Tile:
     if matrix.dtype == torch.float32:  # no tensor cores
         return _Tile(rows=64, columns=64, depth=32, warps=4, stages=2)
     if matrix.shape[0] >= _WIDE:
-        return _Tile(rows=128, columns=128, depth=64, warps=8, stages=3)
+        return _Tile(rows=128, columns=128, depth=64, warps=4, stages=3)
     return _Tile(rows=128, columns=64, depth=64, warps=4, stages=4)
 
 
@@ -76,13 +76,14 @@ def _linear(
     row, column = row[:, None], column[None, :]
 
     depth = tl.arange(0, TILE_DEPTH)
-    x += row * inputs + depth[None, :]
-    matrix += column * inputs + depth[:, None]
+    # Past an edge, a tile repeats the last row or column, and those sums are not stored.
+    x += tl.minimum(row, rows - 1) * inputs + depth[None, :]
+    matrix += tl.minimum(column, outputs - 1) * inputs + depth[:, None]
     sums = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for start in range(0, inputs, TILE_DEPTH):
         inside = depth < inputs - start
-        activations = tl.load(x + start, (row < rows) & inside[None, :], other=0.0)
-        weights = tl.load(matrix + start, (column < outputs) & inside[:, None], other=0.0)
+        activations = tl.load(x + start, inside[None, :], other=0.0)
+        weights = tl.load(matrix + start, inside[:, None], other=0.0)
         sums = tl.dot(activations, weights, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + column, column < outputs).to(tl.float32)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvrelay.kernels.interface import Sampled, SamplingBatch
 
-_LARGEST_BLOCK = 4096
+_LARGEST_BLOCK = 8192
 _ELEMENTS_PER_WARP = 256  # one 16-byte load a thread at 16 bits
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
 _COLDEST = tl.constexpr(1e-30)  # keeps the inverse of a temperature finite
