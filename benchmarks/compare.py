@@ -6,6 +6,7 @@ import random
 import shlex
 import statistics
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,9 +24,16 @@ from kvrelay.settings import DEFAULT_MODEL
 
 # Its best found: a slot for each request of `batch`, each long enough for `interference`.
 LLAMA_FLAGS = "-np 16 -c 36864 --no-kv-unified -fa on -b 512 -ub 512"
+# Of a core. Threads that meet at barriers slow down many times over when one of them is held up.
+_DISTURBING_PERCENT = 10
 
-# Server name -> workload name -> a report for each repeat.
-Reports = dict[str, dict[str, list[Report]]]
+
+@dataclass(frozen=True)
+class Measurement:
+    """Of one server."""
+
+    reports: dict[str, list[Report]]  # by workload, one for each repeat
+    others_cpu_percent: float  # of a core, used meanwhile by other programs
 
 
 @dataclass(frozen=True)
@@ -67,20 +75,21 @@ def compare(figure: str, samples: dict[str, list[float]]) -> Comparison:
     return Comparison(figure, spreads, best, ratio)
 
 
-def compare_all(reports: Reports) -> list[Comparison]:
+def compare_all(runs: dict[str, Measurement]) -> list[Comparison]:
     samples: dict[str, dict[str, list[float]]] = {}
-    for server, by_workload in reports.items():
-        for workload, repeats in by_workload.items():
+    for server, measurement in runs.items():
+        for workload, repeats in measurement.reports.items():
             for report in repeats:
                 for figure, value in figures(workload, report).items():
                     samples.setdefault(figure, {}).setdefault(server, []).append(value)
     return [compare(figure, by_server) for figure, by_server in samples.items()]
 
 
-def measure(server: Server, workloads: list[str], seeds: range) -> dict[str, list[Report]]:
+def measure(server: Server, workloads: list[str], seeds: range) -> Measurement:
     reports: dict[str, list[Report]] = {workload: [] for workload in workloads}
     print(f"{server.name}: starting", file=sys.stderr)
     with running(server) as instance:
+        started, others = time.perf_counter(), instance.others_cpu_seconds()
         for seed in seeds:
             for workload in reports:
                 benchmark = Benchmark(Endpoint(instance.url), PRESETS[workload], seed)
@@ -90,7 +99,8 @@ def measure(server: Server, workloads: list[str], seeds: range) -> dict[str, lis
                 for figure, value in figures(workload, report).items():
                     print(f"{server.name}: {figure}: {value:,.1f}", file=sys.stderr)
                 reports[workload].append(report)
-    return reports
+        percent = 100 * (instance.others_cpu_seconds() - others) / (time.perf_counter() - started)
+    return Measurement(reports, percent)
 
 
 def print_table(comparisons: list[Comparison], caption: str) -> None:
@@ -155,11 +165,14 @@ def main() -> None:
     # Every server gets the same prompts, and no server gets a prompt twice.
     first_seed = random.getrandbits(32)
     seeds = range(first_seed, first_seed + args.repeats)
-    reports = {server.name: measure(server, args.workloads, seeds) for server in servers}
-    comparisons = compare_all(reports)
+    runs = {server.name: measure(server, args.workloads, seeds) for server in servers}
+    comparisons = compare_all(runs)
     machine = describe_machine()
     print_table(comparisons, f"Median (lowest-highest) of {args.repeats}. {machine}.")
-    document = {"machine": machine, "servers": servers, "figures": comparisons, "runs": reports}
+    for name, measurement in runs.items():
+        if (percent := measurement.others_cpu_percent) > _DISTURBING_PERCENT:
+            print(f"Measure again: other programs used {percent:.0f}% of a core while {name} ran.")
+    document = {"machine": machine, "servers": servers, "figures": comparisons, "runs": runs}
     args.output.write_bytes(orjson.dumps(document, option=orjson.OPT_INDENT_2))
     print(f"Wrote {args.output}", file=sys.stderr)
 

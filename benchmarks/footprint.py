@@ -13,12 +13,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.servers import describe_machine, kvrelay_server, running
+from benchmarks.servers import Running, describe_machine, kvrelay_server, running
 from kvrelay.bench.endpoint import Connection, Endpoint
 from kvrelay.bench.load import Benchmark, run
 from kvrelay.bench.workload import Traffic
@@ -73,17 +72,12 @@ def check_start_up(model: str, flags: list[str], repeats: int) -> Check:
     return Check("start-up, s", statistics.median(ours), START_RATIO_TARGET * baseline, basis)
 
 
-def check_idle(launcher: psutil.Process, seconds: float) -> Check:
+def check_idle(server: Running, seconds: float) -> Check:
     time.sleep(_SETTLE_SECONDS)
-    tree = [launcher, *launcher.children(recursive=True)]
-
-    def cpu_seconds() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in tree)
-
-    before = cpu_seconds()
+    before = server.cpu_seconds()
     time.sleep(seconds)
-    percent = 100 * (cpu_seconds() - before) / seconds
-    basis = f"{len(tree)} processes over {seconds:g} s"
+    percent = 100 * (server.cpu_seconds() - before) / seconds
+    basis = f"the whole process tree over {seconds:g} s"
     return Check("idle CPU, % of a core", percent, IDLE_PERCENT_TARGET, basis)
 
 
@@ -160,7 +154,7 @@ def main() -> None:
     with running(kvrelay_server(args.model, [*small_pool, *flags])) as server:
         workers = asyncio.run(fill_pools(server.url, args.pool_tokens))
         memory = [check for w in workers for check in check_memory(w, folder, args.pool_tokens)]
-        idle = check_idle(server.process, args.idle_seconds)
+        idle = check_idle(server, args.idle_seconds)
     print("Measuring start-up", file=sys.stderr)
     checks = [check_start_up(args.model, flags, args.repeats), idle, *memory]
 

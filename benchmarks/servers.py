@@ -38,6 +38,17 @@ class Running:
     process: psutil.Process
     start_seconds: float
 
+    def cpu_seconds(self) -> float:
+        """Used so far by the server and all its children."""
+        tree = [self.process, *self.process.children(recursive=True)]
+        return sum(sum(process.cpu_times()[:4]) for process in tree)
+
+    def others_cpu_seconds(self) -> float:
+        """Used so far by everything on the machine but the server and this process."""
+        machine = psutil.cpu_times()
+        busy = machine.user + machine.nice + machine.system
+        return busy - self.cpu_seconds() - time.process_time()
+
 
 def kvrelay_server(model: str, flags: Sequence[str]) -> Server:
     program = str(Path(sys.executable).with_name("kvrelay"))
