@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay.addresses import bind_port, join_address
 from kvrelay.errors import SetupError
 from kvrelay.logs import configure_logging
-from kvrelay.settings import LogSettings, handed_over
+from kvrelay.settings import REPORT_VARIABLE, LogSettings, handed_over
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,10 @@ def run_service(name: str, serve: Callable[[], Any]) -> NoReturn:
                 await task
             status = 0
         except SetupError as error:
-            log.error("%s", error)
+            if report := os.environ.get(REPORT_VARIABLE):
+                os.write(int(report), str(error).encode())
+            else:
+                log.error("%s", error)
         except Exception:
             log.exception("Stopping after an unexpected error.")
         # A thread may be inside a kernel, a download or a transfer, which cannot be interrupted.

@@ -9,10 +9,15 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from kvrelay.errors import SetupError
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # How the CLI hands parsed settings to the service programs that it starts.
 _HANDOVER_VARIABLE = "KVRELAY_SERVICE_SETTINGS"
+# A file descriptor for a service to say why it cannot start. Several services often fail for one
+# reason, and the launcher reports it once.
+REPORT_VARIABLE = "KVRELAY_SERVICE_REPORT_FD"
 
 Group = TypeVar("Group")
 
@@ -116,7 +121,10 @@ class RouterSettings:
 
     @property
     def rpc_port(self) -> int:
-        return self.grpc_port or self.port + 1
+        port = self.grpc_port or self.port + 1
+        if port == self.port or port > 65535:
+            raise SetupError(f"gRPC cannot use port {port}: pass another with --grpc-port.")
+        return port
 
 
 @dataclass(frozen=True)

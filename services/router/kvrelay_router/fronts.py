@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from kvrelay.addresses import bind_port, join_address
-from kvrelay.errors import SetupError
 from kvrelay.hub import model_folder
 from kvrelay.serving import GrpcServer
 from kvrelay.settings import ModelSettings, RouterSettings
@@ -22,17 +21,13 @@ from kvrelay_router.http.server import serve_http
 
 log = logging.getLogger(__name__)
 
-_HIGHEST_PORT = 65535
-
 
 @asynccontextmanager
 async def serve_fronts(
     cluster: Cluster, model: ModelSettings, settings: RouterSettings
 ) -> AsyncIterator[None]:
     """Both fronts answer inside the block. On exit, running requests end with `Unavailable`."""
-    grpc_port = settings.grpc_port or settings.port + 1
-    if grpc_port == settings.port or grpc_port > _HIGHEST_PORT:
-        raise SetupError(f"gRPC cannot use port {grpc_port}: pass another with --grpc-port.")
+    grpc_port = settings.rpc_port
     async with AsyncExitStack() as stack:
         # Ports first, so that a busy one is reported before the slow part.
         listener = stack.enter_context(bind_port(settings.host, settings.port, "--port"))

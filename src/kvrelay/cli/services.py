@@ -3,8 +3,6 @@
 import os
 from typing import Any, NoReturn
 
-import typer
-
 from kvrelay.launch.local import ClusterSettings, serve_locally
 from kvrelay.launch.processes import service_command
 from kvrelay.logs import configure_logging
@@ -31,7 +29,7 @@ def serve(
 ) -> None:
     """Run a router and its workers on this machine, restarting any that die."""
     configure_logging("serve", logs)
-    raise typer.Exit(serve_locally(ClusterSettings(model, pools, router, engine, transfer, logs)))
+    serve_locally(ClusterSettings(model, pools, router, engine, transfer, logs))
 
 
 def router(

@@ -20,7 +20,9 @@ _GPU_STATIC_SHARE = 0.8
 class KvPool:
     """`[page, kv_head, layer, k/v, token, dim]`: a page is one contiguous range to transfer."""
 
-    def __init__(self, spec: DecoderSpec, kernels: Kernels[Any], pages: int, page_size: int) -> None:
+    def __init__(
+        self, spec: DecoderSpec, kernels: Kernels[Any], pages: int, page_size: int
+    ) -> None:
         shape = _page_shape(spec, page_size)
         self.pages = pages
         self.page_size = page_size

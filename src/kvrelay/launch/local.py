@@ -39,13 +39,11 @@ class ClusterSettings:
     logs: LogSettings
 
 
-def serve_locally(settings: ClusterSettings) -> int:
-    """Run until SIGINT or SIGTERM. Returns the exit status."""
+def serve_locally(settings: ClusterSettings) -> None:
+    """Run until SIGINT or SIGTERM."""
     router = settings.router
     if router.disaggregate == "always" and not settings.pools.prefill:
         raise SetupError("--disaggregate always needs a prefill worker: raise --prefill.")
-    if router.rpc_port == router.port or router.rpc_port > 65535:
-        raise SetupError(f"gRPC cannot use port {router.rpc_port}: choose another --grpc-port.")
     for port, flag in ((router.port, "--port"), (router.rpc_port, "--grpc-port")):
         bind_port(router.host, port, flag).close()
     # Fetched here once, with one progress bar; and a restart cannot pick up a newer revision.
@@ -60,13 +58,12 @@ def serve_locally(settings: ClusterSettings) -> int:
     with contextlib.ExitStack() as reserved_ports:
         try:
             _start(settings, processes, reserved_ports)
-            if _wait_until_ready(router, processes):
-                where = [join_address(router.host, port) for port in (router.port, router.rpc_port)]
-                log.info("Serving %s at http://%s, and over gRPC at %s.", name, *where)
-                _supervise(processes)
-            return 1
+            _wait_until_ready(router, processes)
+            where = [join_address(router.host, port) for port in (router.port, router.rpc_port)]
+            log.info("Serving %s at http://%s, and over gRPC at %s.", name, *where)
+            _supervise(processes)
         except KeyboardInterrupt:
-            return 0
+            log.info("Stopping.")
         finally:
             _stop(processes)
 
@@ -93,20 +90,12 @@ def _start(
     )
 
 
-def _wait_until_ready(router: RouterSettings, processes: list[ServiceProcess]) -> bool:
-    """False if a process ends first: starting it again would only fail again."""
+def _wait_until_ready(router: RouterSettings, processes: list[ServiceProcess]) -> None:
     while not _is_ready(router):
         for process in processes:
             if ending := process.ending():
-                if not process.has_said_why:
-                    log.error(
-                        "The %s process ended with %s while starting. If memory ran out, use a "
-                        "smaller model or fewer workers.",
-                        *(process.service, ending),
-                    )
-                return False
+                raise SetupError(ending)  # starting it again would only fail again
         time.sleep(_POLL_SECONDS)
-    return True
 
 
 def _is_ready(router: RouterSettings) -> bool:
@@ -123,7 +112,7 @@ def _supervise(processes: list[ServiceProcess]) -> None:
     while True:
         for process in processes:
             if ending := process.ending():
-                log.warning("A %s process ended with %s; restarting it.", process.service, ending)
+                log.warning("%s Restarting it.", ending)
                 process.plan_restart()
             process.restart_if_due()
         time.sleep(_POLL_SECONDS)

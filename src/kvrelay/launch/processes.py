@@ -8,9 +8,10 @@ import sys
 import time
 from typing import Any
 
-from kvrelay.settings import environment_with
+from kvrelay.settings import REPORT_VARIABLE, environment_with
 
 _PR_SET_PDEATHSIG = 1
+_REPORT_BYTES = 4096
 _STEADY_SECONDS = 30  # a process that lived this long is restarted at once
 _LONGEST_DELAY_SECONDS = 8
 
@@ -23,21 +24,23 @@ def service_command(service: str) -> list[str]:
 class ServiceProcess:
     def __init__(self, service: str, *settings: Any) -> None:
         self.service = service
-        self._environment = environment_with(*settings)
+        self._report = os.memfd_create("report")
+        self._environment = environment_with(*settings) | {REPORT_VARIABLE: str(self._report)}
         self._delay = 0.0
         self._restart_at: float | None = None
         self._start()
 
     def ending(self) -> str | None:
-        """How it ended, if it has and no restart is planned yet."""
+        """A sentence on why it ended, if it has and no restart is planned yet."""
         status = self._process.poll()
         if status is None or self._restart_at is not None:
             return None
-        return f"exit status {status}" if status >= 0 else signal.Signals(-status).name
-
-    @property
-    def has_said_why(self) -> bool:
-        return self._process.returncode == 1
+        if report := os.pread(self._report, _REPORT_BYTES, 0):
+            return report.decode(errors="replace")
+        if status == -signal.SIGKILL:
+            return f"A {self.service} process was killed, perhaps for lack of memory."
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return f"A {self.service} process ended ({cause})."
 
     def plan_restart(self) -> None:
         """At once, and then ever later while it keeps dying young."""
@@ -70,11 +73,14 @@ class ServiceProcess:
             if os.getppid() != launcher:  # it died before the line above
                 os._exit(1)
 
+        os.ftruncate(self._report, 0)
+        os.lseek(self._report, 0, os.SEEK_SET)
         self._started_at = time.monotonic()
         self._process = subprocess.Popen(
             service_command(self.service),
             env=self._environment,
             stdin=subprocess.DEVNULL,
+            pass_fds=[self._report],
             process_group=0,  # Ctrl-C reaches only the launcher, which stops us in order
             preexec_fn=die_with_launcher,
         )

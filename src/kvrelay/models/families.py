@@ -60,17 +60,24 @@ def _common(config: Config, context_length: int) -> DecoderSpec:
         raise SetupError("Quantized checkpoints are not supported: use the 16-bit model.")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise SetupError(f"hidden_act {config['hidden_act']!r} is not supported, only 'silu'.")
-    heads = config["num_attention_heads"]
+    heads = _size(config, "num_attention_heads")
     return DecoderSpec(
-        vocab_size=config["vocab_size"],
-        hidden_size=config["hidden_size"],
-        mlp_size=config["intermediate_size"],
+        vocab_size=_size(config, "vocab_size"),
+        hidden_size=_size(config, "hidden_size"),
+        mlp_size=_size(config, "intermediate_size"),
         heads=heads,
         kv_heads=config.get("num_key_value_heads") or heads,
         head_dim=config.get("head_dim") or config["hidden_size"] // heads,
         norm_eps=config.get("rms_norm_eps", 1e-6),
         rotary=rotary_spec(config),
         context_length=config.get("max_position_embeddings", context_length),
-        windows=(None,) * config["num_hidden_layers"],
+        windows=(None,) * _size(config, "num_hidden_layers"),
         tied_embeddings=config.get("tie_word_embeddings", False),
     )
+
+
+def _size(config: Config, name: str) -> int:
+    value = config[name]
+    if not isinstance(value, int) or value < 1:
+        raise SetupError(f"{name} in config.json is {value!r}: it must be a positive integer.")
+    return value
