@@ -1,7 +1,7 @@
 import os
 
-# Read when triton is first imported. No test needs a GPU.
-os.environ["TRITON_INTERPRET"] = "1"
+# Read when triton is first imported. With 0, the Triton kernels' tests run on a GPU.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import pytest
 

@@ -1,0 +1,182 @@
+"""The C kernels against `reference`, on shapes that fit no vector width, and bit for bit against
+themselves. The portable builds run the loops at other machines' vector widths."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from kvrelay.kernels.cpu.backend import CpuKernels
+from kvrelay.kernels.interface import NO_SLOT, Batch, SamplingBatch
+from kvrelay.kernels.reference import ReferenceKernels
+
+BUILDS = {
+    "bfloat16": (torch.bfloat16, []),
+    "float16": (torch.float16, []),
+    "float32": (torch.float32, []),
+    "4 lanes": (torch.float16, ["PORTABLE_LANES=4"]),
+    "16 lanes": (torch.bfloat16, ["PORTABLE_LANES=16"]),
+}
+
+
+@pytest.fixture(params=BUILDS)
+def cpu(request):
+    torch.manual_seed(0)
+    dtype, defines = BUILDS[request.param]
+    return CpuKernels(dtype, defines=defines)
+
+
+@pytest.fixture
+def reference(cpu):
+    return ReferenceKernels(cpu.weight_dtype, cpu.device)
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def batch_of(spans, tables, page_size):
+    """Each span is the range of positions that a sequence runs in this step."""
+    pairs = [(table, at) for span, table in zip(spans, tables, strict=True) for at in span]
+    return Batch(
+        tokens=ints(0 for _ in pairs),
+        positions=ints(at for _, at in pairs),
+        slots=ints(table[at // page_size] * page_size + at % page_size for table, at in pairs),
+        row_starts=ints(itertools.accumulate(map(len, spans), initial=0)),
+        kv_lengths=ints(span.stop for span in spans),
+        page_starts=ints(itertools.accumulate(map(len, tables), initial=0)),
+        pages=ints(itertools.chain(*tables)),
+        most_rows=max(map(len, spans)),
+    )
+
+
+class Attention:
+    """Random sequences over a pool full of NaN, of which a test runs any spans."""
+
+    def __init__(self, lengths, heads, kv_heads, dim, page_size, window=None, soft_cap=None):
+        self.qkv = [torch.randn(length, (heads + 2 * kv_heads) * dim) for length in lengths]
+        angles = torch.rand(max(lengths), dim // 2) * 6
+        self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
+        counts = [-(-length // page_size) for length in lengths]
+        self.tables = [table.tolist() for table in torch.randperm(sum(counts)).split(counts)]
+        self.shape = (sum(counts), kv_heads, 3, 2, page_size, dim)
+        self.options = (dim**-0.5, window, soft_cap)
+
+    def layer(self, kernels):
+        return torch.full(self.shape, torch.nan, dtype=kernels.kv_dtype)[:, :, 1]
+
+    def run(self, kernels, kv, spans):
+        batch = batch_of(list(spans.values()), [self.tables[i] for i in spans], self.shape[-2])
+        qkv = torch.cat([self.qkv[i][span.start : span.stop] for i, span in spans.items()])
+        queries = kernels.rotate_and_store(qkv, self.rotary, kv, batch)
+        return kernels.attention(queries, kv, batch, *self.options)
+
+
+ATTENTION_SHAPES = [
+    {"heads": 9, "kv_heads": 3, "dim": 64, "page_size": 16},
+    {"heads": 2, "kv_heads": 2, "dim": 10, "page_size": 1},
+    {"heads": 7, "kv_heads": 1, "dim": 40, "page_size": 5, "window": 11},
+    {"heads": 4, "kv_heads": 2, "dim": 128, "page_size": 40, "window": 3, "soft_cap": 1.5},
+]
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 33, 95), (101, 576, 130)])
+def test_linear_and_embedding(cpu, reference, rows, inputs, outputs):
+    matrix, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(rows, inputs)
+    for offset in (None, bias):
+        ours, theirs = cpu.pack(matrix, offset), reference.pack(matrix, offset)
+        assert_close(cpu.linear(x, ours), reference.linear(x, theirs), atol=2e-4, rtol=1e-5)
+    tokens = ints([outputs - 1, 0, outputs // 2])
+    assert torch.equal(cpu.embed(ours, tokens), reference.embed(theirs, tokens))
+
+
+def test_a_row_of_a_product_does_not_depend_on_the_others(cpu):
+    weight, x = cpu.pack(torch.randn(200, 150), torch.randn(200)), torch.randn(110, 150)
+    whole = cpu.linear(x, weight)
+    for rows in (1, 2, 3, 4, 5, 6, 7, 49):
+        assert torch.equal(torch.cat([cpu.linear(part, weight) for part in x.split(rows)]), whole)
+
+
+def test_the_number_of_threads_changes_no_bit():
+    matrix, x = torch.randn(3000, 100), torch.randn(60, 100)
+    results = []
+    for threads in (1, 2, 7):
+        kernels = CpuKernels(torch.bfloat16, threads)
+        weight = kernels.pack(matrix)
+        results += [kernels.linear(x, weight) for _ in range(30)]
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("width", [1, 37, 576])
+def test_norm_and_activation(cpu, reference, width):
+    residual, update, gain = torch.randn(5, width), torch.randn(5, width), torch.randn(width)
+    for added in (None, update):
+        ours, theirs = residual.clone(), residual.clone()
+        normed = cpu.add_norm(ours, added, gain, 0.1)
+        assert_close(normed, reference.add_norm(theirs, added, gain, 0.1))
+        assert torch.equal(ours, theirs)
+    gate_up = torch.randn(5, 2 * width) * torch.tensor([0.01, 1, 5, 50, 500])[:, None]
+    assert_close(cpu.gated_activation(gate_up), reference.gated_activation(gate_up))
+
+
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES)
+def test_attention_over_chunks_mixed_with_decodes(cpu, reference, shape):
+    case = Attention([70, 33, 2, 16], **shape)
+    ours, theirs = case.layer(cpu), case.layer(reference)
+    for spans in (
+        {0: range(21), 1: range(32), 2: range(1)},
+        {1: range(32, 33), 2: range(1, 2), 0: range(21, 70), 3: range(16)},
+    ):
+        assert_close(case.run(cpu, ours, spans), case.run(reference, theirs, spans))
+
+
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES)
+def test_attention_is_the_same_for_any_chunk_size(cpu, shape):
+    case = Attention([60], **shape)
+    whole = case.run(cpu, case.layer(cpu), {0: range(60)})
+    for chunk in (1, 5, 17):
+        kv = case.layer(cpu)
+        spans = [range(start, min(60, start + chunk)) for start in range(0, 60, chunk)]
+        assert torch.equal(torch.cat([case.run(cpu, kv, {0: span}) for span in spans]), whole)
+
+
+def test_a_padding_row_stores_nothing_and_sees_nothing(cpu):
+    case = Attention([1], **ATTENTION_SHAPES[0])
+    kv = case.layer(cpu)
+    batch = replace(batch_of([range(1)], [[0]], 16), slots=ints([NO_SLOT]), kv_lengths=ints([0]))
+    queries = cpu.rotate_and_store(case.qkv[0], case.rotary, kv, batch)
+    assert kv._base.isnan().all()
+    assert not cpu.attention(queries, kv, batch, 1.0, None).any()
+
+
+def test_values_past_the_range_of_the_pool_stay_finite(cpu):
+    case = Attention([3], **ATTENTION_SHAPES[0])
+    case.qkv[0] *= 1e6
+    assert case.run(cpu, case.layer(cpu), {0: range(3)}).isfinite().all()
+
+
+def test_sampling(cpu, reference):
+    filters = itertools.product([0, 0.3, 1, 4], [0, 1, 7, 5000], [1, 0.8, 1e-9], [0, 0.1, 1])
+    temperature, top_k, top_p, min_p = torch.tensor(list(filters) * 3).T.contiguous()
+    logits = (torch.randn(len(top_k), 1003) * 12).round() / 4  # with ties
+    logits[:, 5] = -torch.inf
+    uniform = torch.rand(len(top_k))
+    uniform[::7], uniform[3::7] = 0, 1 - 2**-24
+    batch = SamplingBatch(temperature, top_k.int(), top_p, min_p, uniform)
+    ours, theirs = cpu.sample(logits, batch), reference.sample(logits, batch)
+    assert ours.tokens.tolist() == theirs.tokens.tolist()
+    assert_close(ours[1:], theirs[1:])
+
+
+def test_broken_logits_give_a_nan_logprob_and_a_valid_token(cpu):
+    logits = torch.randn(4, 50)
+    logits[0, 7], logits[1], logits[2, 49] = torch.nan, torch.nan, torch.inf
+    ones = torch.ones(4)
+    for temperature in (ones, ones * 0):
+        sampled = cpu.sample(
+            logits, SamplingBatch(temperature, ints([0] * 4), ones, ones, ones / 2)
+        )
+        assert sampled.logprobs.isnan().tolist() == [True, True, True, False]
+        assert all(0 <= token < 50 for token in sampled.tokens)

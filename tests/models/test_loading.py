@@ -1,0 +1,110 @@
+"""A checkpoint that cannot be served right is refused, in one line that names the cause."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvrelay.engine.assembly import load_engine
+from kvrelay.errors import SetupError
+from kvrelay.settings import EngineSettings
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def load(folder, **settings):
+    return load_engine(folder, EngineSettings(**{"max_total_tokens": 64, **settings}))
+
+
+def refusal(folder, **settings):
+    with pytest.raises(SetupError) as caught:
+        load(folder, **settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def change_tensors(folder, changes):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "Quantized"),
+        ({"intermediate_size": 99}, "mlp.gate_proj.weight"),
+        ({"num_hidden_layers": 1}, "model.layers.1."),
+        ({"hidden_size": "72"}, "hidden_size"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+    ],
+)
+def test_a_config_that_cannot_be_followed(folder, changes, named):
+    change_config(folder, **changes)
+    assert named in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"model.norm.weight": None}, {"model.layers.0.mlp.up_proj.bias": torch.ones(100)}]
+)
+def test_a_missing_or_unexpected_tensor(folder, changes):
+    change_tensors(folder, changes)
+    assert next(iter(changes)) in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_file_that_is_cut_off_or_missing(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+    assert name in refusal(folder)
+    (folder / name).unlink()
+    assert name in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"context_length": 5000}, "--context-length"),
+        ({"max_total_tokens": 10**13}, "--max-total-tokens"),
+    ],
+)
+def test_flags_that_ask_too_much(folder, settings, named):
+    assert named in refusal(folder, **settings)
+
+
+def test_page_names_cover_the_weights_and_the_format_but_not_the_folder(tiny_model, folder):
+    original = load(tiny_model).model_id
+    assert load(folder, context_length=32, chunked_prefill_size=3).model_id == original
+    others = [
+        load(folder, **settings).model_id
+        for settings in ({"dtype": "bfloat16"}, {"page_size": 8}, {"backend": "reference"})
+    ]
+    change_tensors(folder, {"model.norm.weight": torch.ones(72)})
+    others.append(load(folder).model_id)
+    change_config(folder, rms_norm_eps=0.1)
+    others.append(load(folder).model_id)
+    assert len({original, *others}) == 6
+
+
+def test_without_a_compiler_auto_falls_back_and_cpu_says_what_to_do(
+    tiny_model, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "install gcc" in refusal(tiny_model, backend="cpu")
+    assert load(tiny_model).backend == "reference"
+    assert "install gcc" in caplog.text

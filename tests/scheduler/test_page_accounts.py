@@ -1,0 +1,216 @@
+"""Promise 3, under random arrivals, aborts, evictions, pulls that fail and bytes that come late.
+
+The pool is simulated: a slot holds a hash of the salt and of every token up to its own. A step
+checks what it reads, and writes only when it completes.
+"""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from kvrelay.cache.pages import PageCache
+from kvrelay.sampling.params import SamplingParams
+from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvrelay.scheduler.sequence import Phase, Sequence
+
+VOCAB = 3  # so that generated pages often collide too
+
+
+def kv_of(root, tokens):
+    state, states = hash(int(root)), []
+    for token in tokens:
+        states.append(state := hash((state, token)))
+    return states
+
+
+def next_token(kv):
+    return kv % VOCAB
+
+
+def undisturbed_answer(root, prompt, sampling):
+    tokens = list(prompt)
+    for _ in range(sampling.max_new_tokens):
+        tokens.append(next_token(kv_of(root, tokens)[-1]))
+        if tokens[-1] in sampling.stop_token_ids:
+            break
+    return tokens
+
+
+class World:
+    def __init__(self, seed):
+        self.random = rng = random.Random(seed)
+        self.size = rng.choice([1, 2, 4])
+        self.cache = PageCache(rng.randint(40, 90) // self.size)
+        chunk = rng.randint(1, 20)
+        config = SchedulerConfig(
+            self.size,
+            max_running=rng.randint(1, 8),
+            chunk_rows=chunk,
+            mixed_chunk_rows=rng.randint(1, chunk),
+            policy=rng.choice(["fcfs", "lpm"]),
+            reuse_prefixes=rng.random() < 0.85,
+        )
+        self.scheduler = Scheduler(config, self.cache)
+        self.depth = rng.choice([1, 2])
+        self.stems = [[rng.randrange(VOCAB) for _ in range(16)] for _ in range(3)]
+        self.slots = {}
+        self.steps = deque()
+        self.last_draws = []
+        self.reads = []  # (sequence, pages, length); the sequence is None once abandoned
+        self.sequences = []
+        self.expected = {}
+        self.parents = {}
+        self.seen = Counter()
+
+    def pick(self, *phases):
+        found = [each for each in self.sequences if each.phase in phases]
+        return self.random.choice(found) if found else None
+
+    def arrive(self):
+        rng = self.random
+        prompt = rng.choice(self.stems)[: rng.randint(0, 16)]
+        prompt += [rng.randrange(VOCAB) for _ in range(rng.randint(1, 4))]
+        stops = frozenset([0] if rng.random() < 0.3 else [])
+        sampling = SamplingParams(rng.randint(1, 18), stop_token_ids=stops)
+        root = rng.choice([b"1", b"1", b"2"])
+        if rng.random() < 0.15:
+            sequence = Sequence(prompt, root, None)
+        else:
+            sequence = Sequence(prompt, root, sampling, rng.choice([None, 1, 6]))
+            self.expected[sequence] = undisturbed_answer(root, prompt, sampling)
+        self.sequences.append(sequence)
+        self.scheduler.submit(sequence)
+
+    def abort(self):
+        if sequence := self.pick(Phase.WAITING, Phase.PULLING, Phase.RUNNING):
+            self.seen[f"abort {sequence.phase.name}"] += 1
+            self.abandon_read(sequence)
+            self.scheduler.end(sequence)
+
+    def launch(self):
+        self.scheduler.admit()
+        if len(self.steps) < self.depth and (step := self.scheduler.plan()):
+            self.steps.append(step)
+
+    def complete(self):
+        if not self.steps:
+            return
+        step, outputs = self.steps.popleft(), []
+        for index, sequence in enumerate(step.sequences):
+            table = step.pages[step.page_starts[index] : step.page_starts[index + 1]]
+            rows = range(step.row_starts[index], step.row_starts[index + 1])
+            tokens = sequence.tokens[: step.positions[rows[0]]]
+            tokens += [t if (t := step.tokens[row]) >= 0 else self.last_draws[~t] for row in rows]
+            kv = kv_of(sequence.root, tokens)
+            for row in rows:
+                self.slots[step.slots[row]] = kv[step.positions[row]]
+                outputs.append(next_token(kv[step.positions[row]]))
+            assert self.contents(table, step.kv_lengths[index]) == kv
+        draws = [outputs[row] for row in step.draw_rows]
+        self.last_draws = draws or self.last_draws
+        self.scheduler.commit(step, draws)
+
+    def start_read(self):
+        sequence = self.pick(Phase.PULLING)
+        if not sequence or any(read[0] is sequence for read in self.reads):
+            return
+        if not sequence.unplanned_prefix or self.random.random() < 0.1:
+            self.scheduler.start_running(sequence)
+            return
+        length = sequence.filled + self.random.randint(1, 3) * self.size
+        length = min(length, sequence.prefix_length)
+        pages = sequence.pages[sequence.filled // self.size : -(-length // self.size)]
+        self.cache.begin_write(pages)
+        self.reads.append((sequence, pages, length))
+
+    def end_read(self):
+        if not self.reads:
+            return
+        sequence, pages, length = self.reads.pop(self.random.randrange(len(self.reads)))
+        slots = [page * self.size + offset for page in pages for offset in range(self.size)]
+        self.slots.update(dict.fromkeys(slots, "stale bytes"))
+        self.cache.end_write(pages)
+        self.seen["pull" if sequence else "late bytes"] += 1
+        if sequence:
+            kv = kv_of(sequence.root, sequence.tokens[:length])[sequence.filled :]
+            self.slots.update(zip(slots, kv, strict=False))
+            self.scheduler.record_pull(sequence, length)
+
+    def fail_pull(self):
+        if sequence := self.pick(Phase.PULLING):
+            self.abandon_read(sequence)
+            self.scheduler.requeue(sequence)
+
+    def abandon_read(self, sequence):
+        self.reads = [(None, *read[1:]) if read[0] is sequence else read for read in self.reads]
+
+    def return_pins(self):
+        for sequence in self.sequences:
+            if sequence.sampling is None and sequence.filled == len(sequence.tokens):
+                self.scheduler.end(sequence)
+
+    def contents(self, table, length):
+        slots = (table[at // self.size] * self.size + at % self.size for at in range(length))
+        return [self.slots.get(slot) for slot in slots]
+
+    def check_accounts(self):
+        held = {page for sequence in self.sequences for page in sequence.pages}
+        being_read = {page for _, pages, _ in self.reads for page in pages}
+        counts = self.cache.counts()
+        assert counts.in_use == len(held)
+        assert counts.quarantined == len(being_read - held)
+        assert sum(counts[1:]) == counts.total
+        assert {page for step in self.steps for page in step.pages} <= held
+        assert len(self.scheduler.active) <= self.scheduler.config.max_running
+        for sequence in self.sequences:
+            self.parents.update(zip(sequence.names[1:], sequence.names, strict=False))
+            if sequence.phase is Phase.WAITING or (
+                sequence.phase is Phase.ENDED and not sequence.steps_in_flight
+            ):
+                assert not sequence.pages
+            kv = kv_of(sequence.root, sequence.tokens[: sequence.filled])
+            assert self.contents(sequence.pages, sequence.filled) == kv
+        self.sequences = [s for s in self.sequences if s.phase is not Phase.ENDED or s.pages]
+
+
+def live_through(seed):
+    world = World(seed)
+    progress = [world.launch, world.complete, world.start_read, world.end_read, world.return_pins]
+    trouble = [world.arrive, world.abort, world.fail_pull, world.cache.evict_all]
+    for event in world.random.choices(progress + trouble, [30, 25, 12, 8, 4, 7, 2, 2, 0.3], k=700):
+        event()
+        world.check_accounts()
+    for _ in range(5000):
+        if world.scheduler.is_idle and not world.reads:
+            break
+        for event in progress:
+            event()
+            world.check_accounts()
+    return world
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+def test_no_page_leaks_and_no_page_is_wrong(first_seed):
+    seen = Counter()
+    for seed in range(first_seed, first_seed + 50):
+        world = live_through(seed)
+        assert world.scheduler.is_idle, f"seed {seed} is stuck"
+        counts = world.cache.counts()
+        assert counts.free + counts.cached == counts.total
+        for sequence, answer in world.expected.items():
+            assert sequence.tokens == (
+                answer if sequence.finish else answer[: len(sequence.tokens)]
+            )
+        for child, parent in world.parents.items():
+            assert world.cache.match([parent]) or not world.cache.match([child])
+        seen += world.seen + Counter(retraction=world.scheduler.retractions)
+    hazards = [
+        "abort WAITING",
+        "abort PULLING",
+        "abort RUNNING",
+        "pull",
+        "late bytes",
+        "retraction",
+    ]
+    assert all(seen[hazard] >= 10 for hazard in hazards), seen

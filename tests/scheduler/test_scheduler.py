@@ -1,0 +1,112 @@
+import pytest
+
+from kvrelay.cache.pages import PageCache
+from kvrelay.sampling.params import SamplingParams
+from kvrelay.scheduler.queue import MAX_OVERTAKEN
+from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvrelay.scheduler.sequence import Phase, Sequence
+
+
+def new_scheduler(pages=100, **config):
+    defaults = {"page_size": 4, "max_running": 8, "chunk_rows": 16, "mixed_chunk_rows": 4}
+    return Scheduler(SchedulerConfig(**defaults | config), PageCache(pages))
+
+
+def submit(scheduler, tokens, new=1, **options):
+    sequence = Sequence(list(tokens), b"root", SamplingParams(new), **options)
+    scheduler.submit(sequence)
+    return sequence
+
+
+def run_step(scheduler):
+    scheduler.admit()
+    step = scheduler.plan()
+    if step:
+        scheduler.commit(step, [0] * len(step.draws))
+    return step
+
+
+def run_all(scheduler):
+    return list(iter(lambda: run_step(scheduler), None))
+
+
+def test_a_prompt_runs_in_chunks_and_samples_only_at_its_end():
+    scheduler = new_scheduler()
+    submit(scheduler, range(40), new=2)
+    shapes = [(len(step.tokens), len(step.draws)) for step in run_all(scheduler)]
+    assert shapes == [(16, 0), (16, 0), (8, 1), (1, 1)]
+
+
+def test_a_long_prompt_takes_small_chunks_beside_a_stream():
+    scheduler = new_scheduler()
+    stream = submit(scheduler, [1], new=50)
+    run_step(scheduler)
+    submit(scheduler, range(100, 140))
+    for generated in range(2, 10):
+        assert list(run_step(scheduler).row_starts) == [0, 1, 5]
+        assert stream.generated == generated
+
+
+def test_simultaneous_requests_compute_a_shared_prefix_once():
+    scheduler = new_scheduler()
+    for ending in range(5):
+        submit(scheduler, [*range(40), 100 + ending, 7])
+    assert sum(len(step.tokens) for step in run_all(scheduler)) == 40 + 5 * 2
+
+
+def test_a_request_waits_for_pages_that_another_is_pulling():
+    scheduler = new_scheduler()
+    first = submit(scheduler, [*range(8), 50, 51], pull_threshold=1)
+    second = submit(scheduler, [*range(8), 60, 61], pull_threshold=1)
+    unrelated = submit(scheduler, range(70, 80), pull_threshold=1)
+    assert scheduler.admit() == [first, unrelated]
+    scheduler.record_pull(first, 8)
+    assert scheduler.admit() == [second]
+    assert second.pages[:2] == first.pages[:2]
+
+
+@pytest.mark.parametrize(("policy", "winner"), [("fcfs", 0), ("lpm", 1)])
+def test_the_policy_chooses_who_goes_next(policy, winner):
+    scheduler = new_scheduler(policy=policy, max_running=1)
+    submit(scheduler, range(9))
+    run_all(scheduler)
+    rivals = [submit(scheduler, range(50, 59)), submit(scheduler, range(9))]
+    assert scheduler.admit() == [rivals[winner]]
+
+
+def test_cache_hits_do_not_starve_a_cold_request():
+    scheduler = new_scheduler(max_running=1)
+    submit(scheduler, range(9))
+    run_all(scheduler)
+    cold = submit(scheduler, range(50, 59))
+    for _ in range(MAX_OVERTAKEN + 1):
+        assert cold.phase is Phase.WAITING
+        submit(scheduler, range(9))
+        run_step(scheduler)
+    assert cold.finish == "length"
+
+
+def test_small_requests_do_not_slip_past_one_that_waits_for_memory():
+    scheduler = new_scheduler(pages=10)
+    submit(scheduler, range(8), new=5)
+    run_step(scheduler)
+    submit(scheduler, range(100, 136))
+    submit(scheduler, [1])
+    assert scheduler.admit() == []
+
+
+def test_the_youngest_is_retracted_and_later_finishes():
+    scheduler = new_scheduler(pages=8)
+    older, younger = submit(scheduler, [1, 2], new=28), submit(scheduler, [3, 4], new=28)
+    run_all(scheduler)
+    assert (older.retractions, younger.retractions) == (0, 1)
+    assert (older.generated, younger.generated) == (28, 28)
+
+
+def test_the_next_step_is_planned_before_its_tokens_are_known():
+    scheduler = new_scheduler()
+    submit(scheduler, [1], new=1)
+    submit(scheduler, [2], new=2)
+    scheduler.admit()
+    scheduler.plan()
+    assert list(scheduler.plan().tokens) == [~1]

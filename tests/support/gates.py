@@ -1,0 +1,49 @@
+"""Ways to hold a worker at a chosen moment."""
+
+import asyncio
+from concurrent.futures import Future
+
+from kvrelay.transfer.grpc_transport import GrpcReader
+from kvrelay.transfer.nixl_transport import NixlReader
+
+
+class StepGate:
+    """Holds a worker's steps, and so their writes, until they are let through."""
+
+    def __init__(self, worker, allowed=0):
+        self.held = []
+        self._allowed = allowed
+        runner = worker.engine.loop._runner
+        self._launch, runner.launch = runner.launch, self._hold
+
+    def allow(self, steps=float("inf")):
+        self._allowed += steps
+        while self.held and self._allowed:
+            self._allowed -= 1
+            step, result = self.held.pop(0)
+            self._launch(step).add_done_callback(lambda ran, to=result: to.set_result(ran.result()))
+
+    def _hold(self, step):
+        result = Future()
+        self.held.append((step, result))
+        self.allow(0)
+        return result
+
+
+class ReadGate:
+    """Holds the next page read, on either transport, just before its bytes move."""
+
+    def __init__(self, monkeypatch):
+        self.reached = asyncio.Event()
+        self.opened = asyncio.Event()
+        for reader in (GrpcReader, NixlReader):
+            monkeypatch.setattr(reader, "read", self._gated(reader.read))
+
+    def _gated(self, read):
+        async def gated_read(*arguments):
+            if not self.reached.is_set():
+                self.reached.set()
+                await self.opened.wait()
+            await read(*arguments)
+
+        return gated_read
