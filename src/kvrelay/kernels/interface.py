@@ -1,7 +1,7 @@
 """What a back end provides, and the tensors that describe a step to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -28,8 +28,21 @@ class Batch:
     row_starts: Tensor  # [sequences + 1]
     kv_lengths: Tensor  # [sequences] tokens to attend to, this step's rows included
     page_starts: Tensor  # [sequences + 1] each sequence's range of `pages`
-    pages: Tensor  # page tables, end to end; each may run past its sequence's KV length
+    pages: Tensor  # page tables, end to end; each just covers its KV length
     most_rows: int  # of any one sequence
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """One kind of `attention` call that a model makes."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    page_size: int
+    scale: float
+    window: int | None
+    soft_cap: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +122,19 @@ class Kernels(ABC, Generic[Weight]):
     @abstractmethod
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         """Filter by top-k, then top-p, then min-p, keeping every tie, and draw."""
+
+    def plan_attention(
+        self, batch: Batch, host: Batch, shapes: Collection[AttentionShape], replayed: bool
+    ) -> None:
+        """Called once before each step, and never captured. It must not wait for the device.
+
+        `host` is `batch` in host memory, with `pages` cut to those in use. A `replayed` step has
+        one row for each sequence, and is planned before its capture as well as before each replay.
+        """
+
+    def apply_in_place(self, operation: Callable[[Tensor], None], x: Tensor) -> None:
+        """Run torch code, such as a collective, on an activation so that `capture` includes it."""
+        operation(x)
 
     def replay_size(self, rows: int) -> int | None:
         """The rows to pad a decode step to for `capture`, or None to run it eagerly."""

@@ -17,14 +17,17 @@ class DenseWeight(NamedTuple):
 class ReferenceKernels(Kernels[DenseWeight]):
     name = "reference"
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, kv_dtype: torch.dtype | None = None
+    ) -> None:
         self.device = device
         self.weight_dtype = dtype
         if device.type == "cpu":  # the same roundings as the `cpu` back end
             self.activation_dtype = torch.float32
-            self.kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+            self.kv_dtype = kv_dtype or (dtype if dtype == torch.float32 else torch.float16)
         else:
-            self.activation_dtype = self.kv_dtype = dtype
+            self.activation_dtype = dtype
+            self.kv_dtype = kv_dtype or dtype
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> DenseWeight:
         rounded = matrix.to(self.weight_dtype).to(self.device, self.activation_dtype, copy=True)

@@ -40,7 +40,7 @@ class Step:
         self.tokens.append(sequence.tokens[position] if known else ~sequence.draw_index)
         self.positions.append(position)
         self.slots.append(sequence.pages[page] * self._page_size + offset)
-        self._close(sequence, position + 1)
+        self._close(sequence, position + 1, sequence.pages)
 
     def add_chunk(self, sequence: Sequence, rows: int) -> None:
         size, pages = self._page_size, sequence.pages
@@ -49,13 +49,13 @@ class Step:
         self.positions.extend(positions)
         self.slots.extend(pages[at // size] * size + at % size for at in positions)
         self.most_rows = max(self.most_rows, rows)
-        self._close(sequence, positions.stop)
+        self._close(sequence, positions.stop, pages[: -(-positions.stop // size)])
 
-    def _close(self, sequence: Sequence, length: int) -> None:
+    def _close(self, sequence: Sequence, length: int, pages: "array[int]") -> None:
         self.sequences.append(sequence)
         self.row_starts.append(len(self.tokens))
         self.kv_lengths.append(length)
-        self.pages.extend(sequence.pages)
+        self.pages.extend(pages)
         self.page_starts.append(len(self.pages))
         sequence.planned = length
         sequence.steps_in_flight += 1

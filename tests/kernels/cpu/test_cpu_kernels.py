@@ -13,24 +13,25 @@ from kvrelay.kernels.interface import NO_SLOT, Batch, SamplingBatch
 from kvrelay.kernels.reference import ReferenceKernels
 
 BUILDS = {
-    "bfloat16": (torch.bfloat16, []),
-    "float16": (torch.float16, []),
-    "float32": (torch.float32, []),
-    "4 lanes": (torch.float16, ["PORTABLE_LANES=4"]),
-    "16 lanes": (torch.bfloat16, ["PORTABLE_LANES=16"]),
+    "bfloat16": {"dtype": torch.bfloat16},
+    "float16": {"dtype": torch.float16},
+    "float32": {"dtype": torch.float32},
+    "e4m3": {"dtype": torch.float16, "kv_dtype": torch.float8_e4m3fn},
+    "e5m2": {"dtype": torch.float16, "kv_dtype": torch.float8_e5m2},
+    "4 lanes": {"dtype": torch.float16, "defines": ["PORTABLE_LANES=4"]},
+    "16 lanes": {"dtype": torch.bfloat16, "defines": ["PORTABLE_LANES=16"]},
 }
 
 
 @pytest.fixture(params=BUILDS)
 def cpu(request):
     torch.manual_seed(0)
-    dtype, defines = BUILDS[request.param]
-    return CpuKernels(dtype, defines=defines)
+    return CpuKernels(**BUILDS[request.param])
 
 
 @pytest.fixture
 def reference(cpu):
-    return ReferenceKernels(cpu.weight_dtype, cpu.device)
+    return ReferenceKernels(cpu.weight_dtype, cpu.device, cpu.kv_dtype)
 
 
 def ints(values):
@@ -147,7 +148,7 @@ def test_a_padding_row_stores_nothing_and_sees_nothing(cpu):
     kv = case.layer(cpu)
     batch = replace(batch_of([range(1)], [[0]], 16), slots=ints([NO_SLOT]), kv_lengths=ints([0]))
     queries = cpu.rotate_and_store(case.qkv[0], case.rotary, kv, batch)
-    assert kv._base.isnan().all()
+    assert kv._base.float().isnan().all()
     assert not cpu.attention(queries, kv, batch, 1.0, None).any()
 
 
@@ -155,6 +156,20 @@ def test_values_past_the_range_of_the_pool_stay_finite(cpu):
     case = Attention([3], **ATTENTION_SHAPES[0])
     case.qkv[0] *= 1e6
     assert case.run(cpu, case.layer(cpu), {0: range(3)}).isfinite().all()
+
+
+def test_every_half_is_stored_as_torch_rounds_it(cpu):
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
+    values = halves[halves.isfinite()].repeat(2)[: 64 * 1024] * torch.tensor([[1], [1 + 2**-20]])
+    case = Attention([2048], heads=1, kv_heads=1, dim=64, page_size=16, window=1)
+    case.qkv[0][:, 128:] = values.view(2048, 64)
+    kv = case.layer(cpu)
+    attended = case.run(cpu, kv, {0: range(2048)})
+
+    largest = torch.finfo(cpu.kv_dtype).max
+    expected = values.view(2048, 64).clamp(-largest, largest).to(cpu.kv_dtype).float()
+    assert torch.equal(kv.float()[case.tables[0], 0, 1].flatten(0, 1), expected)
+    assert torch.equal(attended, expected)
 
 
 def test_sampling(cpu, reference):

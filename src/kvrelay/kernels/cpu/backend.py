@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.kernels.cpu.build import compiled_library
 from kvrelay.kernels.cpu.library import KvLayer, load_library
-from kvrelay.kernels.cpu.recording import ActivationPool, Call, replay
+from kvrelay.kernels.cpu.recording import ActivationPool, Call, run_calls
 from kvrelay.kernels.interface import Batch, Kernels, Result, Sampled, SamplingBatch
 from kvrelay.kernels.memory import Slabs
 
@@ -29,12 +29,16 @@ class CpuKernels(Kernels[PackedWeight]):
     kv_layout = "keys-dim-major"
 
     def __init__(
-        self, dtype: torch.dtype, threads: int | None = None, defines: Sequence[str] = ()
+        self,
+        dtype: torch.dtype,
+        threads: int | None = None,
+        kv_dtype: torch.dtype | None = None,
+        defines: Sequence[str] = (),
     ) -> None:
         self.device = torch.device("cpu")
         self.weight_dtype = dtype
         self.activation_dtype = torch.float32
-        self.kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        self.kv_dtype = kv_dtype or (dtype if dtype == torch.float32 else torch.float16)
         types = [_macro("WEIGHT", self.weight_dtype), _macro("KV", self.kv_dtype)]
         self._c = load_library(compiled_library([*types, *defines]), threads)
         self._slabs = Slabs()
@@ -103,6 +107,14 @@ class CpuKernels(Kernels[PackedWeight]):
         self._call(self._c.sample, *out, logits, *filters, batch.uniform, rows, vocab)
         return out
 
+    def apply_in_place(self, operation: Callable[[Tensor], None], x: Tensor) -> None:
+        if self._recording is None:
+            operation(x)
+        else:  # on an alias, since holding `x` would keep its block from being reused
+            items = (ctypes.c_float * x.numel()).from_address(x.data_ptr())
+            alias = torch.frombuffer(items, dtype=x.dtype).view(x.shape)
+            self._recording.append((operation, (alias,)))
+
     def replay_size(self, rows: int) -> int:
         return rows if rows <= _UNPADDED_ROWS else rows + -rows % 4
 
@@ -116,7 +128,7 @@ class CpuKernels(Kernels[PackedWeight]):
             self._recording = None
 
         def run_again() -> Result:
-            replay(calls)
+            run_calls(calls)
             return result
 
         return run_again
@@ -129,7 +141,7 @@ class CpuKernels(Kernels[PackedWeight]):
     def _call(self, kernel: Callable[..., None], *values: Any) -> None:
         arguments = tuple(each.data_ptr() if isinstance(each, Tensor) else each for each in values)
         if self._recording is None:
-            kernel(*arguments)
+            run_calls([(kernel, arguments)])
         else:
             self._recording.append((kernel, arguments))
 

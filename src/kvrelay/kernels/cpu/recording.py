@@ -32,6 +32,11 @@ class ActivationPool:
         return torch.from_numpy(loan)
 
 
-def replay(calls: list[Call]) -> None:
-    for kernel, arguments in calls:
-        kernel(*arguments)
+def run_calls(calls: list[Call]) -> None:
+    if torch.autograd._profiler_enabled():  # which cannot see C calls by itself
+        for kernel, arguments in calls:
+            with torch.profiler.record_function(f"kvrelay::{kernel.__name__}"):
+                kernel(*arguments)
+    else:
+        for kernel, arguments in calls:
+            kernel(*arguments)

@@ -1,12 +1,15 @@
 """`Kernels` on Triton."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
 
 from kvrelay.errors import SetupError
-from kvrelay.kernels.interface import Batch, Kernels, Sampled, SamplingBatch
+from kvrelay.kernels.cuda_graphs import CudaGraphs, graph_size
+from kvrelay.kernels.interface import Batch, Kernels, Result, Sampled, SamplingBatch
 from kvrelay.kernels.reference import DenseWeight
 from kvrelay.kernels.triton.activation import gated_activation
 from kvrelay.kernels.triton.attention import PagedAttention
@@ -25,13 +28,19 @@ class TritonKernels(Kernels[DenseWeight]):
     name = "triton"
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, deterministic: bool = False
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        deterministic: bool = False,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
         _check_runnable(dtype, device)
         self.device = device
-        self.weight_dtype = self.activation_dtype = self.kv_dtype = dtype
+        self.weight_dtype = self.activation_dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
         self.deterministic = deterministic
         self.capability = _capability(device)
+        self._graphs = CudaGraphs() if device.type == "cuda" else None
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> DenseWeight:
         return DenseWeight(self._own(matrix), None if bias is None else self._own(bias))
@@ -67,6 +76,12 @@ class TritonKernels(Kernels[DenseWeight]):
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         return sample(logits, batch)
+
+    def replay_size(self, rows: int) -> int:
+        return graph_size(rows)
+
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
+        return self._graphs.capture(step) if self._graphs else step
 
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.to(

@@ -4,10 +4,45 @@
 
 #include "simd.h"
 
+INLINE float saturate(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
+
 #if defined(KV_FLOAT16)
 typedef half kv_item;
 INLINE vec load_kv(const kv_item *p) { return load_half(p); }
-INLINE kv_item to_kv(float x) { return to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x); }
+INLINE kv_item to_kv(float x) { return to_half(saturate(x, 65504)); }
+
+#elif defined(KV_FLOAT8_E4M3FN) || defined(KV_FLOAT8_E5M2)
+#if defined(KV_FLOAT8_E4M3FN)
+enum { FRACTION_BITS = 3, BIAS = 7, LARGEST = 448 };
+#else
+enum { FRACTION_BITS = 2, BIAS = 15, LARGEST = 57344 };
+#endif
+typedef uint8_t kv_item;
+typedef int8_t byte_lanes __attribute__((vector_size(LANES)));
+typedef int16_t short_lanes __attribute__((vector_size(2 * LANES)));
+
+// With its fields moved to a half's places, a byte is that half but for the exponent's bias.
+INLINE vec load_kv(const kv_item *p) {
+    const int shift = 10 - FRACTION_BITS;
+    byte_lanes bytes;
+    memcpy(&bytes, p, sizeof bytes);
+    short_lanes bits = __builtin_convertvector(bytes, short_lanes) * (int16_t)(1 << shift);
+    bits &= (int16_t)(0x8000 | 0x7f << shift);
+    half halves[LANES];
+    memcpy(halves, &bits, sizeof bits);
+    return load_half(halves) * (float)(1 << (15 - BIAS));
+}
+
+// Rounds to the nearest, ties to even, by counting steps of the spacing at x's exponent.
+INLINE kv_item to_kv(float x) {
+    if (isnan(x)) return 0x7f;
+    union { float x; int32_t bits; } size = {fabsf(saturate(x, LARGEST))}, per_step;
+    int exponent = MAX(1 - BIAS, (size.bits >> 23) - 127);
+    per_step.bits = (127 + FRACTION_BITS - exponent) << 23;
+    int steps = (int)rintf(size.x * per_step.x);
+    return (signbit(x) ? 0x80 : 0) | (((exponent + BIAS - 1) << FRACTION_BITS) + steps);
+}
+
 #else
 typedef float kv_item;
 INLINE vec load_kv(const kv_item *p) { return load(p); }
