@@ -3,6 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
 BIN := .venv/bin
+# Enough to import FlashInfer for the tests. Its full dependencies are gigabytes of CUDA.
+FLASHINFER := flashinfer-python==0.6.18.post1 'apache-tvm-ffi>=0.1.9,<0.2' nvidia-ml-py
 # An old generator writes stubs that every later protobuf and grpcio runtime accepts.
 PROTOC_VERSION := 1.62.3
 PROTOC_HOME := .tools/grpcio-tools-$(PROTOC_VERSION)
@@ -51,7 +53,8 @@ check-install:
 	touch $@
 
 .venv/.dev: .venv/.torch pyproject.toml
-	$(BIN)/pip install -c constraints.txt -e '.[gpu,dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --no-deps $(FLASHINFER)
 	touch $@ .venv/.runtime
 
 $(PROTOC_HOME): | .venv/.torch

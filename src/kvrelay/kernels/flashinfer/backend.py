@@ -1,0 +1,57 @@
+"""`Kernels` on Triton, with FlashInfer's attention."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from kvrelay.kernels.flashinfer.attention import PlannedAttention
+from kvrelay.kernels.flashinfer.requirements import check_dtype, check_machine, check_supported
+from kvrelay.kernels.flashinfer.workspace import Workspace
+from kvrelay.kernels.interface import AttentionShape, Batch
+from kvrelay.kernels.triton.backend import TritonKernels
+
+__all__ = ["FlashInferKernels", "check_supported"]
+
+
+class FlashInferKernels(TritonKernels):
+    """Never deterministic: how a sequence's KV is split depends on the rest of its step."""
+
+    name = "flashinfer"
+
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, kv_dtype: torch.dtype | None = None
+    ) -> None:
+        check_dtype(dtype)
+        check_machine(device)
+        super().__init__(dtype, device, kv_dtype=kv_dtype)
+        self._workspace = Workspace(device)
+        self._attentions: dict[AttentionShape, PlannedAttention] = {}
+
+    def plan_attention(
+        self, batch: Batch, host: Batch, shapes: Collection[AttentionShape], replayed: bool
+    ) -> None:
+        for shape in shapes:
+            if shape not in self._attentions:
+                check_supported(self.activation_dtype, shape.dim, shape.heads // shape.kv_heads)
+                self._attentions[shape] = PlannedAttention(
+                    shape, self.activation_dtype, self.kv_dtype, self._workspace
+                )
+            if replayed:
+                self._attentions[shape].plan_replayed(batch, host)
+            else:
+                self._attentions[shape].plan_eager(batch, host)
+
+    def attention(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None = None,
+    ) -> Tensor:
+        _, kv_heads, _, page_size, dim = kv.shape
+        heads = queries.shape[1] // dim
+        shape = AttentionShape(heads, kv_heads, dim, page_size, scale, window, soft_cap)
+        return self._attentions[shape].run(queries, kv)

@@ -1,0 +1,30 @@
+"""Steps as a runner presents them: in static device buffers, with a copy on the host."""
+
+from dataclasses import fields, replace
+
+import torch
+
+from kvrelay.kernels.interface import AttentionShape, Batch
+from tests.kernels.triton.steps import Shape
+
+CPU = torch.device("cpu")
+SMALL = Shape(heads=4, kv_heads=2, dim=64, page_size=16)
+
+
+def attention_shape(shape=SMALL, window=None, soft_cap=None):
+    return AttentionShape(*shape, scale=0.2, window=window, soft_cap=soft_cap)
+
+
+class StaticBuffers:
+    def __init__(self, device=CPU):
+        names = [field.name for field in fields(Batch) if field.name != "most_rows"]
+        self._buffers = {
+            name: torch.zeros(1024, dtype=torch.int32, device=device) for name in names
+        }
+
+    def load(self, host):
+        views = {
+            name: buffer[: len(getattr(host, name))].copy_(getattr(host, name))
+            for name, buffer in self._buffers.items()
+        }
+        return replace(host, **views | {"pages": self._buffers["pages"]})

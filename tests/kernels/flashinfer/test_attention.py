@@ -1,0 +1,101 @@
+"""What FlashInfer is handed gives the reference's attention, in a pool of stale NaN."""
+
+import pytest
+import torch
+
+from kvrelay.kernels.flashinfer.backend import FlashInferKernels
+from kvrelay.kernels.reference import ReferenceKernels
+from tests.kernels.flashinfer.static_steps import CPU, SMALL, StaticBuffers, attention_shape
+from tests.kernels.triton.steps import (
+    PADDING,
+    Shape,
+    Span,
+    assert_close,
+    make_batch,
+    make_pool,
+    make_step,
+    random_rows,
+)
+
+HALF = torch.float16
+REFERENCE = ReferenceKernels(torch.float32, CPU)
+# A whole prompt, decodes at both ends of a page, a later chunk, and a first token.
+RAGGED = [(0, 37), (47, 48), (48, 49), (20, 64), (0, 1)]
+CASES = {
+    "plain": (SMALL, HALF, {}),
+    "one-head-a-group": (Shape(2, 2, 256, 16), HALF, {}),
+    "group-of-7": (Shape(14, 2, 64, 16), HALF, {}),
+    "group-of-8": (Shape(8, 1, 128, 16), HALF, {}),
+    "pages-of-1": (Shape(4, 2, 64, 1), HALF, {}),
+    "window": (SMALL, HALF, {"window": 9}),
+    "window-of-1": (SMALL, HALF, {"window": 1}),
+    "soft-cap": (SMALL, HALF, {"soft_cap": 2.0}),
+    "e4m3": (SMALL, torch.float8_e4m3fn, {}),
+    "e5m2": (SMALL, torch.float8_e5m2, {"window": 20, "soft_cap": 3.0}),
+}
+each_case = pytest.mark.parametrize(("shape", "kv_dtype", "options"), CASES.values(), ids=CASES)
+
+
+def attend(kernels, queries, pool, batch, layer):
+    return kernels.attention(queries, pool.kv, batch, layer.scale, layer.window, layer.soft_cap)
+
+
+@each_case
+def test_prefill_mixed_with_decode(stream, shape, kv_dtype, options):
+    kernels = FlashInferKernels(HALF, CPU, kv_dtype)
+    layer = attention_shape(shape, **options)
+    pool, host = make_step(shape, RAGGED, kv_dtype, CPU)
+    batch = StaticBuffers().load(host)
+    queries = random_rows(len(host.tokens), shape.heads * shape.dim, HALF, CPU)
+
+    kernels.plan_attention(batch, host, [layer], replayed=False)
+
+    expected = attend(REFERENCE, queries, pool, host, layer)
+    assert_close(attend(kernels, queries, pool, batch, layer), expected)
+
+
+@each_case
+def test_graphs_captured_on_padding_follow_each_new_plan(stream, shape, kv_dtype, options):
+    kernels = FlashInferKernels(HALF, CPU, kv_dtype)
+    layers = [attention_shape(shape, **options), attention_shape(shape, window=5)]
+    pool = make_pool(shape, [50, 50, 50, 50], kv_dtype, CPU)
+    buffers = StaticBuffers()
+    queries = random_rows(4, shape.heads * shape.dim, HALF, CPU)
+
+    def plan(lengths, replayed=True):
+        tables = zip(pool.tables, lengths, strict=False)
+        spans = [Span(table, end - 1, end) if end else PADDING for table, end in tables]
+        host = make_batch(spans, shape.page_size, CPU)
+        batch = buffers.load(host)
+        kernels.plan_attention(batch, host, layers, replayed)
+        return batch
+
+    graphs = {}
+    for size in (4, 2):
+        batch = plan([0] * size)
+        for layer in layers:
+            output = attend(kernels, queries[:size], pool, batch, layer)
+            graphs[size, layer] = stream.launched[-1], output
+
+    for lengths in ([16, 1, 33, 0], [17, 2, 34, 49], [48, 0], [18, 0, 0, 0], [49, 7]):
+        plan([3, 40, 9], replayed=False)
+        batch = plan(lengths)
+        for layer in layers:
+            replay, output = graphs[len(lengths), layer]
+            replay()
+            assert_close(output, attend(REFERENCE, queries[: len(lengths)], pool, batch, layer))
+
+
+def test_the_pool_is_read_in_place(stream):
+    kernels = FlashInferKernels(HALF, CPU)
+    layer = attention_shape()
+    pool, batch = make_step(SMALL, RAGGED, HALF, CPU)
+    queries = random_rows(len(batch.tokens), SMALL.heads * SMALL.dim, HALF, CPU)
+    kernels.plan_attention(batch, batch, [layer], replayed=False)
+
+    stream.held = True
+    output = attend(kernels, queries, pool, batch, layer)
+    pool.layers.neg_()
+    stream.release()
+
+    assert_close(output, attend(REFERENCE, queries, pool, batch, layer))
