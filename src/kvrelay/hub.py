@@ -1,11 +1,18 @@
 """Finds a model's files: in a folder, or in the Hugging Face cache after downloading them."""
 
+import errno
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvrelay.errors import SetupError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _WEIGHT_FILES = ["model*.safetensors"]
+_ANSWER_SECONDS = 10
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 
 def model_folder(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -17,22 +24,67 @@ def model_folder(model: str, revision: str | None = None, *, weights: bool = Tru
         return path
     if path.exists() or model.startswith(("/", ".", "~")):
         raise SetupError(f"{model!r} is not a folder: pass the one that holds config.json.")
+    return _fetch(model, revision, _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES)
 
+
+def _fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
     # Workers under `serve` are handed a folder, and need not pay for this import.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, model_info, snapshot_download
 
-    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
+    refusal = None
     try:
-        return Path(
-            snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-            )
-        )
+        # snapshot_download would wait for ever on a silent network, even with every file cached.
+        model_info(model, revision=revision, timeout=_ANSWER_SECONDS)
     except errors.RevisionNotFoundError as error:
         raise SetupError(f"{model!r} has no revision {revision!r}: check --revision.") from error
-    except (OSError, errors.HFValidationError) as error:
+    except Exception as error:  # the HTTP library's errors share no base with the hub's
+        refusal = error
+    try:
+        with _ctrl_c_ends_the_process():
+            folder = snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
+                local_files_only=refusal is not None,
+            )
+    except Exception as error:
+        cause = refusal or error
+        if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS:
+            raise SetupError(
+                f"Model {model!r} could not be saved ({cause.strerror}): set HF_HOME to a "
+                "writable folder with enough room."
+            ) from error
+        suspects = "the name, --revision" if revision else "the name"
         raise SetupError(
             f"Model {model!r} is not a folder and could not be fetched from Hugging Face "
-            f"({type(error).__name__}): check the name and the network, and set HF_TOKEN if it "
-            "is gated or private."
+            f"({type(cause).__name__}): check {suspects} and the network, and "
+            "set HF_TOKEN if it is gated or private."
         ) from error
+    return Path(folder)
+
+
+@contextmanager
+def _ctrl_c_ends_the_process() -> Iterator[None]:
+    """A KeyboardInterrupt would wait for the download threads to finish their files."""
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    ):
+        yield
+        return
+    signal.signal(signal.SIGINT, _abandon_downloads)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _abandon_downloads(signal_number: int, _frame: object) -> None:
+    # The hub names each partial file afresh, so ours would lie in the cache for good.
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if (file := descriptor.readlink()).suffix == ".incomplete":
+                file.unlink()
+    signal.signal(signal_number, signal.SIG_DFL)
+    signal.raise_signal(signal_number)
