@@ -28,6 +28,27 @@ def test_end_of_sequence_ids_come_from_every_source(folder):
     assert Tokenizer.load(folder).eos_ids == {0, 2, 7, 8}
 
 
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize(
+    "content", ['{"eos_token_id": "2"}', '{"eos_token_id": [2, null]}', "[]", '{"a": 1,}']
+)
+def test_a_broken_configuration_file_is_named(folder, name, content):
+    (folder / name).write_text(content)
+    with pytest.raises(SetupError, match=f"/{name}"):
+        Tokenizer.load(folder)
+
+
+def test_a_mistyped_field_of_the_configuration_is_named(folder):
+    (folder / "config.json").write_text('{"model_type": "llama", "rms_norm_eps": "1e-5"}')
+    with pytest.raises(SetupError, match="rms_norm_eps"):
+        Tokenizer.load(folder)
+
+
+def test_a_negative_end_of_sequence_id_means_none(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": -1}')
+    assert Tokenizer.load(folder).eos_ids == {2}
+
+
 def test_text_gets_its_special_tokens_unless_told_otherwise(folder):
     tokenizer = Tokenizer.load(folder)
     assert tokenizer.encode("the") == [1, *tokenizer.encode("the", add_special_tokens=False)]

@@ -51,17 +51,22 @@ class Tokenizer:
         """`model_folder` holds the model's configuration, where that is not `folder`."""
         from transformers import AutoTokenizer  # slow, so paid only after the quick start-up checks
 
-        advice = "pass --tokenizer-path, or --trust-remote-code if it needs its own code."
+        # First, or a broken config.json would be blamed on the tokenizer.
+        eos_ids = _configured_eos_ids(model_folder or folder)
+        advice = "repair it, or pass --tokenizer-path or (for its own code) --trust-remote-code."
         try:
             inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # the Rust parser raises plain Exception
+            # transformers also checks config.json here, and only its words name the bad field.
+            reason = " ".join(str(error).split())[:_MAX_QUOTED_CHARACTERS]
             raise SetupError(
-                f"No tokenizer could be loaded from {folder} ({type(error).__name__}): {advice}"
+                f"No tokenizer could be loaded from {folder} ({type(error).__name__}: {reason}): "
+                f"{advice}"
             ) from error
         # Given only a config.json, transformers builds a tokenizer with no vocabulary.
         if len(inner) <= len(inner.added_tokens_decoder):
             raise SetupError(f"{folder} holds no tokenizer files: pass --tokenizer-path.")
-        return cls(inner, _configured_eos_ids(model_folder or folder))
+        return cls(inner, eos_ids)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -70,7 +75,10 @@ class Tokenizer:
             raise InvalidRequest(
                 f"The prompt is not valid Unicode: character {error.start} is a lone surrogate."
             ) from error
-        return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        token_ids: list[int] = self._inner.encode(
+            text, add_special_tokens=add_special_tokens, verbose=False
+        )
+        return token_ids
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn. It already holds its special tokens."""
@@ -103,11 +111,18 @@ def _configured_eos_ids(folder: Path) -> frozenset[int]:
         if not path.is_file():
             continue
         try:
-            eos_ids |= _as_id_set(json.loads(path.read_bytes()).get("eos_token_id"))
-        except (OSError, ValueError) as error:
+            ids = json.loads(path.read_bytes()).get("eos_token_id")
+        except (OSError, ValueError, AttributeError) as error:
             raise SetupError(
-                f"{path} is not readable JSON: repair it or fetch it again."
+                f"{path} is not a JSON object ({error}): repair it or fetch it again."
             ) from error
+        listed = ids if isinstance(ids, list) else [ids]
+        if ids is not None and not all(type(each) is int for each in listed):
+            raise SetupError(
+                f"eos_token_id in {path} is {ids!r}: it must be a token id or a list of them."
+            )
+        # Some converted checkpoints write -1 for "none".
+        eos_ids |= {each for each in _as_id_set(ids) if each >= 0}
     return eos_ids
 
 
