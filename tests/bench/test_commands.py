@@ -131,6 +131,7 @@ def test_chat_keeps_its_history_until_cleared(invoke, server):
     assert list(map(contents, server.bodies)) == [["S", "a"], ["S", "a", "re: a", "b"], ["S", "c"]]
     assert server.bodies[0]["top_k"] == 5
     assert "top_p" not in server.bodies[0]
+    assert "max_tokens" not in server.bodies[0]  # a stated length must fit the context
 
 
 def test_chat_prints_model_text_as_text(invoke, server):

@@ -10,7 +10,9 @@ from kvrelay.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url, number
 def chat(
     url: Url = DEFAULT_URL,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
-    max_tokens: Annotated[int, number("Most tokens in an answer.", 1)] = 1024,
+    max_tokens: Annotated[
+        int | None, number("Most tokens in an answer. Default: all that fit.", 1)
+    ] = None,
     temperature: Annotated[float, number("0 takes the likeliest token.", 0)] = 0.7,
     top_p: Annotated[float | None, number("Sample within this much probability.", 0, 1)] = None,
     top_k: Annotated[int | None, number("Sample among this many tokens.", 1)] = None,
