@@ -97,6 +97,11 @@ async def test_grpc_and_http_ask_the_cluster_for_the_same(router, inference, opt
             Code.INVALID_ARGUMENT,
             "finite",
         ),
+        (
+            {"chat": {"messages": HELLO, "template_kwargs": {"x": [True] * 50_000}}},
+            Code.INVALID_ARGUMENT,
+            "at most 131072 bytes",
+        ),
         ({"chat": {"messages": HELLO * 10_001}}, Code.INVALID_ARGUMENT, "at most 10000"),
         ({"text": "Hi", "model": "other"}, Code.NOT_FOUND, MODEL_NAME),
         ({"text": "x" * MAX_BODY_BYTES}, Code.RESOURCE_EXHAUSTED, str(MAX_BODY_BYTES)),

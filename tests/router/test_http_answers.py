@@ -46,7 +46,7 @@ async def test_generate_answers_in_sglangs_shape(router, oracle):
         "prefill_worker": "prefill-1",
         "decode_worker": "decode-1",
         "migrations": 3,
-        "total_retractions": 0,
+        "num_retractions": 0,
         "output_token_logprobs": [[logprob_of(i), i, oracle.decode([i])] for i in ids],
         "output_top_logprobs": [[[-1.0, 100, oracle.decode([100])]]] * 3,
     }

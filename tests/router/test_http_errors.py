@@ -1,6 +1,7 @@
 """Bad input, failures and hang-ups over HTTP."""
 
 import asyncio
+import codecs
 import dataclasses
 import json
 import math
@@ -60,6 +61,8 @@ BAD_REQUESTS = [
     (COMPLETE, {"echo": True}, "echo", "send false"),
     (COMPLETE, {"frequency_penalty": 0.5}, "frequency_penalty", "not supported"),
     (COMPLETE, {"temprature": 0}, "temprature", "not supported"),
+    (COMPLETE, {"max_new_tokens": 5}, "max_new_tokens", "as max_tokens"),
+    (CHAT, {"messages": [{"role": "user"}]}, "messages", "no content"),
     (CHAT, {"messages": []}, "messages", "empty"),
     (CHAT, {"messages": VALID[CHAT]["messages"] * 10_001}, "messages", "at most 10000"),
     (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0].role", "required"),
@@ -72,6 +75,8 @@ BAD_REQUESTS = [
     (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "not set"),
     (GENERATE, {"text": None}, "text", "exactly one"),
+    (GENERATE, {"temperature": 0}, "temperature", "as sampling_params.temperature"),
+    (GENERATE, {"sampling_params": {"seed": 1}}, "seed", "as sampling_params.sampling_seed"),
     (GENERATE, {"input_ids": [5]}, "text", "exactly one"),
     (GENERATE, {"logprob_start_len": 0}, "logprob_start_len", "not supported"),
     (GENERATE, {"sampling_params": {"regex": "a"}}, "regex", "not supported"),
@@ -104,6 +109,26 @@ async def test_bad_input_is_refused_by_name(router, path, wrong, field, words):
 )
 async def test_broken_json_is_refused(router, body):
     assert "JSON" in error_of(await router.http.post(COMPLETE, content=body), 400)["message"]
+
+
+async def test_a_byte_order_mark_is_ignored(router):
+    response = await router.http.post(COMPLETE, content=codecs.BOM_UTF8 + b'{"prompt": "Hi"}')
+    assert response.status_code == 200
+
+
+async def test_openais_labels_are_accepted(router):
+    await router.post(CHAT, **VALID[CHAT], prompt_cache_key="a", safety_identifier="b")
+
+
+@pytest.mark.parametrize("item", [5, [], {}, "", "\\"])
+async def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(router, item):
+    unfinished = json.dumps({"prompt": [item] * 500_000})[:-1]
+    error = error_of(await router.http.post(COMPLETE, content=unfinished), 400)
+    assert "more than 100512 JSON values" in error["message"]
+
+
+async def test_json_inside_a_string_is_one_value(router):
+    await router.post(COMPLETE, prompt="Hi\\", user='[{"a", \\"b"},' * 200_000)
 
 
 async def test_a_request_that_can_never_fit_the_pool_is_refused(router):

@@ -39,7 +39,8 @@ async def test_workers_are_listed(router):
 
 async def test_a_flush_is_refused_while_a_request_runs(router):
     for method in ("GET", "POST"):
-        assert (await router.http.request(method, "/flush_cache")).status_code == 200
+        response = await router.http.request(method, "/flush_cache")
+        assert (response.status_code, response.text) == (200, "Cache flushed.\n")
     router.cluster.script = [STALL]
     call = asyncio.create_task(router.post("/generate", text="Hi"))
     await until(lambda: router.cluster.running)

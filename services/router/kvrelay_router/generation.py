@@ -109,10 +109,10 @@ class Generations:
         self.model.check_name(request.model)
         tokenizer = self.model.tokenizer
         prompt = request.prompt
-        if not isinstance(prompt, list):
+        if isinstance(prompt, str | Chat):
             prompt = await self.tokenize(prompt, request.names.prompt)
         token_request = request.for_cluster(prompt, self.cluster.limits(), tokenizer.eos_ids)
-        answer = Answer(tokenizer.vocabulary, prompt, request.stop)
+        answer = Answer(tokenizer.vocabulary, token_request.prompt, request.stop)
         async with aclosing(self.cluster.generate(token_request)) as updates:
             async for update in updates:
                 delta = answer.extend(update)

@@ -21,12 +21,16 @@ from kvrelay_router.request import (
     new_request_id,
 )
 
+# A Struct is converted value by value in Python, on the event loop.
+MAX_TEMPLATE_KWARGS_BYTES = 128 * 2**10
+
 
 def read_request(message: inference_pb2.GenerateRequest) -> GenerationRequest:
+    """Repeated fields are not copied: their lengths have yet to be checked."""
     _refuse_unknown_fields(message)
     prompt: Prompt
     if message.HasField("input_ids"):
-        field, prompt = "input_ids", list(message.input_ids.ids)
+        field, prompt = "input_ids", message.input_ids.ids
     else:
         field, prompt = read_text_prompt(message)
     sampling = message.sampling
@@ -42,8 +46,8 @@ def read_request(message: inference_pb2.GenerateRequest) -> GenerationRequest:
         top_p=_if_set(sampling, "top_p"),
         min_p=_if_set(sampling, "min_p"),
         seed=_if_set(sampling, "seed"),
-        stop=list(sampling.stop),
-        stop_token_ids=list(sampling.stop_token_ids),
+        stop=sampling.stop,
+        stop_token_ids=sampling.stop_token_ids,
         ignore_eos=sampling.ignore_eos,
         top_logprobs=message.logprobs.top if message.HasField("logprobs") else None,
     )
@@ -59,6 +63,11 @@ def read_text_prompt(
         raise InvalidRequest("The request has no prompt.", "prompt")
     if len(message.chat.messages) > MAX_MESSAGES:
         raise InvalidRequest(f"chat may hold at most {MAX_MESSAGES} messages.", "chat")
+    if message.chat.template_kwargs.ByteSize() > MAX_TEMPLATE_KWARGS_BYTES:
+        raise InvalidRequest(
+            f"template_kwargs may hold at most {MAX_TEMPLATE_KWARGS_BYTES} bytes.",
+            "template_kwargs",
+        )
     try:
         template_kwargs = MessageToDict(message.chat.template_kwargs)
     except ValueError as error:

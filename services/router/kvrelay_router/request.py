@@ -26,7 +26,7 @@ _GREEDY_BELOW = 1e-5
 # Keeps only the likeliest token, as any smaller top_p does, and is not 0 in float32.
 _SMALLEST_TOP_P = 1e-9
 
-Prompt = str | list[int] | Chat
+Prompt = str | Sequence[int] | Chat
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +82,7 @@ class GenerationRequest:
             raise _invalid(names.id, "must hold only printable characters")
 
     def for_cluster(
-        self, prompt: list[int], limits: Limits, eos_ids: frozenset[int]
+        self, prompt: Sequence[int], limits: Limits, eos_ids: frozenset[int]
     ) -> TokenRequest:
         """Fill in the defaults, and check what depends on the model. `prompt` is tokenized."""
         max_new_tokens = self._fit_answer(len(prompt), limits)
@@ -101,7 +101,7 @@ class GenerationRequest:
             stop_token_ids=frozenset(self.stop_token_ids).union(() if self.ignore_eos else eos_ids),
             top_logprobs=self.top_logprobs or 0,
         )
-        return TokenRequest(self.id, prompt, sampling, self.cache_salt or "")
+        return TokenRequest(self.id, list(prompt), sampling, self.cache_salt or "")
 
     def _fit_answer(self, prompt_tokens: int, limits: Limits) -> int:
         if prompt_tokens == 0:

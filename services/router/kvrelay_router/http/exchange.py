@@ -67,7 +67,8 @@ class Exchange(Response):
         try:
             async with self._generations.admit(self._shape.api) as meter:
                 try:
-                    body = await read_body(Request(scope, receive), self._shape)
+                    request = Request(scope, receive)
+                    body = await read_body(request, self._shape, self._generations.cluster)
                     ending = await _unless_hung_up(self._answer(body, meter, send), receive)
                 except ClientDisconnect:
                     return

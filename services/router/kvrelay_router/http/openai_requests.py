@@ -36,6 +36,10 @@ class _OpenAIBody(GenerationBody, SamplingFields):
         "lora_path": ("",),
         "priority": (0,),
     }
+    elsewhere: ClassVar[Mapping[str, str]] = {
+        "max_new_tokens": "max_tokens",
+        "sampling_seed": "seed",
+    }
 
     model: str | None = Field(None, description="Default: the served model.")
     max_tokens: int | None = None
@@ -112,6 +116,8 @@ class ChatMessage(Fields):
     name: str | None = None
 
     def to_message(self) -> Message:
+        if self.content is None and self.role != "assistant":
+            raise InvalidRequest("In messages, only the assistant may have no content.", "messages")
         content = self.content or ""
         text = content if isinstance(content, str) else "".join(part.text for part in content)
         return Message(self.role, text, self.name)
@@ -148,6 +154,8 @@ class ChatBody(_OpenAIBody):
     metadata: dict[str, Any] | None = Field(
         None, description="Labels that have no effect on the answer."
     )
+    prompt_cache_key: str | None = Field(None, description="Has no effect; see cache_salt.")
+    safety_identifier: str | None = Field(None, description="OpenAI's newer name for user.")
 
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:

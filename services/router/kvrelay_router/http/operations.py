@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from kvrelay.errors import Unavailable
 from kvrelay_router.generation import Generations
@@ -81,6 +81,6 @@ def cluster_routes(generations: Generations) -> APIRouter:
     async def flush_cache() -> Response:
         """Empty every worker's prefix cache. 400 while any request runs."""
         await cluster.flush_cache()
-        return json_response({"status": "flushed"})
+        return PlainTextResponse("Cache flushed.\n")  # SGLang's clients look for these words
 
     return routes

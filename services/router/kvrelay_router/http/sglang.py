@@ -25,6 +25,10 @@ class GenerateSampling(SamplingFields):
         **SamplingFields.neutral,
         "min_new_tokens": (0,),
     }
+    elsewhere: ClassVar[Mapping[str, str]] = {
+        "max_tokens": "sampling_params.max_new_tokens",
+        "seed": "sampling_params.sampling_seed",
+    }
 
     max_new_tokens: int | None = Field(None, description="Default: 128, or as many as fit.")
     sampling_seed: int | None = Field(None, description="Default: a random one.")
@@ -43,6 +47,11 @@ class GenerateBody(GenerationBody):
         "lora_path": ("",),
         "priority": (0,),
         "log_metrics": (True,),
+    }
+    elsewhere: ClassVar[Mapping[str, str]] = {
+        **{name: f"sampling_params.{name}" for name in GenerateSampling.model_fields},
+        **GenerateSampling.elsewhere,
+        "prompt": "text",
     }
 
     text: str | Items[str] | None = Field(None, description="The prompt. Or send input_ids.")
@@ -139,7 +148,7 @@ class _GenerateReply:
             "prefill_worker": route.prefill_worker,
             "decode_worker": route.decode_worker,
             "migrations": route.migrations,
-            "total_retractions": route.retractions,
+            "num_retractions": route.retractions,
             "e2e_latency": self._meter.latest_token_seconds,
             "time_stats": {
                 "queue_seconds": route.queue_seconds,
