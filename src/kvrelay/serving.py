@@ -14,13 +14,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay.addresses import bind_port, join_address
+from kvrelay.channels import MAX_MESSAGE_BYTES
 from kvrelay.errors import SetupError
 from kvrelay.logs import configure_logging
 from kvrelay.settings import REPORT_VARIABLE, LogSettings, handed_over
 
 log = logging.getLogger(__name__)
 
-MAX_MESSAGE_BYTES = 64 << 20
 _STOP_GRACE_SECONDS = 0.5
 
 
@@ -59,21 +59,6 @@ class GrpcServer:
     async def stop(self) -> None:
         await self._health.enter_graceful_shutdown()
         await self.server.stop(_STOP_GRACE_SECONDS)
-
-
-def open_channel(address: str) -> grpc.aio.Channel:
-    """A channel to another process of the cluster."""
-    return grpc.aio.insecure_channel(
-        address,
-        options=[
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-            # Channels otherwise share connections, and with them the back-off from a dead peer.
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 250),
-        ],
-    )
 
 
 def run_service(name: str, serve: Callable[[], Any]) -> NoReturn:

@@ -40,18 +40,30 @@ class ModelSettings:
 
     model: str = flag(DEFAULT_MODEL, "A Hugging Face name or a folder.", alias="--model-path")
     revision: str | None = flag(None, "The branch, tag or commit of a hub model.")
+    load_format: Literal["auto", "dummy"] = flag(
+        "auto", "dummy makes the weights up, to measure a model from its config.json alone."
+    )
 
 
 @dataclass(frozen=True)
 class EngineSettings:
     """Engine (each worker)"""
 
-    backend: Literal["auto", "reference", "cpu", "triton"] = flag(
-        "auto", "Kernels. auto: triton with a GPU, else cpu, else reference."
+    backend: Literal["auto", "reference", "cpu", "triton", "flashinfer"] = flag(
+        "auto", "Kernels. auto: with a GPU, flashinfer if installed, else triton; without, cpu."
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = flag(
         "auto", "Type of the weights. auto: the checkpoint's 16-bit type, else float16."
     )
+    kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2"] = flag(
+        "auto", "Type of the KV pages. auto: as --dtype, but float16 for any 16 bits on a CPU."
+    )
+    deterministic: bool = flag(
+        False, "On a GPU, give the same bits in any batch, at some cost. The CPU always does."
+    )
+    tp_size: int = flag(1, "Ranks of a tensor-parallel worker: one process and GPU each.", low=1)
+    prefill_tp_size: int | None = flag(None, "--tp-size of prefill workers.", low=1)
+    decode_tp_size: int | None = flag(None, "--tp-size of decode workers.", low=1)
     context_length: int | None = flag(
         None, "Most tokens in a prompt and its answer. Default: the model's.", low=2
     )
@@ -60,7 +72,7 @@ class EngineSettings:
     )
     mem_fraction_static: float | None = flag(
         None,
-        "Share of the memory for weights and KV pool. Default: 0.8 of a GPU; on a CPU, the "
+        "Share of the memory for weights and KV pool. Default: 0.9 of a GPU; on a CPU, the "
         "weights and a tenth of the memory.",
         low=0.01,
         high=1,
@@ -80,6 +92,17 @@ class EngineSettings:
     cpu_threads: int | None = flag(
         None, "Most threads for CPU kernels. Default: the cores this process may use.", low=1
     )
+
+    def ranks_of(self, role: str) -> int:
+        return (self.prefill_tp_size if role == "prefill" else self.decode_tp_size) or self.tp_size
+
+
+@dataclass(frozen=True)
+class GpuSettings:
+    """GPUs"""
+
+    base_gpu_id: int = flag(0, "The GPU of rank 0. Further ranks take the next ones.", low=0)
+    gpu_sharers: int = flag(1, "Workers that split the memory of these GPUs evenly.", low=1)
 
 
 @dataclass(frozen=True)

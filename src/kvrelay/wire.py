@@ -2,7 +2,7 @@
 
 import grpc
 
-from kvrelay.errors import InvalidRequest, Overloaded, RequestError
+from kvrelay.errors import Busy, InvalidRequest, Overloaded, RequestError, Unavailable
 from kvrelay.sampling.params import SampledToken, SamplingParams
 from kvrelay.v1 import worker_pb2 as pb
 
@@ -12,6 +12,7 @@ SILENCE_SECONDS = 8.0
 
 _CODES: dict[type[RequestError], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Busy: grpc.StatusCode.FAILED_PRECONDITION,
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 
@@ -27,6 +28,12 @@ def encode_failure(error: RequestError) -> pb.SequenceFailure:
 def decode_failure(failure: pb.SequenceFailure) -> RequestError:
     kinds = (kind for kind, code in _CODES.items() if code.value[0] == failure.code)
     return next(kinds, RequestError)(failure.message)
+
+
+def decode_status(error: grpc.aio.AioRpcError) -> RequestError:
+    """A worker's own refusal keeps its kind. Anything else means that it did not answer."""
+    kinds = (kind for kind, code in _CODES.items() if code == error.code())
+    return next(kinds, Unavailable)(error.details() or error.code().name)
 
 
 def encode_sampling(params: SamplingParams) -> pb.TokenSampling:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvrelay.engine.assembly import load_engine
+from kvrelay.engine.assembly import Blueprint, load_engine
 from kvrelay.errors import SetupError
 from kvrelay.settings import EngineSettings
 
@@ -18,7 +18,7 @@ def folder(tiny_model, tmp_path):
 
 
 def load(folder, **settings):
-    return load_engine(folder, EngineSettings(**{"max_total_tokens": 64, **settings}))
+    return load_engine(Blueprint(folder, EngineSettings(**{"max_total_tokens": 64, **settings})))
 
 
 def refusal(folder, **settings):

@@ -8,6 +8,7 @@ from kvrelay.sampling.params import SamplingParams
 from kvrelay.settings import (
     EngineSettings,
     FleetSettings,
+    GpuSettings,
     ModelSettings,
     RouterSettings,
     TransferSettings,
@@ -41,7 +42,7 @@ async def in_background(coroutine):
 @contextlib.asynccontextmanager
 async def running_worker(role, model, transport="grpc", port=0, **engine):
     settings = EngineSettings(**{"max_total_tokens": 4096, **engine})
-    groups = ModelSettings(str(model)), settings, TransferSettings(transport)
+    groups = ModelSettings(str(model)), settings, GpuSettings(), TransferSettings(transport)
     async with (
         listening_worker(role, *groups, WorkerSettings(port=port)) as worker,
         in_background(worker.engine.loop.run()),

@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from kvrelay.cache.names import content_name
-from kvrelay.serving import open_channel
+from kvrelay.channels import open_channel
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import PageLenderStub, PrefillStub
 from kvrelay_prefill.service import PREFILL

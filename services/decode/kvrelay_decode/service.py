@@ -69,4 +69,5 @@ DECODE = Role(
     "decode",
     "kvrelay.v1.Decode",
     lambda worker, server: add_DecodeServicer_to_server(DecodeService(worker), server),
+    decodes=True,
 )

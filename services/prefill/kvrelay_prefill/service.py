@@ -38,4 +38,5 @@ PREFILL = Role(
     "prefill",
     "kvrelay.v1.Prefill",
     lambda worker, server: add_PrefillServicer_to_server(PrefillService(worker), server),
+    decodes=False,
 )

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import grpc
 
-from kvrelay.serving import open_channel
+from kvrelay.channels import open_channel
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import PrefillStub, WorkerStub
 from kvrelay.wire import SILENCE_SECONDS

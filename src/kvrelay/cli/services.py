@@ -9,6 +9,7 @@ from kvrelay.logs import configure_logging
 from kvrelay.settings import (
     EngineSettings,
     FleetSettings,
+    GpuSettings,
     LogSettings,
     ModelSettings,
     PoolSettings,
@@ -43,22 +44,24 @@ def prefill(
     model: ModelSettings,
     worker: WorkerSettings,
     engine: EngineSettings,
+    gpus: GpuSettings,
     transfer: TransferSettings,
     logs: LogSettings,
 ) -> None:
     """Run one prefill worker."""
-    _become("prefill", model, worker, engine, transfer, logs)
+    _become("prefill", model, worker, engine, gpus, transfer, logs)
 
 
 def decode(
     model: ModelSettings,
     worker: WorkerSettings,
     engine: EngineSettings,
+    gpus: GpuSettings,
     transfer: TransferSettings,
     logs: LogSettings,
 ) -> None:
     """Run one decode worker."""
-    _become("decode", model, worker, engine, transfer, logs)
+    _become("decode", model, worker, engine, gpus, transfer, logs)
 
 
 def _become(service: str, *settings: Any) -> NoReturn:

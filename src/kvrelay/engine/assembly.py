@@ -1,32 +1,72 @@
-"""Builds an engine from a model's folder and the flags."""
+"""Builds an engine, or one rank of it, from a model's folder and the flags."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO
 
 import torch
 
 from kvrelay.cache.pages import PageCache
+from kvrelay.engine.executor import Executor
 from kvrelay.engine.loop import EngineLimits, StepLoop
-from kvrelay.engine.pool import KvPool, pool_pages
+from kvrelay.engine.pool import KvPool
+from kvrelay.engine.profiling import StepProfiler
 from kvrelay.engine.runner import ModelRunner
+from kvrelay.engine.sizing import pool_pages
 from kvrelay.errors import SetupError
-from kvrelay.kernels.selection import select_kernels
+from kvrelay.kernels.selection import Needs, select_kernels
 from kvrelay.models.checkpoint import Checkpoint, read_config, stored_dtype
+from kvrelay.models.collectives import Collectives
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.dummy import DummyCheckpoint
 from kvrelay.models.families import decoder_spec
-from kvrelay.models.weights import load_weights
+from kvrelay.models.sharding import Shard, check_divisible
+from kvrelay.models.spec import DecoderSpec
 from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
-from kvrelay.settings import EngineSettings
+from kvrelay.settings import EngineSettings, GpuSettings
 
 # Prompt rows in a step: alone, and beside decode rows, whose streams wait for the whole step.
 _CHUNK_ROWS = {"cpu": (256, 64), "cuda": (4096, 512)}
 
 
 @dataclass(frozen=True)
+class Blueprint:
+    """All that a worker's ranks must agree on."""
+
+    folder: Path
+    settings: EngineSettings
+    gpus: GpuSettings = field(default_factory=GpuSettings)
+    dummy_weights: bool = False
+
+    def spec(self) -> DecoderSpec:
+        """The model as its config has it. Raises `SetupError` if the flags do not fit it."""
+        spec, settings = decoder_spec(read_config(self.folder)), self.settings
+        if (settings.context_length or 0) > spec.context_length:
+            raise SetupError(
+                f"Lower --context-length to the model's {spec.context_length} or less."
+            )
+        check_divisible(spec, settings.tp_size)
+        if settings.backend != "cpu" and 0 < (gpus := torch.cuda.device_count()) < settings.tp_size:
+            raise SetupError(f"Each rank needs a GPU: lower --tp-size to {gpus} or less.")
+        return spec
+
+
+@dataclass(frozen=True)
+class LoadedRank:
+    executor: Executor
+    pool: KvPool
+    scheduling: SchedulerConfig
+    weights_id: str
+
+
+@dataclass(frozen=True)
 class LoadedEngine:
     loop: StepLoop
-    pool: KvPool
+    pool: KvPool  # rank 0's
+    page_bytes: int  # of all heads
+    profiler: StepProfiler
     backend: str
     weights_id: str  # covers the checkpoint's content and the arithmetic that its config sets
     page_format: str  # workers can exchange pages only if this and `weights_id` are equal
@@ -36,27 +76,65 @@ class LoadedEngine:
         return f"{self.weights_id} {self.page_format}"
 
 
-def load_engine(folder: Path, settings: EngineSettings) -> LoadedEngine:
-    config = read_config(folder)
-    spec = decoder_spec(config)
-    if (settings.context_length or 0) > spec.context_length:
-        raise SetupError(f"Lower --context-length to the model's {spec.context_length} or less.")
-    checkpoint = Checkpoint(folder)
-    weights_id = hashlib.sha256(f"{checkpoint.content_hash()} {spec}".encode()).hexdigest()[:32]
+def load_rank(blueprint: Blueprint, rank: int = 0, meeting: Path | None = None) -> LoadedRank:
+    """Ranks find each other through the file `meeting`, which a lone rank does not need."""
+    settings, spec = blueprint.settings, blueprint.spec()
+    stored = stored_dtype(read_config(blueprint.folder))
+    source = DummyCheckpoint(stored) if blueprint.dummy_weights else Checkpoint(blueprint.folder)
+    weights_id = hashlib.sha256(f"{source.content_hash()} {spec}".encode()).hexdigest()[:32]
     spec = replace(spec, context_length=settings.context_length or spec.context_length)
 
-    dtype = stored_dtype(config) if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    kernels = select_kernels(settings, dtype)
-    decoder = Decoder(spec, load_weights(checkpoint, spec, kernels), kernels)
-    pool = KvPool(spec, kernels, pool_pages(decoder, settings), settings.page_size)
+    shard = Shard(rank, settings.tp_size)
+    dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    group_size = len(shard.part(spec.heads)) // len(shard.kv_heads(spec.kv_heads))
+    needs = Needs(dtype, spec.head_dim, group_size)
+    kernels = select_kernels(settings, needs, blueprint.gpus.base_gpu_id + rank)
+    ordered = settings.deterministic or kernels.device.type == "cpu"
+    collectives = Collectives(shard, kernels.device, meeting, ordered) if meeting else None
+    decoder = Decoder(spec, source, kernels, shard, collectives)
+
+    scheduling = _scheduling(settings, kernels.device)
+    pages = pool_pages(decoder, settings, scheduling, blueprint.gpus.gpu_sharers)
+    pool = KvPool(decoder, pages, settings.page_size)
+    executor = Executor(decoder, pool, scheduling)
+    if not settings.disable_cuda_graph:
+        executor.capture_decode_steps()
+    return LoadedRank(executor, pool, scheduling, weights_id)
+
+
+def load_engine(
+    blueprint: Blueprint, meeting: Path | None = None, followers: Sequence[IO[bytes]] = ()
+) -> LoadedEngine:
+    """Rank 0, and the loop that drives it. Each step is also written to the `followers`."""
+    rank, settings = load_rank(blueprint, 0, meeting), blueprint.settings
+    pool, spec, kernels = rank.pool, rank.executor.decoder.spec, rank.executor.decoder.kernels
     page_format = (
         f"weights={kernels.weight_dtype} kv={kernels.kv_dtype} layout={kernels.kv_layout} "
         f"page_size={settings.page_size}"
     ).replace("torch.", "")
+    limits = EngineLimits(
+        vocab_size=spec.vocab_size,
+        context_length=spec.context_length,
+        pool_tokens=pool.pages * pool.page_size,
+        max_queued=settings.max_queued_requests,
+    )
+    runner = ModelRunner(rank.executor, followers)
+    scheduler = Scheduler(rank.scheduling, PageCache(pool.pages))
+    return LoadedEngine(
+        loop=StepLoop(scheduler, runner, limits, overlap=not settings.disable_overlap_schedule),
+        pool=pool,
+        page_bytes=pool.head_bytes * spec.kv_heads,
+        profiler=runner.profiler,
+        backend=kernels.name,
+        weights_id=rank.weights_id,
+        page_format=page_format,
+    )
 
-    chunk_rows, mixed_chunk_rows = _CHUNK_ROWS[kernels.device.type]
+
+def _scheduling(settings: EngineSettings, device: torch.device) -> SchedulerConfig:
+    chunk_rows, mixed_chunk_rows = _CHUNK_ROWS[device.type]
     chunk_rows = settings.chunked_prefill_size or chunk_rows
-    scheduling = SchedulerConfig(
+    return SchedulerConfig(
         page_size=settings.page_size,
         max_running=settings.max_running_requests,
         chunk_rows=chunk_rows,
@@ -64,16 +142,3 @@ def load_engine(folder: Path, settings: EngineSettings) -> LoadedEngine:
         policy=settings.schedule_policy,
         reuse_prefixes=not settings.disable_radix_cache,
     )
-    limits = EngineLimits(
-        vocab_size=spec.vocab_size,
-        context_length=spec.context_length,
-        pool_tokens=pool.pages * pool.page_size,
-        max_queued=settings.max_queued_requests,
-    )
-    loop = StepLoop(
-        Scheduler(scheduling, PageCache(pool.pages)),
-        ModelRunner(decoder, pool, scheduling, replay=not settings.disable_cuda_graph),
-        limits,
-        overlap=not settings.disable_overlap_schedule,
-    )
-    return LoadedEngine(loop, pool, kernels.name, weights_id, page_format)

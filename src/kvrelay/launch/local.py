@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from kvrelay.addresses import bind_port, join_address
 from kvrelay.errors import SetupError
 from kvrelay.hub import model_folder
+from kvrelay.launch.gpus import deal_gpus, visible_gpus
 from kvrelay.launch.processes import ServiceProcess
 from kvrelay.settings import (
     EngineSettings,
@@ -47,10 +48,13 @@ def serve_locally(settings: ClusterSettings) -> None:
     for port, flag in ((router.port, "--port"), (router.rpc_port, "--grpc-port")):
         bind_port(router.host, port, flag).close()
     # Fetched here once, with one progress bar; and a restart cannot pick up a newer revision.
-    folder = model_folder(settings.model.model, settings.model.revision)
-    name = router.served_model_name or settings.model.model
+    model = settings.model
+    folder = model_folder(model.model, model.revision, weights=model.load_format != "dummy")
+    name = router.served_model_name or model.model
     settings = replace(
-        settings, model=ModelSettings(str(folder)), router=replace(router, served_model_name=name)
+        settings,
+        model=replace(model, model=str(folder)),
+        router=replace(router, served_model_name=name),
     )
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -72,14 +76,15 @@ def _start(
     settings: ClusterSettings, processes: list[ServiceProcess], reserved: contextlib.ExitStack
 ) -> None:
     addresses: dict[str, list[str]] = {"prefill": [], "decode": []}
-    for role, count in (("prefill", settings.pools.prefill), ("decode", settings.pools.decode)):
-        for _ in range(count):
-            # Bound but not listening: the worker can take the port, at every restart, while the
-            # system hands it to nobody else.
-            port = reserved.enter_context(bind_port(_LOOPBACK, 0)).getsockname()[1]
-            addresses[role].append(join_address(_LOOPBACK, port))
-            groups = (settings.model, settings.engine, settings.transfer, settings.logs)
-            processes.append(ServiceProcess(role, WorkerSettings(_LOOPBACK, port), *groups))
+    roles = ["prefill"] * settings.pools.prefill + ["decode"] * settings.pools.decode
+    hands = deal_gpus([settings.engine.ranks_of(role) for role in roles], visible_gpus())
+    groups = (settings.model, settings.engine, settings.transfer, settings.logs)
+    for role, gpus in zip(roles, hands, strict=True):
+        # Bound but not listening: the worker can take the port, at every restart, while the
+        # system hands it to nobody else.
+        port = reserved.enter_context(bind_port(_LOOPBACK, 0)).getsockname()[1]
+        addresses[role].append(join_address(_LOOPBACK, port))
+        processes.append(ServiceProcess(role, WorkerSettings(_LOOPBACK, port), gpus, *groups))
     fleet = FleetSettings(
         prefill_workers=",".join(addresses["prefill"]),
         decode_workers=",".join(addresses["decode"]),

@@ -1,6 +1,6 @@
 """A service as a child process that cannot outlive its launcher."""
 
-import ctypes
+import functools
 import os
 import signal
 import subprocess
@@ -8,9 +8,9 @@ import sys
 import time
 from typing import Any
 
+from kvrelay.launch.lifetime import die_with_parent
 from kvrelay.settings import REPORT_VARIABLE, environment_with
 
-_PR_SET_PDEATHSIG = 1
 _REPORT_BYTES = 4096
 _STEADY_SECONDS = 30  # a process that lived this long is restarted at once
 _LONGEST_DELAY_SECONDS = 8
@@ -66,13 +66,6 @@ class ServiceProcess:
             self._process.wait()
 
     def _start(self) -> None:
-        prctl, launcher = ctypes.CDLL(None).prctl, os.getpid()
-
-        def die_with_launcher() -> None:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() != launcher:  # it died before the line above
-                os._exit(1)
-
         os.ftruncate(self._report, 0)
         os.lseek(self._report, 0, os.SEEK_SET)
         self._started_at = time.monotonic()
@@ -82,5 +75,5 @@ class ServiceProcess:
             stdin=subprocess.DEVNULL,
             pass_fds=[self._report],
             process_group=0,  # Ctrl-C reaches only the launcher, which stops us in order
-            preexec_fn=die_with_launcher,
+            preexec_fn=functools.partial(die_with_parent, os.getpid()),
         )

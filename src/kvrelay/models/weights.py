@@ -1,4 +1,7 @@
-"""A checkpoint's tensors, fused and packed for a back end."""
+"""One rank's share of a checkpoint, fused and packed for a back end.
+
+Tensors go from the file to the device one at a time, so the host never holds the whole model.
+"""
 
 from dataclasses import dataclass
 from typing import Generic
@@ -8,7 +11,14 @@ from torch import Tensor
 
 from kvrelay.kernels.interface import Kernels, Weight
 from kvrelay.models.checkpoint import Checkpoint
+from kvrelay.models.dummy import DummyCheckpoint
+from kvrelay.models.sharding import Shard
 from kvrelay.models.spec import DecoderSpec
+
+TensorSource = Checkpoint | DummyCheckpoint
+Part = tuple[int, range]  # the length of an axis, and this rank's range of it
+
+_EMBEDDING = "model.embed_tokens"
 
 
 @dataclass(frozen=True)
@@ -31,56 +41,87 @@ class DecoderWeights(Generic[Weight]):
 
 
 def load_weights(
-    checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels[Weight]
+    source: TensorSource, spec: DecoderSpec, shard: Shard, kernels: Kernels[Weight]
 ) -> DecoderWeights[Weight]:
-    hidden, mlp = spec.hidden_size, spec.mlp_size
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    size = 0
+    loader = _Loader(source, spec, shard, kernels)
+    vocab = spec.vocab_size
+    embedding = loader.widening({_EMBEDDING: (vocab, range(vocab))})
+    layers = [loader.layer(f"model.layers.{index}") for index in range(spec.layers)]
+    head_name = _EMBEDDING if _head_is_tied(source, spec) else "lm_head"
+    if head_name == _EMBEDDING and shard.ranks == 1:
+        head = embedding
+    else:
+        head = loader.widening({head_name: (vocab, shard.vocabulary(vocab))})
+    final_norm = loader.norm("model.norm")
+    source.check_all_read(ignored=("rotary_emb.inv_freq",))
+    return DecoderWeights(embedding, layers, final_norm, head, loader.size)
 
-    def norm(name: str) -> Tensor:
-        gain = checkpoint.read(f"{name}.weight", hidden)
-        return gain.to(kernels.device, torch.float32, copy=True)
 
-    def linear(prefix: str, inputs: int, has_bias: bool, **outputs: int) -> Weight:
-        """The named projections of one input, stacked so that they run as one."""
-        nonlocal size
+class _Loader(Generic[Weight]):
+    def __init__(
+        self, source: TensorSource, spec: DecoderSpec, shard: Shard, kernels: Kernels[Weight]
+    ) -> None:
+        self.size = 0
+        self._source = source
+        self._spec = spec
+        self._shard = shard
+        self._kernels = kernels
+
+    def layer(self, prefix: str) -> LayerWeights[Weight]:
+        spec, shard = self._spec, self._shard
+        queries = self._columns_of(spec.heads, shard.part(spec.heads))
+        keys = self._columns_of(spec.kv_heads, shard.kv_heads(spec.kv_heads))
+        inner = (spec.mlp_size, shard.part(spec.mlp_size))
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys}
+        qkv[f"{attention}.v_proj"] = keys
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        return LayerWeights(
+            attention_norm=self.norm(f"{prefix}.input_layernorm"),
+            qkv=self.widening(qkv, spec.qkv_bias),
+            output=self.narrowing(f"{attention}.o_proj", queries, spec.output_bias),
+            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
+            gate_up=self.widening(gate_up, spec.mlp_bias),
+            down=self.narrowing(f"{mlp}.down_proj", inner, spec.mlp_bias),
+        )
+
+    def norm(self, name: str) -> Tensor:
+        gain = self._source.read(f"{name}.weight", self._spec.hidden_size)
+        return gain.to(self._kernels.device, torch.float32, copy=True)
+
+    def widening(self, outputs: dict[str, Part], has_bias: bool = False) -> Weight:
+        """Projections of the hidden state, stacked to run as one. A rank has some outputs."""
 
         def stacked(kind: str, *shape: int) -> Tensor:
             parts = [
-                checkpoint.read(f"{prefix}{name}.{kind}", rows, *shape)
-                for name, rows in outputs.items()
+                self._source.read(f"{name}.{kind}", total, *shape)[own.start : own.stop]
+                for name, (total, own) in outputs.items()
             ]
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-        size += sum(outputs.values()) * inputs * kernels.weight_dtype.itemsize
-        return kernels.pack(stacked("weight", inputs), stacked("bias") if has_bias else None)
+        matrix = stacked("weight", self._spec.hidden_size)
+        return self._pack(matrix, stacked("bias") if has_bias else None)
 
-    def layer(prefix: str) -> LayerWeights[Weight]:
-        attention, feed = f"{prefix}.self_attn.", f"{prefix}.mlp."
-        return LayerWeights(
-            attention_norm=norm(f"{prefix}.input_layernorm"),
-            qkv=linear(attention, hidden, spec.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
-            output=linear(attention, queries, spec.output_bias, o_proj=hidden),
-            mlp_norm=norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=linear(feed, hidden, spec.mlp_bias, gate_proj=mlp, up_proj=mlp),
-            down=linear(feed, mlp, spec.mlp_bias, down_proj=hidden),
-        )
+    def narrowing(self, name: str, inputs: Part, has_bias: bool) -> Weight:
+        """A projection back to the hidden state. A rank has some inputs, and ranks are summed."""
+        hidden, (total, own) = self._spec.hidden_size, inputs
+        matrix = self._source.read(f"{name}.weight", hidden, total)[:, own.start : own.stop]
+        bias = self._source.read(f"{name}.bias", hidden) if has_bias else None
+        return self._pack(matrix, bias if self._shard.rank == 0 else None)
 
-    embedding = linear("model.", hidden, False, embed_tokens=spec.vocab_size)
-    layers = [layer(f"model.layers.{index}") for index in range(spec.layers)]
-    if spec.tied_embeddings and not _has_own_head(checkpoint, spec):
-        head = embedding
-    else:
-        head = linear("", hidden, False, lm_head=spec.vocab_size)
-    final_norm = norm("model.norm")
-    checkpoint.check_all_read(ignored=("rotary_emb.inv_freq",))
-    return DecoderWeights(embedding, layers, final_norm, head, size)
+    def _columns_of(self, heads: int, own: range) -> Part:
+        dim = self._spec.head_dim
+        return heads * dim, range(own.start * dim, own.stop * dim)
+
+    def _pack(self, matrix: Tensor, bias: Tensor | None) -> Weight:
+        self.size += matrix.numel() * self._kernels.weight_dtype.itemsize
+        return self._kernels.pack(matrix, bias)
 
 
-def _has_own_head(checkpoint: Checkpoint, spec: DecoderSpec) -> bool:
+def _head_is_tied(source: TensorSource, spec: DecoderSpec) -> bool:
     """Some checkpoints store a tied head again. As in transformers, one that differs is used."""
+    if not spec.tied_embeddings or "lm_head.weight" not in source:
+        return spec.tied_embeddings
     shape = (spec.vocab_size, spec.hidden_size)
-    return "lm_head.weight" in checkpoint and not torch.equal(
-        checkpoint.read("lm_head.weight", *shape),
-        checkpoint.read("model.embed_tokens.weight", *shape),
-    )
+    head, embedding = (source.read(f"{name}.weight", *shape) for name in ("lm_head", _EMBEDDING))
+    return torch.equal(head, embedding)

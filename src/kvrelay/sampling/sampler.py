@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.kernels.devices import downloaded, uploaded
 from kvrelay.kernels.interface import Kernels, SamplingBatch
 from kvrelay.sampling.params import SampledToken, SamplingParams
 from kvrelay.sampling.randomness import uniform
@@ -15,11 +16,15 @@ from kvrelay.sampling.randomness import uniform
 
 @dataclass(frozen=True, slots=True)
 class Samples:
-    """Still on the device, where the next step can take `tokens` from."""
+    """On the device at first, where the next step can take `tokens` from."""
 
     tokens: Tensor
     logprobs: Tensor
     top: dict[int, tuple[Tensor, Tensor]]  # for the rows that asked: ids, and their logprobs
+
+    def downloaded(self) -> "Samples":
+        top = {row: (downloaded(ids), downloaded(best)) for row, (ids, best) in self.top.items()}
+        return Samples(downloaded(self.tokens), downloaded(self.logprobs), top)
 
     def to_list(self) -> list[SampledToken]:
         tokens = list(map(SampledToken, self.tokens.tolist(), self.logprobs.tolist()))
@@ -38,8 +43,8 @@ def sample(
         for p, position in draws
     ]
     columns = np.array(settings, dtype=np.float32).T.copy()
-    temperature, top_p, min_p, uniforms = torch.from_numpy(columns).to(kernels.device)
-    top_k = torch.tensor([p.top_k for p, _ in draws], dtype=torch.int32, device=kernels.device)
+    temperature, top_p, min_p, uniforms = uploaded(torch.from_numpy(columns), kernels.device)
+    top_k = uploaded(torch.tensor([p.top_k for p, _ in draws], dtype=torch.int32), kernels.device)
     sampled = kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, uniforms))
 
     top = {}

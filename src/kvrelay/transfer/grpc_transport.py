@@ -1,15 +1,16 @@
 """Pages as gRPC messages, for hosts without NIXL."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 import grpc
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.channels import open_channel
 from kvrelay.engine.pool import KvPool
-from kvrelay.transfer.transport import PullFailed
+from kvrelay.transfer.transport import HeadSpan, PullFailed, failing_the_pull
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import PageLenderStub
 
@@ -17,40 +18,43 @@ _PIECE_BYTES = 1 << 20
 _CALL_SECONDS = 30
 
 
-async def page_bytes(pool: KvPool, pages: list[int]) -> AsyncIterator[bytes]:
+async def page_bytes(pool: KvPool, request: pb.ReadPagesRequest) -> AsyncIterator[bytes]:
     """The holder's side. Copies leave the event loop, since a GPU's wait for its running step."""
-    for piece in _pieces(pool, pages):
+    for piece in _pieces(pool, request.pages, request.first_head, request.heads):
         yield await asyncio.to_thread(_copy_out, piece)
 
 
 class GrpcReader:
-    transport = "grpc"
-
-    def __init__(self, lender: PageLenderStub, pool: KvPool) -> None:
-        self._lender = lender
+    def __init__(self, address: str, pool: KvPool, span: HeadSpan) -> None:
+        self._channel = open_channel(address)
+        self._lender = PageLenderStub(self._channel)
         self._pool = pool
+        self._span = span
 
     async def read(self, ticket: str, remote: list[int], local: list[int]) -> None:
-        request = pb.ReadPagesRequest(ticket=ticket, pages=remote)
+        span = self._span
+        request = pb.ReadPagesRequest(
+            ticket=ticket, pages=remote, rank=span.rank, first_head=span.remote, heads=span.heads
+        )
         call = self._lender.ReadPages(request, timeout=_CALL_SECONDS)
         try:
-            for piece in _pieces(self._pool, local):
-                response = await call.read()
+            for piece in _pieces(self._pool, local, span.local, span.heads):
+                with failing_the_pull():
+                    response = await call.read()
                 data = b"" if response is grpc.aio.EOF else response.data
                 if len(data) != len(piece):
                     raise PullFailed("the holder sent too few bytes")
                 await asyncio.to_thread(_copy_in, piece, data)
-        except grpc.aio.AioRpcError as error:
-            raise PullFailed(f"{error.code().name}: {error.details()}") from error
         finally:
             call.cancel()
 
     def close(self) -> None:
-        """Nothing to do: the channel belongs to the peer."""
+        """Nothing to do: the channel closes when it is collected."""
 
 
-def _pieces(pool: KvPool, pages: list[int]) -> list[Tensor]:
-    return [piece for page in pages for piece in pool.raw[page].split(_PIECE_BYTES)]
+def _pieces(pool: KvPool, pages: Iterable[int], first_head: int, heads: int) -> list[Tensor]:
+    ranges = (pool.raw[page, first_head : first_head + heads].view(-1) for page in pages)
+    return [piece for each in ranges for piece in each.split(_PIECE_BYTES)]
 
 
 def _copy_out(piece: Tensor) -> bytes:

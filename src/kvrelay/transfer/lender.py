@@ -12,8 +12,7 @@ from kvrelay.cache.names import content_name
 from kvrelay.engine.assembly import LoadedEngine
 from kvrelay.engine.loop import Observer
 from kvrelay.scheduler.sequence import Phase, Sequence
-from kvrelay.transfer.grpc_transport import page_bytes
-from kvrelay.transfer.nixl_transport import NixlAgent
+from kvrelay.transfer.shards import Shard
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import PageLenderServicer
 from kvrelay.wire import HEARTBEAT_SECONDS
@@ -63,9 +62,9 @@ class Pin(Observer):
 
 
 class Lender(PageLenderServicer):
-    def __init__(self, engine: LoadedEngine, nixl: NixlAgent | None) -> None:
+    def __init__(self, engine: LoadedEngine, shards: list[Shard]) -> None:
         self._engine = engine
-        self._nixl = nixl
+        self._shards = shards
         self._pins: dict[str, Pin] = {}
 
     @contextlib.contextmanager
@@ -92,17 +91,17 @@ class Lender(PageLenderServicer):
                     grpc.StatusCode.FAILED_PRECONDITION,
                     "the ticket is for other tokens, other weights or another page format",
                 )
-            pool = self._nixl.pool if self._nixl and opening.wants_nixl_pool else None
-            await context.write(pb.LeaseResponse(nixl_pool=pool))
+            shards = [shard.description for shard in self._shards if opening.wants_shards]
+            await context.write(pb.LeaseResponse(shards=shards))
             await self._answer_reader(pin, opening.first_page, context)
         finally:
             pin.returned.set()
 
     async def ReadPages(self, request: pb.ReadPagesRequest, context: Context) -> None:
         pin = await self._standing_pin(request.ticket, context)
-        if not set(request.pages).issubset(pin.complete_pages()):
+        if request.rank >= len(self._shards) or not {*request.pages} <= {*pin.complete_pages()}:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, "those pages are not on this lease")
-        async for data in page_bytes(self._engine.pool, list(request.pages)):
+        async for data in self._shards[request.rank].page_bytes(request):
             await self._standing_pin(request.ticket, context)  # or they may be someone else's now
             await context.write(pb.ReadPagesResponse(data=data))
 

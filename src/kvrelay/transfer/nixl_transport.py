@@ -5,13 +5,15 @@ import contextlib
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from kvrelay.engine.pool import KvPool
 from kvrelay.errors import SetupError
-from kvrelay.transfer.transport import PullFailed
+from kvrelay.kernels.devices import use_device
+from kvrelay.transfer.transport import HeadSpan, PullFailed
 from kvrelay.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -32,12 +34,13 @@ class NixlAgent:
         except ImportError as error:
             raise SetupError("NIXL is not installed: `pip install nixl`.") from error
         self._nixl = nixl
-        self._page_bytes = pool.page_bytes
+        self._heads, self._head_bytes = len(pool.heads), pool.head_bytes
         self._errors = tuple(getattr(nixl, each) for each in dir(nixl) if each.endswith("Error"))
         # Posting a read blocks while cross-memory attach copies, so calls leave the event loop.
-        self._thread = ThreadPoolExecutor(1, "nixl")
+        self._thread = ThreadPoolExecutor(1, "nixl", use_device, (pool.raw.device,))
+        use_device(pool.raw.device)  # UCX looks at the current CUDA context
 
-        self.pool = pb.LeaseNixlPool(base_address=pool.raw.data_ptr(), device=pool.raw.device.index)
+        self.pool = pb.NixlPool(base_address=pool.raw.data_ptr(), device=pool.raw.device.index)
         region = (self.pool.base_address, pool.raw.numel(), self.pool.device, "")
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
@@ -55,15 +58,17 @@ class NixlAgent:
                 "and the locked-memory limit, or use --transport grpc."
             ) from error
 
-    async def connect(self, pool: pb.LeaseNixlPool) -> "NixlReader":
-        return NixlReader(
-            self, await self._call(self._agent.loadRemoteMD, pool.agent_metadata), pool
-        )
+    async def connect(self, holder: pb.PoolShard, span: HeadSpan) -> "NixlReader":
+        peer = await self._call(self._agent.loadRemoteMD, holder.nixl.agent_metadata)
+        return NixlReader(self, peer, holder, span)
 
     async def read(
-        self, peer: bytes, pool: pb.LeaseNixlPool, remote: list[int], local: list[int]
+        self, peer: bytes, holder: pb.PoolShard, span: HeadSpan, remote: list[int], local: list[int]
     ) -> None:
-        ranges = self._ranges(self.pool, local), self._ranges(pool, remote)
+        ranges = (
+            self._ranges(self.pool, self._heads, local, span.local, span.heads),
+            self._ranges(holder.nixl, holder.heads, remote, span.remote, span.heads),
+        )
         handle = await self._call(self._agent.createXferReq, self._nixl.NIXL_READ, *ranges, peer)
         try:
             # Releasing the handle would not stop the bytes, so a read is followed to its end.
@@ -91,29 +96,31 @@ class NixlAgent:
         with contextlib.suppress(*self._errors):  # NIXL drops a disconnected peer by itself
             method(argument)
 
-    def _ranges(self, pool: pb.LeaseNixlPool, pages: list[int]) -> Any:
+    def _ranges(
+        self, pool: pb.NixlPool, heads_held: int, pages: list[int], first_head: int, heads: int
+    ) -> Any:
+        starts = (np.array(pages, dtype=np.uint64) * heads_held + first_head) * self._head_bytes
         ranges = np.empty((len(pages), 3), dtype=np.uint64)
-        ranges[:, 0] = np.array(pages, dtype=np.uint64) * self._page_bytes + pool.base_address
-        ranges[:, 1:] = (self._page_bytes, pool.device)
+        ranges[:, 0] = pool.base_address + starts
+        ranges[:, 1:] = (heads * self._head_bytes, pool.device)
         return self._nixl.nixlXferDList(self._segment(pool), ranges)
 
-    def _segment(self, pool: pb.LeaseNixlPool) -> Any:
+    def _segment(self, pool: pb.NixlPool) -> Any:
         return self._nixl.VRAM_SEG if pool.HasField("device") else self._nixl.DRAM_SEG
 
 
+@dataclass(frozen=True)
 class NixlReader:
-    transport = "nixl"
-
-    def __init__(self, agent: NixlAgent, peer: bytes, pool: pb.LeaseNixlPool) -> None:
-        self._agent = agent
-        self._peer = peer
-        self._pool = pool
+    agent: NixlAgent
+    peer: bytes
+    holder: pb.PoolShard
+    span: HeadSpan
 
     async def read(self, ticket: str, remote: list[int], local: list[int]) -> None:
-        await self._agent.read(self._peer, self._pool, remote, local)
+        await self.agent.read(self.peer, self.holder, self.span, remote, local)
 
     def close(self) -> None:
-        self._agent.forget(self._peer)
+        self.agent.forget(self.peer)
 
 
 def start_nixl(transport: str, name: str, pool: KvPool) -> NixlAgent | None:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from kvrelay.serving import open_channel
+from kvrelay.channels import open_channel
 from kvrelay.transfer.transport import PoolReader
 from kvrelay.v1.worker_pb2_grpc import PageLenderStub
 
@@ -16,6 +16,8 @@ class Peer:
         self._channel = open_channel(address)
         self.lender = PageLenderStub(self._channel)
         self.reader: PoolReader | None = None  # set by the first lease
+        self.transport = ""
+        self.meeting = asyncio.Lock()
         self.leases = 0
         self.reads: set[asyncio.Task[None]] = set()
         self.abandoned_pages = 0  # those of reads that nobody waits for, and that have not ended

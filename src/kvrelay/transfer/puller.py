@@ -11,10 +11,9 @@ import grpc
 from kvrelay.cache.names import content_name
 from kvrelay.engine.assembly import LoadedEngine
 from kvrelay.scheduler.sequence import Sequence
-from kvrelay.transfer.grpc_transport import GrpcReader
-from kvrelay.transfer.nixl_transport import NixlAgent
 from kvrelay.transfer.peers import Peer, Peers
-from kvrelay.transfer.transport import PoolReader, PullFailed
+from kvrelay.transfer.shards import Shard
+from kvrelay.transfer.transport import JointReader, PoolReader, PullFailed, failing_the_pull
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.wire import SILENCE_SECONDS
 
@@ -33,12 +32,13 @@ class PullCounters:
 
 
 class Puller:
-    def __init__(self, engine: LoadedEngine, nixl: NixlAgent | None) -> None:
+    def __init__(self, engine: LoadedEngine, shards: list[Shard]) -> None:
         self.counters = PullCounters()
         self.peers = Peers()
         self._loop = engine.loop
         self._pool = engine.pool
-        self._nixl = nixl
+        self._page_bytes = engine.page_bytes
+        self._shards = shards
 
     async def pull(self, sequence: Sequence, source: pb.PageSource) -> int:
         """Fill what a pulling sequence lacks, and return the tokens that the holder had cached.
@@ -68,11 +68,11 @@ class Puller:
             ticket=ticket,
             content_name=content_name(sequence.root, sequence.tokens[:length]),
             first_page=sequence.filled // size,
-            wants_nixl_pool=self._nixl is not None and peer.reader is None,
+            wants_shards=peer.reader is None,
         )
         answer = await _ask(lease, open=opening)
         reader = await self._reader(peer, answer)
-        most_pages = max(1, _READ_BYTES // self._pool.page_bytes)
+        most_pages = max(1, _READ_BYTES // self._page_bytes)
         while sequence.filled < length:
             answer = await _ask(lease, wait=pb.LeaseWait())
             if sequence.filled + len(answer.pages) * size >= length + size:
@@ -89,12 +89,13 @@ class Puller:
         return answer.cached_tokens
 
     async def _reader(self, peer: Peer, opened: pb.LeaseResponse) -> PoolReader:
-        if peer.reader is None:
-            if self._nixl and opened.HasField("nixl_pool"):
-                peer.reader = await self._nixl.connect(opened.nixl_pool)
-            else:
-                peer.reader = GrpcReader(peer.lender, self._pool)
-        return peer.reader
+        async with peer.meeting:
+            if peer.reader is None:
+                connect = (shard.connect(peer.address, opened.shards) for shard in self._shards)
+                peer.reader = JointReader(await asyncio.gather(*connect))
+                everyone = [*opened.shards, *(shard.description for shard in self._shards)]
+                peer.transport = "nixl" if all(s.HasField("nixl") for s in everyone) else "grpc"
+            return peer.reader
 
     async def _read(
         self, peer: Peer, reader: PoolReader, ticket: str, remote: list[int], local: list[int]
@@ -125,20 +126,19 @@ class Puller:
         if abandoned:
             raise PullFailed(f"a read took over {READ_SECONDS:g} s")
         read.result()
-        self.counters.bytes[reader.transport] += len(local) * self._pool.page_bytes
+        self.counters.bytes[peer.transport] += len(local) * self._page_bytes
         self.counters.read_seconds += time.monotonic() - started
 
 
 async def _ask(lease: Lease, **request: Any) -> pb.LeaseResponse:
     try:
         async with asyncio.timeout(SILENCE_SECONDS):
-            if not lease.done():  # otherwise reading gives the reason, and writing would not
-                await lease.write(pb.LeaseRequest(**request))
-            response = await lease.read()
+            with failing_the_pull():
+                if not lease.done():  # otherwise reading gives the reason, and writing would not
+                    await lease.write(pb.LeaseRequest(**request))
+                response = await lease.read()
     except TimeoutError:
         raise PullFailed(f"the holder was silent for {SILENCE_SECONDS:g} s") from None
-    except grpc.aio.AioRpcError as error:
-        raise PullFailed(f"{error.code().name}: {error.details()}") from error
     except asyncio.InvalidStateError:
         response = grpc.aio.EOF
     if not isinstance(response, pb.LeaseResponse):

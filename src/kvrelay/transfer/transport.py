@@ -1,19 +1,56 @@
 """The seam between leases, which decide what to read, and transports, which move the bytes."""
 
-from typing import Protocol
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import grpc
 
 
 class PullFailed(Exception):
     """The pages did not arrive, or cannot be trusted. That is a cache miss and nothing worse."""
 
 
-class PoolReader(Protocol):
-    """Reads one peer's pool into ours."""
+class HeadSpan(NamedTuple):
+    """KV heads that one of a peer's ranks holds and one of ours needs, by their place in each."""
 
-    transport: str
+    rank: int
+    remote: int
+    local: int
+    heads: int
+
+
+class PoolReader(Protocol):
+    """Reads from one peer's pool into ours."""
 
     async def read(self, ticket: str, remote: list[int], local: list[int]) -> None:
         """Returns, or raises `PullFailed`, only once no more bytes can land. Never cancel it."""
 
     def close(self) -> None:
         """Forget the peer. No read is under way."""
+
+
+class JointReader:
+    """Several readers, each with its own heads of the same pages."""
+
+    def __init__(self, readers: list[PoolReader]) -> None:
+        self._readers = readers
+
+    async def read(self, ticket: str, remote: list[int], local: list[int]) -> None:
+        reads = (reader.read(ticket, remote, local) for reader in self._readers)
+        for error in await asyncio.gather(*reads, return_exceptions=True):  # all must end first
+            if error is not None:
+                raise error
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.close()
+
+
+@contextlib.contextmanager
+def failing_the_pull() -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        raise PullFailed(f"{error.code().name}: {error.details()}") from error

@@ -89,6 +89,30 @@ class DropCacheResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class BeginTraceRequest(_message.Message):
+    __slots__ = ("output_dir", "num_steps", "record_shapes")
+    OUTPUT_DIR_FIELD_NUMBER: _ClassVar[int]
+    NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    RECORD_SHAPES_FIELD_NUMBER: _ClassVar[int]
+    output_dir: str
+    num_steps: int
+    record_shapes: bool
+    def __init__(self, output_dir: _Optional[str] = ..., num_steps: _Optional[int] = ..., record_shapes: bool = ...) -> None: ...
+
+class BeginTraceResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class EndTraceRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class EndTraceResponse(_message.Message):
+    __slots__ = ("path",)
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    def __init__(self, path: _Optional[str] = ...) -> None: ...
+
 class PrefillRequest(_message.Message):
     __slots__ = ("tokens", "cache_salt")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -240,16 +264,16 @@ class LeaseRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[LeaseOpen, _Mapping]] = ..., wait: _Optional[_Union[LeaseWait, _Mapping]] = ..., confirm: _Optional[_Union[LeaseConfirm, _Mapping]] = ...) -> None: ...
 
 class LeaseOpen(_message.Message):
-    __slots__ = ("ticket", "content_name", "first_page", "wants_nixl_pool")
+    __slots__ = ("ticket", "content_name", "first_page", "wants_shards")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     CONTENT_NAME_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
-    WANTS_NIXL_POOL_FIELD_NUMBER: _ClassVar[int]
+    WANTS_SHARDS_FIELD_NUMBER: _ClassVar[int]
     ticket: str
     content_name: bytes
     first_page: int
-    wants_nixl_pool: bool
-    def __init__(self, ticket: _Optional[str] = ..., content_name: _Optional[bytes] = ..., first_page: _Optional[int] = ..., wants_nixl_pool: bool = ...) -> None: ...
+    wants_shards: bool
+    def __init__(self, ticket: _Optional[str] = ..., content_name: _Optional[bytes] = ..., first_page: _Optional[int] = ..., wants_shards: bool = ...) -> None: ...
 
 class LeaseWait(_message.Message):
     __slots__ = ()
@@ -260,16 +284,26 @@ class LeaseConfirm(_message.Message):
     def __init__(self) -> None: ...
 
 class LeaseResponse(_message.Message):
-    __slots__ = ("nixl_pool", "pages", "cached_tokens")
-    NIXL_POOL_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("shards", "pages", "cached_tokens")
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    nixl_pool: LeaseNixlPool
+    shards: _containers.RepeatedCompositeFieldContainer[PoolShard]
     pages: _containers.RepeatedScalarFieldContainer[int]
     cached_tokens: int
-    def __init__(self, nixl_pool: _Optional[_Union[LeaseNixlPool, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, shards: _Optional[_Iterable[_Union[PoolShard, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
-class LeaseNixlPool(_message.Message):
+class PoolShard(_message.Message):
+    __slots__ = ("first_head", "heads", "nixl")
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    NIXL_FIELD_NUMBER: _ClassVar[int]
+    first_head: int
+    heads: int
+    nixl: NixlPool
+    def __init__(self, first_head: _Optional[int] = ..., heads: _Optional[int] = ..., nixl: _Optional[_Union[NixlPool, _Mapping]] = ...) -> None: ...
+
+class NixlPool(_message.Message):
     __slots__ = ("agent_metadata", "base_address", "device")
     AGENT_METADATA_FIELD_NUMBER: _ClassVar[int]
     BASE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -280,12 +314,18 @@ class LeaseNixlPool(_message.Message):
     def __init__(self, agent_metadata: _Optional[bytes] = ..., base_address: _Optional[int] = ..., device: _Optional[int] = ...) -> None: ...
 
 class ReadPagesRequest(_message.Message):
-    __slots__ = ("ticket", "pages")
+    __slots__ = ("ticket", "pages", "rank", "first_head", "heads")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
     ticket: str
     pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ticket: _Optional[str] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    rank: int
+    first_head: int
+    heads: int
+    def __init__(self, ticket: _Optional[str] = ..., pages: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., first_head: _Optional[int] = ..., heads: _Optional[int] = ...) -> None: ...
 
 class ReadPagesResponse(_message.Message):
     __slots__ = ("data",)

@@ -30,6 +30,16 @@ class WorkerStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.DropCacheRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.DropCacheResponse.FromString,
                 )
+        self.BeginTrace = channel.unary_unary(
+                '/kvrelay.v1.Worker/BeginTrace',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.BeginTraceRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.BeginTraceResponse.FromString,
+                )
+        self.EndTrace = channel.unary_unary(
+                '/kvrelay.v1.Worker/EndTrace',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.EndTraceRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.EndTraceResponse.FromString,
+                )
 
 
 class WorkerServicer(object):
@@ -58,6 +68,20 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BeginTrace(self, request, context):
+        """Starts recording rank 0's steps. FAILED_PRECONDITION if it already is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndTrace(self, request, context):
+        """Stops recording, and writes the trace.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -75,6 +99,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.DropCache,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.DropCacheRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.DropCacheResponse.SerializeToString,
+            ),
+            'BeginTrace': grpc.unary_unary_rpc_method_handler(
+                    servicer.BeginTrace,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.BeginTraceRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.BeginTraceResponse.SerializeToString,
+            ),
+            'EndTrace': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndTrace,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.EndTraceRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.EndTraceResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +169,40 @@ class Worker(object):
         return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Worker/DropCache',
             kvrelay_dot_v1_dot_worker__pb2.DropCacheRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.DropCacheResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def BeginTrace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Worker/BeginTrace',
+            kvrelay_dot_v1_dot_worker__pb2.BeginTraceRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.BeginTraceResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def EndTrace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Worker/EndTrace',
+            kvrelay_dot_v1_dot_worker__pb2.EndTraceRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.EndTraceResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -1,14 +1,17 @@
-"""The Worker service: status, heartbeats and flushing."""
+"""The Worker service: status, heartbeats, flushing and profiling."""
 
 import asyncio
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import grpc
 
+from kvrelay.errors import RequestError
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServicer
-from kvrelay.wire import HEARTBEAT_SECONDS
+from kvrelay.wire import HEARTBEAT_SECONDS, status_code
 from kvrelay.worker.parts import Worker
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -22,6 +25,7 @@ class Control(WorkerServicer):
     def __init__(self, worker: Worker) -> None:
         self._description = worker.description
         self._loop = worker.engine.loop
+        self._profiler = worker.engine.profiler
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
         description: pb.WorkerDescription | None = self._description
@@ -45,10 +49,24 @@ class Control(WorkerServicer):
         deadline = time.monotonic() + _SETTLE_SECONDS
         while not scheduler.is_idle:
             if time.monotonic() > deadline:
-                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the worker has requests")
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "The worker has requests.")
             await asyncio.sleep(_SETTLE_POLL_SECONDS)
         scheduler.cache.evict_all()
         return pb.DropCacheResponse()
+
+    async def BeginTrace(
+        self, request: pb.BeginTraceRequest, context: Context
+    ) -> pb.BeginTraceResponse:
+        name = f"{self._description.id}-{time.time():.3f}.trace.json.gz"
+        trace = Path(request.output_dir or tempfile.gettempdir(), name)
+        try:
+            await self._profiler.start(trace, request.num_steps, request.record_shapes)
+        except RequestError as error:
+            await context.abort(status_code(error), error.message)
+        return pb.BeginTraceResponse()
+
+    async def EndTrace(self, request: pb.EndTraceRequest, context: Context) -> pb.EndTraceResponse:
+        return pb.EndTraceResponse(path=str(await self._profiler.stop() or ""))
 
     def _status(self) -> pb.WorkerStatus:
         scheduler, counters = self._loop.scheduler, self._loop.counters

@@ -1,31 +1,25 @@
-"""Starts a worker: loads the engine, and serves it under one role."""
+"""A worker as a service: its port, health, reflection, metrics and program."""
 
 import asyncio
 import contextlib
 import gc
 import logging
-import os
-import secrets
 from collections.abc import AsyncIterator
 from typing import NoReturn
 
 from kvrelay.addresses import bind_port, join_address
-from kvrelay.engine.assembly import load_engine
+from kvrelay.engine.assembly import Blueprint
 from kvrelay.hub import model_folder
 from kvrelay.serving import GrpcServer, run_service
 from kvrelay.settings import (
     EngineSettings,
+    GpuSettings,
     ModelSettings,
     TransferSettings,
     WorkerSettings,
     handed_over,
 )
-from kvrelay.transfer.lender import Lender
-from kvrelay.transfer.nixl_transport import start_nixl
-from kvrelay.transfer.puller import Puller
-from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1 import worker_pb2_grpc as stubs
-from kvrelay.worker.control import Control
+from kvrelay.worker.assembly import assembled_worker
 from kvrelay.worker.metrics import serve_metrics
 from kvrelay.worker.parts import Role, Worker
 
@@ -36,7 +30,8 @@ log = logging.getLogger(__name__)
 async def listening_worker(
     role: Role,
     model: ModelSettings,
-    engine_settings: EngineSettings,
+    engine: EngineSettings,
+    gpus: GpuSettings,
     transfer: TransferSettings,
     settings: WorkerSettings,
 ) -> AsyncIterator[Worker]:
@@ -46,42 +41,26 @@ async def listening_worker(
     if settings.metrics_port:  # before the slow part, so that a busy port is reported at once
         bind_port(settings.host, settings.metrics_port, "--metrics-port").close()
 
-    folder = await asyncio.to_thread(model_folder, model.model, model.revision)
-    engine = await asyncio.to_thread(load_engine, folder, engine_settings)
-    worker_id = f"{role.name}-{secrets.token_hex(4)}"
-    nixl = start_nixl(transfer.transport, worker_id, engine.pool)
-    advertised = settings.advertise_host and join_address(settings.advertise_host, server.port)
-    description = pb.WorkerDescription(
-        id=worker_id,
-        role=role.name,
-        pid=os.getpid(),
-        advertised_address=advertised,
-        backend=engine.backend,
-        transport="nixl" if nixl else "grpc",
-        weights_id=engine.weights_id,
-        page_format=engine.page_format,
-        vocab_size=engine.loop.limits.vocab_size,
-        context_length=engine.loop.limits.context_length,
-        pool_tokens=engine.loop.limits.pool_tokens,
-    )
+    dummy = model.load_format == "dummy"
+    folder = await asyncio.to_thread(model_folder, model.model, model.revision, weights=not dummy)
+    blueprint = Blueprint(folder, engine, gpus, dummy)
     address = join_address(settings.host, server.port)
-    worker = Worker(description, address, engine, Lender(engine, nixl), Puller(engine, nixl))
-
-    stubs.add_WorkerServicer_to_server(Control(worker), server.server)
-    stubs.add_PageLenderServicer_to_server(worker.lender, server.server)
-    role.register(worker, server.server)
-    if settings.metrics_port:
-        serve_metrics(worker, settings.host, settings.metrics_port)
-    await server.start(serving=True)
-    log.info(
-        "%s is at %s: %s kernels, pages over %s, a pool of %d tokens (%s).",
-        *(worker_id, address, engine.backend, description.transport),
-        *(description.pool_tokens, engine.page_format),
-    )
-    try:
-        yield worker
-    finally:
-        await server.stop()
+    async with assembled_worker(role, blueprint, transfer, server.server, address) as worker:
+        about = worker.description
+        if settings.advertise_host:
+            about.advertised_address = join_address(settings.advertise_host, server.port)
+        if settings.metrics_port:
+            serve_metrics(worker, settings.host, settings.metrics_port)
+        await server.start(serving=True)
+        log.info(
+            "%s is at %s: %s kernels on %s, pages over %s, a pool of %d tokens (%s).",
+            *(about.id, address, about.backend, worker.engine.pool.raw.device),
+            *(about.transport, about.pool_tokens, about.page_format),
+        )
+        try:
+            yield worker
+        finally:
+            await server.stop()
 
 
 def run_worker(role: Role) -> NoReturn:
@@ -92,6 +71,7 @@ def run_worker(role: Role) -> NoReturn:
             role,
             handed_over(ModelSettings),
             handed_over(EngineSettings),
+            handed_over(GpuSettings),
             handed_over(TransferSettings),
             handed_over(WorkerSettings),
         ) as worker:

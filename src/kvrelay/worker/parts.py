@@ -31,3 +31,4 @@ class Role:
     name: str
     service: str  # its full name in worker.proto
     register: Callable[[Worker, grpc.aio.Server], None]
+    decodes: bool

@@ -33,7 +33,7 @@ class ActivationPool:
 
 
 def run_calls(calls: list[Call]) -> None:
-    if torch.autograd._profiler_enabled():  # which cannot see C calls by itself
+    if torch._C._autograd._profiler_enabled():  # which cannot see C calls by itself
         for kernel, arguments in calls:
             with torch.profiler.record_function(f"kvrelay::{kernel.__name__}"):
                 kernel(*arguments)

@@ -1,0 +1,102 @@
+"""Queues a step's work on one rank's device, and never waits for it. The same on CPU and GPU."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvrelay.engine.buffers import StepBuffers, as_tensor, host_batch
+from kvrelay.engine.pool import KvPool
+from kvrelay.kernels.devices import uploaded
+from kvrelay.kernels.interface import Batch
+from kvrelay.models.decoder import Decoder
+from kvrelay.sampling.sampler import Samples, sample
+from kvrelay.scheduler.scheduler import SchedulerConfig
+from kvrelay.scheduler.step import Step
+
+_MOST_REPLAYED_ROWS = 256  # past this, launching kernels is a small part of a step
+
+
+class Executor:
+    """Every rank enqueues the same steps. Only rank 0 knows their draws, and samples."""
+
+    def __init__(self, decoder: Decoder[Any], pool: KvPool, config: SchedulerConfig) -> None:
+        self.decoder = decoder
+        self.last_progress = time.monotonic()
+        self._kernels = decoder.kernels
+        self._pool = pool
+        self._config = config
+        self._shapes = decoder.attention_shapes(pool.page_size)
+        self._replays: dict[int | None, Callable[[], Tensor | None]] = {}
+        self._last_draws: Tensor | None = None
+
+        sequences = self._kernels.replay_size(config.max_running) or config.max_running
+        longest_table = -(-decoder.spec.context_length // pool.page_size)
+        self._buffers = StepBuffers(
+            rows=config.chunk_rows + sequences,
+            sequences=sequences,
+            pages=config.max_running * longest_table,
+            device=self._kernels.device,
+        )
+
+    @torch.inference_mode()
+    def capture_decode_steps(self) -> None:
+        """One for each size that steps are padded to. They hold only padding, and write nothing."""
+        counts = range(1, min(self._config.max_running, _MOST_REPLAYED_ROWS) + 1)
+        sizes = {size for rows in counts if (size := self._kernels.replay_size(rows))}
+        for size in sorted(sizes, reverse=True):
+            batch = self._load(Step(self._pool.page_size), size, replayed=True)
+            forward = functools.partial(self._forward, batch, None)
+            self._replays[size] = self._kernels.capture(forward)
+
+    @torch.inference_mode()
+    def enqueue(self, step: Step) -> Samples | None:
+        self._note_progress()
+        rows, draws = len(step.tokens), len(step.draw_rows)
+        size = self._kernels.replay_size(rows) if rows == draws else None
+        replay = self._replays.get(size)
+        batch = self._load(step, size - rows if replay and size else 0, replay is not None)
+        if min(step.tokens) < 0:
+            self._settle(batch.tokens)
+        if replay:
+            logits = replay()
+        else:
+            logits = self._forward(batch, uploaded(as_tensor(step.draw_rows), self._kernels.device))
+
+        # Either collective also keeps rank 0 from finishing before the others have their KV.
+        collectives = self.decoder.collectives
+        if logits is None:
+            if collectives:
+                collectives.join()
+            return None
+        logits = logits[:draws]
+        if collectives:
+            logits = collectives.gather_logits(logits, self.decoder.spec.vocab_size)
+        if not step.draws:
+            return None
+        samples = sample(self._kernels, logits, [draw[1:] for draw in step.draws])
+        self._last_draws = samples.tokens
+        return samples
+
+    def _load(self, step: Step, padding: int, replayed: bool) -> Batch:
+        host = host_batch(step, padding)
+        batch = self._buffers.write(host)
+        self._kernels.plan_attention(batch, host, self._shapes, replayed)
+        return batch
+
+    def _settle(self, tokens: Tensor) -> None:
+        """Fill in the tokens that the last step drew, without their passing through the host."""
+        if self._last_draws is not None:
+            drawn = self._last_draws[(~tokens).clamp(min=0)]
+            tokens.copy_(torch.where(tokens < 0, drawn, tokens))
+        if self.decoder.collectives:
+            self.decoder.collectives.copy_from_first(tokens)
+
+    def _forward(self, batch: Batch, logit_rows: Tensor | None) -> Tensor | None:
+        return self.decoder.forward(batch, self._pool.layers, logit_rows, self._note_progress)
+
+    def _note_progress(self) -> None:
+        self.last_progress = time.monotonic()

@@ -1,0 +1,74 @@
+"""Traces of steps from torch's profiler, for Perfetto or chrome://tracing."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from kvrelay.errors import Busy, InvalidRequest
+
+log = logging.getLogger(__name__)
+
+
+class StepProfiler:
+    """The profiler records the thread that starts it, so all of this runs on the steps' thread."""
+
+    def __init__(self, thread: Executor, device: torch.device) -> None:
+        self._thread = thread
+        self._activities = [ProfilerActivity.CPU]
+        if device.type == "cuda":
+            self._activities.append(ProfilerActivity.CUDA)
+        self._profile: profile | None = None
+        self._steps_left = 0
+        self._trace: Path | None = None
+
+    async def start(self, trace: Path, steps: int, record_shapes: bool) -> None:
+        """Record until `stop`, or for `steps` steps."""
+        await asyncio.wrap_future(self._thread.submit(self._start, trace, steps, record_shapes))
+
+    async def stop(self) -> Path | None:
+        """The trace of the last `start`, if it was written and has not been asked for yet."""
+        await asyncio.wrap_future(self._thread.submit(self._finish))
+        trace, self._trace = self._trace, None
+        return trace
+
+    @contextlib.contextmanager
+    def step(self, rows: int, draws: int) -> Iterator[None]:
+        if self._profile is None:
+            yield
+            return
+        with record_function(f"step: {rows} rows, {draws} sampled"):
+            yield
+        self._steps_left -= 1
+        if self._steps_left <= 0:
+            self._finish()
+
+    def _start(self, trace: Path, steps: int, record_shapes: bool) -> None:
+        if self._profile is not None:
+            raise Busy("A profile is already being recorded: call /stop_profile first.")
+        try:
+            trace.parent.mkdir(parents=True, exist_ok=True)
+            trace.touch(exist_ok=False)
+            trace.unlink()
+        except (OSError, ValueError) as error:
+            raise InvalidRequest(f"output_dir cannot be written to: {error}") from error
+        self._trace, self._steps_left = trace.absolute(), steps
+        self._profile = profile(activities=self._activities, record_shapes=record_shapes)
+        self._profile.start()
+
+    def _finish(self) -> None:
+        recorded, self._profile = self._profile, None
+        if recorded is None:
+            return
+        recorded.stop()
+        try:
+            recorded.export_chrome_trace(str(self._trace))
+            log.info("Wrote the profile %r.", str(self._trace))
+        except (OSError, RuntimeError) as error:  # a full disk must not fail the running step
+            log.warning("The profile could not be written: %s", error)
+            self._trace = None

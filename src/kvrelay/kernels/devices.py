@@ -1,0 +1,35 @@
+"""Moving small tensors between the host and a device without either waiting for the other."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def use_device(device: torch.device) -> None:
+    """Every thread that launches work must call this: the current GPU is kept per thread."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def upload(host: Tensor, to: Tensor) -> Tensor:
+    # Only a copy from pinned memory is asynchronous. torch reuses that memory after it has run.
+    return to.copy_(host.pin_memory() if to.is_cuda else host, non_blocking=True)
+
+
+def uploaded(host: Tensor, device: torch.device) -> Tensor:
+    return host if device.type == "cpu" else upload(host, torch.empty_like(host, device=device))
+
+
+def downloaded(tensor: Tensor) -> Tensor:
+    """Holds nothing until a `fence` placed after this call has been passed."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """A function, for any thread, that returns once the work queued so far has completed."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event()
+    event.record()
+    return event.synchronize

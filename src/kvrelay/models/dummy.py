@@ -1,0 +1,35 @@
+"""Made-up weights, for measuring an architecture of which there is only a config.json."""
+
+import math
+import zlib
+
+import torch
+from torch import Tensor
+
+_POOL_ITEMS = 1_000_003  # prime, so that the rows of a matrix start at different places in it
+
+
+class DummyCheckpoint:
+    """Stands in for `Checkpoint`. Every worker and rank makes up the same values."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        # Drawing billions of numbers would take minutes; repeating a million is a memory copy.
+        generator = torch.Generator().manual_seed(0)
+        self._pool = (torch.randint(-255, 256, (_POOL_ITEMS,), generator=generator) / 8192).to(
+            dtype
+        )
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        pool = self._pool.roll(zlib.crc32(name.encode()) % _POOL_ITEMS)
+        values = pool.repeat(-(-count // _POOL_ITEMS))[:count].view(shape)
+        return values + 1 if "norm" in name else values
+
+    def check_all_read(self, ignored: tuple[str, ...]) -> None:
+        """It has just the tensors that were asked for."""
+
+    def content_hash(self) -> str:
+        return "dummy"

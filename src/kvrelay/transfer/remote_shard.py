@@ -1,0 +1,96 @@
+"""A `Shard` in another rank's process: rank 0's side of the Rank service, and that rank's side."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import grpc
+
+from kvrelay.transfer.shards import LocalShard
+from kvrelay.transfer.transport import PoolReader, PullFailed, failing_the_pull
+from kvrelay.v1 import rank_pb2, worker_pb2
+from kvrelay.v1.rank_pb2_grpc import RankServicer, RankStub
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class RemoteShard:
+    """Calls have no deadline: a rank that dies or stalls takes its whole worker down."""
+
+    def __init__(self, rank: RankStub, description: worker_pb2.PoolShard) -> None:
+        self._rank = rank
+        self.description = description
+
+    async def page_bytes(self, request: worker_pb2.ReadPagesRequest) -> AsyncIterator[bytes]:
+        call = self._rank.CopyPages(rank_pb2.CopyPagesRequest(read=request))
+        try:
+            async for response in call:
+                yield response.data
+        finally:
+            call.cancel()
+
+    async def connect(self, address: str, holders: Sequence[worker_pb2.PoolShard]) -> PoolReader:
+        request = rank_pb2.ConnectPeerRequest(address=address, shards=holders)
+        with failing_the_pull():
+            return _RemoteReader(self._rank, (await self._rank.ConnectPeer(request)).peer)
+
+
+class _RemoteReader:
+    def __init__(self, rank: RankStub, peer: int) -> None:
+        self._rank = rank
+        self._peer = peer
+
+    async def read(self, ticket: str, remote: list[int], local: list[int]) -> None:
+        request = rank_pb2.FillPagesRequest(
+            peer=self._peer, ticket=ticket, remote_pages=remote, local_pages=local
+        )
+        with failing_the_pull():
+            await self._rank.FillPages(request)
+
+    def close(self) -> None:
+        self._forgetting = asyncio.ensure_future(
+            self._rank.ForgetPeer(rank_pb2.ForgetPeerRequest(peer=self._peer))
+        )
+
+
+class ShardService(RankServicer):
+    def __init__(self, shard: LocalShard) -> None:
+        self._shard = shard
+        self._keys = itertools.count()
+        self._readers: dict[int, PoolReader] = {}
+
+    async def DescribeShard(
+        self, request: rank_pb2.DescribeShardRequest, context: Context
+    ) -> rank_pb2.DescribeShardResponse:
+        return rank_pb2.DescribeShardResponse(shard=self._shard.description)
+
+    async def CopyPages(self, request: rank_pb2.CopyPagesRequest, context: Context) -> None:
+        async for data in self._shard.page_bytes(request.read):
+            await context.write(rank_pb2.CopyPagesResponse(data=data))
+
+    async def ConnectPeer(
+        self, request: rank_pb2.ConnectPeerRequest, context: Context
+    ) -> rank_pb2.ConnectPeerResponse:
+        key = next(self._keys)
+        try:
+            self._readers[key] = await self._shard.connect(request.address, request.shards)
+        except PullFailed as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        return rank_pb2.ConnectPeerResponse(peer=key)
+
+    async def FillPages(
+        self, request: rank_pb2.FillPagesRequest, context: Context
+    ) -> rank_pb2.FillPagesResponse:
+        remote, local = list(request.remote_pages), list(request.local_pages)
+        try:
+            await self._readers[request.peer].read(request.ticket, remote, local)
+        except PullFailed as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        return rank_pb2.FillPagesResponse()
+
+    async def ForgetPeer(
+        self, request: rank_pb2.ForgetPeerRequest, context: Context
+    ) -> rank_pb2.ForgetPeerResponse:
+        self._readers.pop(request.peer).close()
+        return rank_pb2.ForgetPeerResponse()

@@ -1,0 +1,62 @@
+"""Each rank of a worker holds some KV heads of every page, and pulls those heads itself."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
+
+from kvrelay.engine.pool import KvPool
+from kvrelay.transfer.grpc_transport import GrpcReader, page_bytes
+from kvrelay.transfer.nixl_transport import NixlAgent
+from kvrelay.transfer.transport import HeadSpan, JointReader, PoolReader, PullFailed
+from kvrelay.v1 import worker_pb2 as pb
+
+
+class Shard(Protocol):
+    """One rank's part of the pool, as rank 0 sees it."""
+
+    description: pb.PoolShard
+
+    def page_bytes(self, request: pb.ReadPagesRequest) -> AsyncIterator[bytes]: ...
+
+    async def connect(self, address: str, holders: Sequence[pb.PoolShard]) -> PoolReader:
+        """A reader of this shard's heads from a worker whose ranks hold `holders`."""
+
+
+class LocalShard:
+    def __init__(self, rank: int, pool: KvPool, nixl: NixlAgent | None) -> None:
+        self._rank = rank
+        self._pool = pool
+        self._nixl = nixl
+        self.description = pb.PoolShard(
+            first_head=pool.heads.start, heads=len(pool.heads), nixl=nixl.pool if nixl else None
+        )
+
+    def page_bytes(self, request: pb.ReadPagesRequest) -> AsyncIterator[bytes]:
+        return page_bytes(self._pool, request)
+
+    async def connect(self, address: str, holders: Sequence[pb.PoolShard]) -> PoolReader:
+        readers: list[PoolReader] = []
+        for span in head_spans(self._pool.heads, holders, self._rank):
+            if self._nixl and holders[span.rank].HasField("nixl"):
+                readers.append(await self._nixl.connect(holders[span.rank], span))
+            else:
+                readers.append(GrpcReader(address, self._pool, span))
+        return JointReader(readers)
+
+
+def head_spans(wanted: range, holders: Sequence[pb.PoolShard], turn: int) -> list[HeadSpan]:
+    """Where to read `wanted` from. `turn` picks among replicas, so that they share the load."""
+    spans, head = [], wanted.start
+    while head < wanted.stop:
+        ranks = [
+            rank
+            for rank, holder in enumerate(holders)
+            if holder.first_head <= head < holder.first_head + holder.heads
+        ]
+        if not ranks:
+            raise PullFailed(f"the holder has no KV head {head}")
+        rank = ranks[turn % len(ranks)]
+        first = holders[rank].first_head
+        stop = min(wanted.stop, first + holders[rank].heads)
+        spans.append(HeadSpan(rank, head - first, head - wanted.start, stop - head))
+        head = stop
+    return spans
