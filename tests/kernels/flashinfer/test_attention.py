@@ -86,6 +86,18 @@ def test_graphs_captured_on_padding_follow_each_new_plan(stream, shape, kv_dtype
             assert_close(output, attend(REFERENCE, queries[: len(lengths)], pool, batch, layer))
 
 
+def test_a_replay_size_may_come_in_other_buffers(stream):
+    kernels = FlashInferKernels(HALF, CPU)
+    layer = attention_shape()
+    queries = random_rows(1, SMALL.heads * SMALL.dim, HALF, CPU)
+    for length in (5, 40):
+        pool, host = make_step(SMALL, [(length - 1, length)], HALF, CPU)
+        batch = StaticBuffers().load(host)
+        kernels.plan_attention(batch, host, [layer], replayed=True)
+        expected = attend(REFERENCE, queries, pool, host, layer)
+        assert_close(attend(kernels, queries, pool, batch, layer), expected)
+
+
 def test_the_pool_is_read_in_place(stream):
     kernels = FlashInferKernels(HALF, CPU)
     layer = attention_shape()

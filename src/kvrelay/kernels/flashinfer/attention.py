@@ -51,7 +51,7 @@ class PlannedAttention:
             partials, LAYOUT, backend=KERNELS
         )
         self._eager.reset_workspace_buffer(partials, self._schedule)
-        self._replayed: dict[int, _Replayed] = {}
+        self._replayed: dict[tuple[int, ...], _Replayed] = {}
         self._planned = self._eager
 
     def plan_eager(self, batch: Batch, host: Batch) -> None:
@@ -68,10 +68,11 @@ class PlannedAttention:
         self._planned = self._eager
 
     def plan_replayed(self, batch: Batch, host: Batch) -> None:
-        rows = len(host.kv_lengths)
-        if rows not in self._replayed:
-            self._replayed[rows] = self._new_replayed(batch, host)
-        replayed = self._replayed[rows]
+        # A wrapper is bound to one number of rows, and to the buffers that it was made with.
+        binding = len(host.kv_lengths), batch.page_starts.data_ptr(), batch.pages.data_ptr()
+        if binding not in self._replayed:
+            self._replayed[binding] = self._new_replayed(batch, host)
+        replayed = self._replayed[binding]
         page_starts, pages, last_page_lengths = self._page_table(batch, host)
         # Unlike `plan`, this neither loops over the rows in Python nor fills the wrapper's
         # buffers. The other two are the step's own.
