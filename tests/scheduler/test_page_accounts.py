@@ -52,6 +52,7 @@ class World:
             reuse_prefixes=rng.random() < 0.85,
         )
         self.scheduler = Scheduler(config, self.cache)
+        self.scheduler.on_retract = self.abandon_read
         self.depth = rng.choice([1, 2])
         self.stems = [[rng.randrange(VOCAB) for _ in range(16)] for _ in range(3)]
         self.slots = {}

@@ -47,6 +47,21 @@ def test_a_long_prompt_takes_small_chunks_beside_a_stream():
         assert stream.generated == generated
 
 
+def test_a_short_prompt_does_not_wait_for_a_long_one_nor_starve_it():
+    scheduler = new_scheduler(max_running=100)
+    long = submit(scheduler, range(100, 300))
+    shorts = [submit(scheduler, [n, n, n]) for n in range(50)]
+    run_step(scheduler)
+    assert ([each.generated for each in shorts[:3]], long.filled) == ([1, 1, 0], 10)
+
+
+def test_admission_leaves_each_stream_a_page_to_grow_into():
+    scheduler = new_scheduler(pages=4)
+    stream = submit(scheduler, [1], new=9)
+    submit(scheduler, range(100, 112))
+    assert scheduler.admit() == [stream]
+
+
 def test_simultaneous_requests_compute_a_shared_prefix_once():
     scheduler = new_scheduler()
     for ending in range(5):
@@ -96,8 +111,15 @@ def test_small_requests_do_not_slip_past_one_that_waits_for_memory():
 
 
 def test_the_youngest_is_retracted_and_later_finishes():
-    scheduler = new_scheduler(pages=8)
+    scheduler = new_scheduler(pages=8, max_running=2)
     older, younger = submit(scheduler, [1, 2], new=28), submit(scheduler, [3, 4], new=28)
+    run_step(scheduler)
+    newcomer = submit(scheduler, [5], new=28)
+    while not younger.retractions:
+        run_step(scheduler)
+    while younger.phase is Phase.WAITING:
+        assert newcomer.phase is Phase.WAITING
+        run_step(scheduler)
     run_all(scheduler)
     assert (older.retractions, younger.retractions) == (0, 1)
     assert (older.generated, younger.generated) == (28, 28)

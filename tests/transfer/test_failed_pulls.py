@@ -5,9 +5,12 @@ import contextlib
 
 import pytest
 
-from kvrelay.transfer import puller
+from kvrelay.transfer import peers
+from kvrelay.transfer.grpc_transport import GrpcReader
+from kvrelay.transfer.transport import PullFailed
 from kvrelay_decode.service import DECODE
 from kvrelay_prefill.service import PREFILL
+from kvrelay_router.placement import Placement
 from tests.support.gates import ReadGate, StepGate
 from tests.support.in_process import (
     counters,
@@ -66,15 +69,59 @@ async def test_a_stream_goes_on_while_prefill_is_stuck_on_a_long_prompt(tiny_mod
         await long
 
 
-async def test_late_bytes_land_in_no_other_request(tiny_model, undisturbed, monkeypatch):
-    monkeypatch.setattr(puller, "READ_SECONDS", 0.5)
+async def test_when_memory_runs_out_the_waiting_prompt_gives_way_to_the_stream(tiny_model):
+    long_prompt = random_tokens(200, seed=2)
+    async with in_process_cluster(tiny_model, max_total_tokens=256) as cluster:
+        alone = await cluster.generate(long_prompt, cache_salt="alone")
+        prefill_steps, decode_steps = StepGate(cluster.prefill), StepGate(cluster.decode)
+        stream = asyncio.create_task(cluster.generate([1], 200))
+        long = asyncio.create_task(cluster.generate(long_prompt))
+        await until(lambda: prefill_steps.held)
+        decode_steps.allow()
+        assert (await stream).route.retractions == 0
+        prefill_steps.allow()
+        assert ((await long).tokens, (await long).route.retractions) == (alone.tokens, 1)
+
+
+async def test_a_request_that_needs_quarantined_pages_holds_nobody_up(tiny_model, monkeypatch):
+    monkeypatch.setattr(peers, "READ_SECONDS", 0.2)
     read = ReadGate(monkeypatch)
-    # A pool with room for one request beside the seven pages of the read that times out.
-    async with in_process_cluster(tiny_model, transport="nixl", max_total_tokens=224) as cluster:
+    async with in_process_cluster(tiny_model, max_total_tokens=112) as cluster:
+        whole_pool = asyncio.create_task(cluster.generate(PROMPT))
+        await until(lambda: pages(cluster.decode).quarantined)
+        await cluster.generate([1, 2, 3])
+        await until(lambda: not cluster.decode.engine.loop.scheduler.steps_in_flight)
+        assert not whole_pool.done()
+        read.opened.set()
+        await whole_pool
+
+
+async def test_pulls_that_keep_failing_end_in_computing(tiny_model, undisturbed, monkeypatch):
+    async def fail(*_):
+        raise PullFailed("as arranged")
+
+    monkeypatch.setattr(GrpcReader, "read", fail)
+    monkeypatch.setattr(Placement, "prefill_worker", lambda _, ready, *__: ready[0])
+    async with in_process_cluster(tiny_model) as cluster:
+        assert (await cluster.generate(PROMPT)).tokens == undisturbed[0]
+    assert cluster.decode.puller.counters.failures == 2
+
+
+async def test_one_announcement_is_read_in_several_parts(tiny_model, undisturbed):
+    async with in_process_cluster(tiny_model, transport="nixl", max_total_tokens=512) as cluster:
+        answer = await cluster.generate(PROMPT)  # seven pages, two at a time
+    assert (answer.tokens, answer.route.transferred_tokens) == (undisturbed[0], 99)
+
+
+async def test_late_bytes_land_in_no_other_request(tiny_model, undisturbed, monkeypatch):
+    monkeypatch.setattr(peers, "READ_SECONDS", 0.5)
+    read = ReadGate(monkeypatch)
+    # A pool with room for one request beside the page of the read that times out.
+    async with in_process_cluster(tiny_model, transport="nixl", max_total_tokens=128) as cluster:
         timed_out = await cluster.generate(PROMPT)
         assert (timed_out.tokens, timed_out.route.transferred_tokens) == (undisturbed[0], 0)
         await cluster.settle()
-        assert pages(cluster.decode).quarantined == 7
+        assert pages(cluster.decode).quarantined == 1
 
         steps = StepGate(cluster.decode, allowed=2)
         other = asyncio.create_task(cluster.generate(OTHER_PROMPT))
@@ -83,7 +130,7 @@ async def test_late_bytes_land_in_no_other_request(tiny_model, undisturbed, monk
         await until(lambda: not pages(cluster.decode).quarantined)
         steps.allow()
         assert (await other).tokens == undisturbed[1]
-        # With that much in quarantine the peer was not pulled from; now it is again.
+        # While its read was overdue the peer was not pulled from; now it is again.
         assert (await other).route.transferred_tokens == 0
         assert (await cluster.generate(PROMPT)).route.transferred_tokens > 0
 

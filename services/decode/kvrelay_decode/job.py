@@ -41,6 +41,7 @@ class Job(Observer):
         self._arrival: float | None = time.monotonic()  # until it is first admitted
         self._history = pb.SequenceHistory()
         self._history_is_sent = False
+        self._misses = 0
         self._failed_sources: list[str] = []
         self._fetching: asyncio.Task[None] | None = None
         self._source: asyncio.Future[pb.PageSource] | None = None
@@ -52,12 +53,11 @@ class Job(Observer):
             self.failed(error)
 
     def use_source(self, source: pb.PageSource) -> None:
-        if self._source and not self._source.done():
+        if self._source and not self._source.done() and source.miss_number == self._misses:
             self._source.set_result(source)
 
     def abort(self) -> None:
-        if self._fetching:
-            self._fetching.cancel()
+        self._stop_fetching()
         self._loop.end(self._sequence)
         self._on_end()
 
@@ -69,6 +69,9 @@ class Job(Observer):
             self._arrival = None
         if self._sequence.phase is Phase.PULLING:
             self._fetching = asyncio.create_task(self._fetch())
+
+    def retracted(self) -> None:
+        self._stop_fetching()
 
     def sampled(self, token: SampledToken) -> None:
         sequence = self._sequence
@@ -91,6 +94,10 @@ class Job(Observer):
         self._new_event().failure.CopyFrom(encode_failure(error))
         self._on_end()
 
+    def _stop_fetching(self) -> None:
+        if self._fetching:
+            self._fetching.cancel()
+
     async def _fetch(self) -> None:
         sequence, scheduler = self._sequence, self._loop.scheduler
         started = time.monotonic()
@@ -112,7 +119,9 @@ class Job(Observer):
         self._loop.wake()
 
     async def _ask_for_source(self) -> pb.PageSource:
+        self._misses += 1
         miss = self._new_event().miss
+        miss.number = self._misses
         miss.length = self._sequence.prefix_length
         miss.missing = self._sequence.unplanned_prefix
         miss.failed_worker_id = self._failed_sources[-1] if self._failed_sources else ""
@@ -121,17 +130,15 @@ class Job(Observer):
             async with asyncio.timeout(_SOURCE_SECONDS):
                 return await self._source
         except TimeoutError:
-            self._sequence.pull_threshold = None  # a late answer must not meet a new question
             return pb.PageSource()
 
     async def _pull(self, source: pb.PageSource) -> None:
-        sequence, history = self._sequence, self._history
-        had = sequence.filled
-        try:
-            cached_by_holder = await self._puller.pull(sequence, source)
-        finally:
-            if sequence.filled > had:
-                history.transferred_tokens += sequence.filled - had
-                history.prefill_worker_id = source.worker_id
-        if not sequence.generated:
+        history = self._history
+
+        def count(tokens: int) -> None:
+            history.transferred_tokens += tokens
+            history.prefill_worker_id = source.worker_id
+
+        cached_by_holder = await self._puller.pull(self._sequence, source, count)
+        if not self._sequence.generated and self._misses == 1:  # later, it has our own work cached
             history.cached_tokens = cached_by_holder

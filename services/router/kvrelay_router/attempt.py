@@ -110,13 +110,12 @@ class Attempt:
     async def _answer_miss(self, miss: pb.SequenceMiss) -> None:
         """Decode has reserved room, so a prefill started now has a reader waiting for it."""
         prefill = self._placement.prefill_worker(self._fleet.ready("prefill"), self._decode, miss)
+        source = pb.PageSource(miss_number=miss.number)
         if prefill is None:
-            self._stream.send_source(self._key, pb.PageSource())
+            self._stream.send_source(self._key, source)
             return
         holder = prefill.description
-        source = pb.PageSource(
-            worker_id=holder.id, address=holder.advertised_address or prefill.address
-        )
+        source.worker_id, source.address = holder.id, holder.advertised_address or prefill.address
         request = pb.PrefillRequest(
             tokens=self._tokens[: miss.length], cache_salt=self._request.cache_salt
         )
@@ -131,7 +130,7 @@ class Attempt:
         except (grpc.aio.AioRpcError, TimeoutError) as error:
             reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else "no answer"
             log.warning("%s did not take request %r: %s", holder.id, self._request.id, reason)
-            self._stream.send_source(self._key, pb.PageSource())
+            self._stream.send_source(self._key, source)
         finally:
             prefill.prefill_backlog -= miss.missing
             call.cancel()

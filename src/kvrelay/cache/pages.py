@@ -1,5 +1,6 @@
 """Who holds each page of the pool, and which pages can be found again by name."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -56,6 +57,13 @@ class PageCache:
                 break
             pages.append(page)
         return pages
+
+    def known_pages(self, names: Sequence[PageName], limit: int) -> int:
+        """How long `match` would be on the first `limit` names, found by bisection.
+
+        Only for ordering: it may be off while a twin stands in for an evicted page.
+        """
+        return bisect_left(names, True, hi=limit, key=lambda name: name not in self._page_named)
 
     def reserve(self, matched: list[int], fresh: int, spare: int = 0) -> list[int] | None:
         """Hold `matched` and `fresh` more pages if that leaves `spare` available; else none."""

@@ -23,6 +23,9 @@ class Observer:
     def admitted(self) -> None:
         """It has its pages, for the first time or again. If it is pulling, the pull may start."""
 
+    def retracted(self) -> None:
+        """It has lost its pages to older sequences. A pull into them must stop."""
+
     def filled(self) -> None:
         """A step that sampled nothing for it has completed more of its KV."""
 
@@ -66,6 +69,7 @@ class StepLoop:
         self._busy_since = 0.0
         self._observers: dict[Sequence, Observer] = {}
         self._woken = asyncio.Event()
+        scheduler.on_retract = lambda sequence: self._observers[sequence].retracted()
 
     @property
     def is_stalled(self) -> bool:

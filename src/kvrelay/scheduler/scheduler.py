@@ -1,9 +1,10 @@
 """Admission, batching and retraction. No torch, no clock, no I/O."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvrelay.cache.names import PageName, extend_names
+from kvrelay.cache.names import extend_names
 from kvrelay.cache.pages import PageCache
 from kvrelay.scheduler.queue import Policy, WaitingQueue
 from kvrelay.scheduler.sequence import Phase, Sequence
@@ -34,6 +35,7 @@ class Scheduler:
         self.active: list[Sequence] = []  # pulling or running, oldest first
         self.steps_in_flight = 0
         self.retractions = 0
+        self.on_retract: Callable[[Sequence], None] = lambda sequence: None
 
     @property
     def is_idle(self) -> bool:
@@ -57,10 +59,6 @@ class Scheduler:
         """Give waiting sequences all the pages that their tokens need, while there is room."""
         admitted = []
         while self.waiting and len(self.active) < self.config.max_running:
-            running = (each for each in self.active if each.phase is Phase.RUNNING)
-            # Choosing only when a step has rows to spare lets the policy see later arrivals.
-            if sum(each.unplanned_prefix for each in running) >= self.config.chunk_rows:
-                break
             sequence = self._next_waiting()
             if sequence is None or not self._reserve(sequence):
                 break  # smaller ones do not slip past, or this one might never fit
@@ -70,21 +68,14 @@ class Scheduler:
         return admitted
 
     def plan(self) -> Step | None:
-        """A row for every decoding sequence, then prompt chunks, oldest first."""
+        """A row for every decoding sequence, then prompt chunks."""
         decoding = self._decoding_with_pages()
         if decoding is None:
             return None
         step = Step(self.config.page_size)
         for sequence in decoding:
             step.add_decode_row(sequence)
-        budget = self.config.mixed_chunk_rows if decoding else self.config.chunk_rows
-        for sequence in self.active:
-            if sequence.planned < sequence.prefix_length and sequence.phase is Phase.RUNNING:
-                rows = min(budget, len(sequence.tokens) - sequence.planned)
-                step.add_chunk(sequence, rows)
-                budget -= rows
-                if not budget:
-                    break
+        self._add_chunks(step, self.config.mixed_chunk_rows if decoding else self.config.chunk_rows)
         if not step.sequences:
             return None
         self.steps_in_flight += 1
@@ -124,23 +115,45 @@ class Scheduler:
         sequence.phase = Phase.WAITING
         self.waiting.put_first(sequence)
 
+    def _add_chunks(self, step: Step, budget: int) -> None:
+        """Oldest first, but half the rows may go to prompts that end in them and need not wait."""
+        remaining = {
+            each: len(each.tokens) - each.planned
+            for each in self.active
+            if each.planned < each.prefix_length and each.phase is Phase.RUNNING
+        }
+        kept_for_oldest = budget - budget // 2
+        for sequence, rows in list(remaining.items()):
+            if budget - rows >= kept_for_oldest:
+                step.add_chunk(sequence, remaining.pop(sequence))
+                budget -= rows
+        for sequence, rows in remaining.items():
+            if budget > 0:
+                step.add_chunk(sequence, min(budget, rows))
+                budget -= rows
+
     def _next_waiting(self) -> Sequence | None:
-        """The best waiting sequence whose next page is not about to appear anyway."""
-        size = self.config.page_size
+        """The best waiting sequence, passing over those that have something else to wait for."""
+        size, counts = self.config.page_size, self.cache.counts()
         under_way = {
             each.names[each.filled // size]
             for each in self.active
             if each.filled // size < len(each.names)
         }
-        for sequence in self.waiting.in_order(lambda each: len(self._match(each))):
-            missing = self._reusable_names(sequence)[len(self._match(sequence)) :]
-            if not missing or missing[0] not in under_way:
+        for sequence in self.waiting.in_order(self._known_pages):
+            known = self._known_pages(sequence)
+            is_coming = (
+                known < self._reusable_pages(sequence) and sequence.names[known] in under_way
+            )
+            # A quarantine lasts as long as a peer stays frozen, and must not hold up the queue.
+            can_fit = len(sequence.tokens) <= (counts.total - counts.quarantined) * size
+            if can_fit and not is_coming:
                 return sequence
         return None
 
     def _reserve(self, sequence: Sequence) -> bool:
         size = self.config.page_size
-        matched = self._match(sequence)
+        matched = self.cache.match(sequence.names[: self._reusable_pages(sequence)])
         fresh = -(-len(sequence.tokens) // size) - len(matched)
         # Leave each generating sequence a page to grow into, or admission would cause retraction.
         spare = sum(each.sampling is not None for each in self.active)
@@ -166,16 +179,17 @@ class Scheduler:
                 return decoding
             if self.steps_in_flight:
                 return None
-            youngest = next(each for each in reversed(self.active) if each.phase is Phase.RUNNING)
+            youngest = self.active[-1]  # even one that is pulling: streams do not wait for prefill
             youngest.retractions += 1
             self.retractions += 1
             self.requeue(youngest)
+            self.on_retract(youngest)
 
-    def _reusable_names(self, sequence: Sequence) -> list[PageName]:
-        return sequence.names[: sequence.prefix_length // self.config.page_size]
+    def _reusable_pages(self, sequence: Sequence) -> int:
+        return min(len(sequence.names), sequence.prefix_length // self.config.page_size)
 
-    def _match(self, sequence: Sequence) -> list[int]:
-        return self.cache.match(self._reusable_names(sequence))
+    def _known_pages(self, sequence: Sequence) -> int:
+        return self.cache.known_pages(sequence.names, self._reusable_pages(sequence))
 
     def _name_pages(self, sequence: Sequence) -> None:
         if self.config.reuse_prefixes:

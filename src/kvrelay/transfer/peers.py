@@ -2,11 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from kvrelay.channels import open_channel
-from kvrelay.transfer.transport import PoolReader
+from kvrelay.transfer.transport import PoolReader, PullFailed
 from kvrelay.v1.worker_pb2_grpc import PageLenderStub
 
+READ_SECONDS = 10.0
+_READS_AT_ONCE = 2
 _IDLE_SECONDS = 600
 
 
@@ -19,19 +23,57 @@ class Peer:
         self.transport = ""
         self.meeting = asyncio.Lock()
         self.leases = 0
-        self.reads: set[asyncio.Task[None]] = set()
-        self.abandoned_pages = 0  # those of reads that nobody waits for, and that have not ended
         self.last_used = time.monotonic()
+        self._turns = asyncio.Semaphore(_READS_AT_ONCE)
+        self._reads: set[asyncio.Task[None]] = set()
+        self._overdue = 0
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self.leases or self.reads)
+        return bool(self.leases or self._reads)
+
+    def check_responsive(self) -> None:
+        if self._overdue:
+            raise PullFailed("an earlier read from it has not ended")
+
+    async def run_read(
+        self, begin: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]
+    ) -> None:
+        """Wait for a turn, then for the read, for a time. `ended` is called at its real end.
+
+        Only so many run at once, and none starts while one is overdue. That bounds the pages that
+        a frozen peer can keep in quarantine.
+        """
+        await self._turns.acquire()  # each read ahead gives its turn up within READ_SECONDS
+        if self._overdue:
+            self._turns.release()
+            self.check_responsive()
+        read = asyncio.create_task(begin())
+        read.add_done_callback(lambda _: ended())
+        watch = asyncio.create_task(self._watch(read))
+        self._reads.add(watch)
+        watch.add_done_callback(self._reads.remove)
+        await asyncio.wait([read], timeout=READ_SECONDS)
+        if not read.done():
+            raise PullFailed(f"a read took over {READ_SECONDS:g} s")
+        read.result()
 
     def drop_reader(self) -> None:
-        """Meet the peer afresh at the next lease, once nothing is using the old connection."""
+        """Meet the peer afresh at the next lease, once nothing is using the old connection.
+
+        Not sooner: NIXL ends the reads of a forgotten peer, but their bytes can still land.
+        """
         if self.reader and not self.is_in_use:
             self.reader.close()
             self.reader = None
+
+    async def _watch(self, read: "asyncio.Task[None]") -> None:
+        """Follows a read to its end, whether or not its sequence still waits for it."""
+        _, late = await asyncio.wait([read], timeout=READ_SECONDS)
+        self._overdue += len(late)
+        self._turns.release()
+        await asyncio.gather(read, return_exceptions=True)
+        self._overdue -= len(late)
 
 
 class Peers:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +20,8 @@ from kvrelay.wire import SILENCE_SECONDS
 
 Lease = grpc.aio.StreamStreamCall[pb.LeaseRequest, pb.LeaseResponse]
 
-READ_SECONDS = 10.0
 _READ_BYTES = 64 << 20  # so that one time limit fits every read
-_QUARANTINE_SHARE = 1 / 8  # of the pool, for any one peer
+_READ_SHARE = 1 / 16  # of the pool: what a frozen peer can keep in quarantine for each read
 
 
 @dataclass
@@ -39,8 +39,12 @@ class Puller:
         self._pool = engine.pool
         self._page_bytes = engine.page_bytes
         self._shards = shards
+        limit = min(_READ_BYTES // engine.page_bytes, int(engine.pool.pages * _READ_SHARE))
+        self._pages_per_read = max(1, limit)
 
-    async def pull(self, sequence: Sequence, source: pb.PageSource) -> int:
+    async def pull(
+        self, sequence: Sequence, source: pb.PageSource, on_tokens: Callable[[int], None]
+    ) -> int:
         """Fill what a pulling sequence lacks, and return the tokens that the holder had cached.
 
         After `PullFailed` or cancellation, the sequence must be requeued or ended: what it had
@@ -48,12 +52,11 @@ class Puller:
         """
         peer = self.peers.get(source.worker_id, source.address)
         try:
-            if peer.abandoned_pages > self._pool.pages * _QUARANTINE_SHARE:
-                raise PullFailed("too many earlier reads from it have not ended")
+            peer.check_responsive()
             lease = peer.lender.Lease()
             peer.leases += 1
             try:
-                return await self._pull_leased(sequence, source.ticket, peer, lease)
+                return await self._pull_leased(sequence, source.ticket, peer, lease, on_tokens)
             finally:
                 peer.leases -= 1
                 lease.cancel()
@@ -62,7 +65,14 @@ class Puller:
             peer.drop_reader()
             raise
 
-    async def _pull_leased(self, sequence: Sequence, ticket: str, peer: Peer, lease: Lease) -> int:
+    async def _pull_leased(
+        self,
+        sequence: Sequence,
+        ticket: str,
+        peer: Peer,
+        lease: Lease,
+        on_tokens: Callable[[int], None],
+    ) -> int:
         size, length = self._pool.page_size, sequence.prefix_length
         opening = pb.LeaseOpen(
             ticket=ticket,
@@ -72,18 +82,18 @@ class Puller:
         )
         answer = await _ask(lease, open=opening)
         reader = await self._reader(peer, answer)
-        most_pages = max(1, _READ_BYTES // self._page_bytes)
         while sequence.filled < length:
             answer = await _ask(lease, wait=pb.LeaseWait())
             if sequence.filled + len(answer.pages) * size >= length + size:
                 raise PullFailed("the holder announced more pages than the tokens fill")
-            for start in range(0, len(answer.pages), most_pages):
-                remote = answer.pages[start : start + most_pages]
+            for start in range(0, len(answer.pages), self._pages_per_read):
+                remote = answer.pages[start : start + self._pages_per_read]
                 local = sequence.pages[sequence.filled // size :][: len(remote)].tolist()
                 await self._read(peer, reader, ticket, remote, local)
                 # A read from a frozen holder succeeds, and so does one of pages that it has reused.
                 await _ask(lease, confirm=pb.LeaseConfirm())
                 filled = min(length, sequence.filled + len(remote) * size)
+                on_tokens(filled - sequence.filled)
                 self._loop.scheduler.record_pull(sequence, filled)
                 self._loop.wake()  # others may be waiting for these pages
         return answer.cached_tokens
@@ -102,30 +112,19 @@ class Puller:
     ) -> None:
         """The wait can end early, but the read cannot: until it ends, it keeps its pages."""
         cache = self._loop.scheduler.cache
-        abandoned = 0
+        started = 0.0
 
-        def ended(read: "asyncio.Task[None]") -> None:
-            if not read.cancelled():
-                read.exception()  # an abandoned read's failure is of no interest
-            peer.reads.remove(read)
-            peer.abandoned_pages -= abandoned
+        def begin() -> Coroutine[Any, Any, None]:
+            nonlocal started
+            started = time.monotonic()
+            cache.begin_write(local)
+            return reader.read(ticket, remote, local)
+
+        def ended() -> None:
             cache.end_write(local)
             self._loop.wake()
 
-        cache.begin_write(local)
-        started = time.monotonic()
-        read = asyncio.create_task(reader.read(ticket, remote, local))
-        peer.reads.add(read)
-        read.add_done_callback(ended)
-        try:
-            await asyncio.wait([read], timeout=READ_SECONDS)
-        finally:
-            if not read.done():
-                abandoned = len(local)
-                peer.abandoned_pages += abandoned
-        if abandoned:
-            raise PullFailed(f"a read took over {READ_SECONDS:g} s")
-        read.result()
+        await peer.run_read(begin, ended)
         self.counters.bytes[peer.transport] += len(local) * self._page_bytes
         self.counters.read_seconds += time.monotonic() - started
 

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\"\x0e\n\x0cWatchRequest\"m\n\rWatchResponse\x12\x32\n\x0b\x64\x65scription\x18\x01 \x01(\x0b\x32\x1d.kvrelay.v1.WorkerDescription\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\xe4\x01\n\x11WorkerDescription\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x1a\n\x12\x61\x64vertised_address\x18\x04 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\x12\x11\n\ttransport\x18\x06 \x01(\t\x12\x12\n\nweights_id\x18\x07 \x01(\t\x12\x13\n\x0bpage_format\x18\x08 \x01(\t\x12\x12\n\nvocab_size\x18\t \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\n \x01(\r\x12\x13\n\x0bpool_tokens\x18\x0b \x01(\x04\"\x81\x01\n\x0cWorkerStatus\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12%\n\x05pages\x18\x03 \x01(\x0b\x32\x16.kvrelay.v1.PageCounts\x12\x13\n\x0bprompt_rows\x18\x04 \x01(\x04\x12\x13\n\x0b\x64\x65\x63ode_rows\x18\x05 \x01(\x04\"^\n\nPageCounts\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0e\n\x06in_use\x18\x04 \x01(\r\x12\x13\n\x0bquarantined\x18\x05 \x01(\r\"\x12\n\x10GetStatusRequest\"=\n\x11GetStatusResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\x12\n\x10\x44ropCacheRequest\"\x13\n\x11\x44ropCacheResponse\"Q\n\x11\x42\x65ginTraceRequest\x12\x12\n\noutput_dir\x18\x01 \x01(\t\x12\x11\n\tnum_steps\x18\x02 \x01(\r\x12\x15\n\rrecord_shapes\x18\x03 \x01(\x08\"\x14\n\x12\x42\x65ginTraceResponse\"\x11\n\x0f\x45ndTraceRequest\" \n\x10\x45ndTraceResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\"4\n\x0ePrefillRequest\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x12\n\ncache_salt\x18\x02 \x01(\t\"!\n\x0fPrefillResponse\x12\x0e\n\x06ticket\x18\x01 \x01(\t\"\xae\x01\n\rDecodeRequest\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12*\n\x05start\x18\x02 \x01(\x0b\x32\x19.kvrelay.v1.SequenceStartH\x00\x12(\n\x06source\x18\x03 \x01(\x0b\x32\x16.kvrelay.v1.PageSourceH\x00\x12*\n\x05\x61\x62ort\x18\x04 \x01(\x0b\x32\x19.kvrelay.v1.SequenceAbortH\x00\x42\t\n\x07\x63ommand\"x\n\rSequenceStart\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12+\n\x08sampling\x18\x02 \x01(\x0b\x32\x19.kvrelay.v1.TokenSampling\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x16\n\x0epull_threshold\x18\x04 \x01(\r\"\xa5\x01\n\rTokenSampling\x12\x16\n\x0emax_new_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x08 \x01(\r\"@\n\nPageSource\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06ticket\x18\x03 \x01(\t\"\x0f\n\rSequenceAbort\";\n\x0e\x44\x65\x63odeResponse\x12)\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x19.kvrelay.v1.SequenceEvent\"\xe0\x01\n\rSequenceEvent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12*\n\x05token\x18\x02 \x01(\x0b\x32\x19.kvrelay.v1.SequenceTokenH\x00\x12(\n\x04miss\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.SequenceMissH\x00\x12.\n\x07history\x18\x04 \x01(\x0b\x32\x1b.kvrelay.v1.SequenceHistoryH\x00\x12.\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x1b.kvrelay.v1.SequenceFailureH\x00\x42\x07\n\x05\x65vent\"j\n\rSequenceToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\"I\n\x0cSequenceMiss\x12\x0e\n\x06length\x18\x01 \x01(\r\x12\x0f\n\x07missing\x18\x02 \x01(\r\x12\x18\n\x10\x66\x61iled_worker_id\x18\x03 \x01(\t\"\xa1\x01\n\x0fSequenceHistory\x12\x19\n\x11prefill_worker_id\x18\x01 \x01(\t\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1a\n\x12transferred_tokens\x18\x03 \x01(\r\x12\x13\n\x0bretractions\x18\x04 \x01(\r\x12\x15\n\rqueue_seconds\x18\x05 \x01(\x01\x12\x14\n\x0cpull_seconds\x18\x06 \x01(\x01\"0\n\x0fSequenceFailure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x90\x01\n\x0cLeaseRequest\x12%\n\x04open\x18\x01 \x01(\x0b\x32\x15.kvrelay.v1.LeaseOpenH\x00\x12%\n\x04wait\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.LeaseWaitH\x00\x12+\n\x07\x63onfirm\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.LeaseConfirmH\x00\x42\x05\n\x03\x61sk\"[\n\tLeaseOpen\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x14\n\x0c\x63ontent_name\x18\x02 \x01(\x0c\x12\x12\n\nfirst_page\x18\x03 \x01(\r\x12\x14\n\x0cwants_shards\x18\x04 \x01(\x08\"\x0b\n\tLeaseWait\"\x0e\n\x0cLeaseConfirm\"\\\n\rLeaseResponse\x12%\n\x06shards\x18\x01 \x03(\x0b\x32\x15.kvrelay.v1.PoolShard\x12\r\n\x05pages\x18\x02 \x03(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"R\n\tPoolShard\x12\x12\n\nfirst_head\x18\x01 \x01(\r\x12\r\n\x05heads\x18\x02 \x01(\r\x12\"\n\x04nixl\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.NixlPool\"X\n\x08NixlPool\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x13\n\x06\x64\x65vice\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_device\"b\n\x10ReadPagesRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\r\n\x05pages\x18\x02 \x03(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nfirst_head\x18\x04 \x01(\r\x12\r\n\x05heads\x18\x05 \x01(\r\"!\n\x11ReadPagesResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xf0\x02\n\x06Worker\x12>\n\x05Watch\x12\x18.kvrelay.v1.WatchRequest\x1a\x19.kvrelay.v1.WatchResponse0\x01\x12H\n\tGetStatus\x12\x1c.kvrelay.v1.GetStatusRequest\x1a\x1d.kvrelay.v1.GetStatusResponse\x12H\n\tDropCache\x12\x1c.kvrelay.v1.DropCacheRequest\x1a\x1d.kvrelay.v1.DropCacheResponse\x12K\n\nBeginTrace\x12\x1d.kvrelay.v1.BeginTraceRequest\x1a\x1e.kvrelay.v1.BeginTraceResponse\x12\x45\n\x08\x45ndTrace\x12\x1b.kvrelay.v1.EndTraceRequest\x1a\x1c.kvrelay.v1.EndTraceResponse2O\n\x07Prefill\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x32M\n\x06\x44\x65\x63ode\x12\x43\n\x06\x44\x65\x63ode\x12\x19.kvrelay.v1.DecodeRequest\x1a\x1a.kvrelay.v1.DecodeResponse(\x01\x30\x01\x32\x9a\x01\n\nPageLender\x12@\n\x05Lease\x12\x18.kvrelay.v1.LeaseRequest\x1a\x19.kvrelay.v1.LeaseResponse(\x01\x30\x01\x12J\n\tReadPages\x12\x1c.kvrelay.v1.ReadPagesRequest\x1a\x1d.kvrelay.v1.ReadPagesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/worker.proto\x12\nkvrelay.v1\"\x0e\n\x0cWatchRequest\"m\n\rWatchResponse\x12\x32\n\x0b\x64\x65scription\x18\x01 \x01(\x0b\x32\x1d.kvrelay.v1.WorkerDescription\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\xe4\x01\n\x11WorkerDescription\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x1a\n\x12\x61\x64vertised_address\x18\x04 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\x12\x11\n\ttransport\x18\x06 \x01(\t\x12\x12\n\nweights_id\x18\x07 \x01(\t\x12\x13\n\x0bpage_format\x18\x08 \x01(\t\x12\x12\n\nvocab_size\x18\t \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\n \x01(\r\x12\x13\n\x0bpool_tokens\x18\x0b \x01(\x04\"\x81\x01\n\x0cWorkerStatus\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12%\n\x05pages\x18\x03 \x01(\x0b\x32\x16.kvrelay.v1.PageCounts\x12\x13\n\x0bprompt_rows\x18\x04 \x01(\x04\x12\x13\n\x0b\x64\x65\x63ode_rows\x18\x05 \x01(\x04\"^\n\nPageCounts\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0e\n\x06in_use\x18\x04 \x01(\r\x12\x13\n\x0bquarantined\x18\x05 \x01(\r\"\x12\n\x10GetStatusRequest\"=\n\x11GetStatusResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.WorkerStatus\"\x12\n\x10\x44ropCacheRequest\"\x13\n\x11\x44ropCacheResponse\"Q\n\x11\x42\x65ginTraceRequest\x12\x12\n\noutput_dir\x18\x01 \x01(\t\x12\x11\n\tnum_steps\x18\x02 \x01(\r\x12\x15\n\rrecord_shapes\x18\x03 \x01(\x08\"\x14\n\x12\x42\x65ginTraceResponse\"\x11\n\x0f\x45ndTraceRequest\" \n\x10\x45ndTraceResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\"4\n\x0ePrefillRequest\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x12\n\ncache_salt\x18\x02 \x01(\t\"!\n\x0fPrefillResponse\x12\x0e\n\x06ticket\x18\x01 \x01(\t\"\xae\x01\n\rDecodeRequest\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12*\n\x05start\x18\x02 \x01(\x0b\x32\x19.kvrelay.v1.SequenceStartH\x00\x12(\n\x06source\x18\x03 \x01(\x0b\x32\x16.kvrelay.v1.PageSourceH\x00\x12*\n\x05\x61\x62ort\x18\x04 \x01(\x0b\x32\x19.kvrelay.v1.SequenceAbortH\x00\x42\t\n\x07\x63ommand\"x\n\rSequenceStart\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12+\n\x08sampling\x18\x02 \x01(\x0b\x32\x19.kvrelay.v1.TokenSampling\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x16\n\x0epull_threshold\x18\x04 \x01(\r\"\xa5\x01\n\rTokenSampling\x12\x16\n\x0emax_new_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x08 \x01(\r\"U\n\nPageSource\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06ticket\x18\x03 \x01(\t\x12\x13\n\x0bmiss_number\x18\x04 \x01(\r\"\x0f\n\rSequenceAbort\";\n\x0e\x44\x65\x63odeResponse\x12)\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x19.kvrelay.v1.SequenceEvent\"\xe0\x01\n\rSequenceEvent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12*\n\x05token\x18\x02 \x01(\x0b\x32\x19.kvrelay.v1.SequenceTokenH\x00\x12(\n\x04miss\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.SequenceMissH\x00\x12.\n\x07history\x18\x04 \x01(\x0b\x32\x1b.kvrelay.v1.SequenceHistoryH\x00\x12.\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x1b.kvrelay.v1.SequenceFailureH\x00\x42\x07\n\x05\x65vent\"j\n\rSequenceToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\"Y\n\x0cSequenceMiss\x12\x0e\n\x06length\x18\x01 \x01(\r\x12\x0f\n\x07missing\x18\x02 \x01(\r\x12\x18\n\x10\x66\x61iled_worker_id\x18\x03 \x01(\t\x12\x0e\n\x06number\x18\x04 \x01(\r\"\xa1\x01\n\x0fSequenceHistory\x12\x19\n\x11prefill_worker_id\x18\x01 \x01(\t\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1a\n\x12transferred_tokens\x18\x03 \x01(\r\x12\x13\n\x0bretractions\x18\x04 \x01(\r\x12\x15\n\rqueue_seconds\x18\x05 \x01(\x01\x12\x14\n\x0cpull_seconds\x18\x06 \x01(\x01\"0\n\x0fSequenceFailure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x90\x01\n\x0cLeaseRequest\x12%\n\x04open\x18\x01 \x01(\x0b\x32\x15.kvrelay.v1.LeaseOpenH\x00\x12%\n\x04wait\x18\x02 \x01(\x0b\x32\x15.kvrelay.v1.LeaseWaitH\x00\x12+\n\x07\x63onfirm\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.LeaseConfirmH\x00\x42\x05\n\x03\x61sk\"[\n\tLeaseOpen\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x14\n\x0c\x63ontent_name\x18\x02 \x01(\x0c\x12\x12\n\nfirst_page\x18\x03 \x01(\r\x12\x14\n\x0cwants_shards\x18\x04 \x01(\x08\"\x0b\n\tLeaseWait\"\x0e\n\x0cLeaseConfirm\"\\\n\rLeaseResponse\x12%\n\x06shards\x18\x01 \x03(\x0b\x32\x15.kvrelay.v1.PoolShard\x12\r\n\x05pages\x18\x02 \x03(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"R\n\tPoolShard\x12\x12\n\nfirst_head\x18\x01 \x01(\r\x12\r\n\x05heads\x18\x02 \x01(\r\x12\"\n\x04nixl\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.NixlPool\"X\n\x08NixlPool\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x13\n\x06\x64\x65vice\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_device\"b\n\x10ReadPagesRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\r\n\x05pages\x18\x02 \x03(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nfirst_head\x18\x04 \x01(\r\x12\r\n\x05heads\x18\x05 \x01(\r\"!\n\x11ReadPagesResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xf0\x02\n\x06Worker\x12>\n\x05Watch\x12\x18.kvrelay.v1.WatchRequest\x1a\x19.kvrelay.v1.WatchResponse0\x01\x12H\n\tGetStatus\x12\x1c.kvrelay.v1.GetStatusRequest\x1a\x1d.kvrelay.v1.GetStatusResponse\x12H\n\tDropCache\x12\x1c.kvrelay.v1.DropCacheRequest\x1a\x1d.kvrelay.v1.DropCacheResponse\x12K\n\nBeginTrace\x12\x1d.kvrelay.v1.BeginTraceRequest\x1a\x1e.kvrelay.v1.BeginTraceResponse\x12\x45\n\x08\x45ndTrace\x12\x1b.kvrelay.v1.EndTraceRequest\x1a\x1c.kvrelay.v1.EndTraceResponse2O\n\x07Prefill\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x32M\n\x06\x44\x65\x63ode\x12\x43\n\x06\x44\x65\x63ode\x12\x19.kvrelay.v1.DecodeRequest\x1a\x1a.kvrelay.v1.DecodeResponse(\x01\x30\x01\x32\x9a\x01\n\nPageLender\x12@\n\x05Lease\x12\x18.kvrelay.v1.LeaseRequest\x1a\x19.kvrelay.v1.LeaseResponse(\x01\x30\x01\x12J\n\tReadPages\x12\x1c.kvrelay.v1.ReadPagesRequest\x1a\x1d.kvrelay.v1.ReadPagesResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -58,45 +58,45 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TOKENSAMPLING']._serialized_start=1296
   _globals['_TOKENSAMPLING']._serialized_end=1461
   _globals['_PAGESOURCE']._serialized_start=1463
-  _globals['_PAGESOURCE']._serialized_end=1527
-  _globals['_SEQUENCEABORT']._serialized_start=1529
-  _globals['_SEQUENCEABORT']._serialized_end=1544
-  _globals['_DECODERESPONSE']._serialized_start=1546
-  _globals['_DECODERESPONSE']._serialized_end=1605
-  _globals['_SEQUENCEEVENT']._serialized_start=1608
-  _globals['_SEQUENCEEVENT']._serialized_end=1832
-  _globals['_SEQUENCETOKEN']._serialized_start=1834
-  _globals['_SEQUENCETOKEN']._serialized_end=1940
-  _globals['_SEQUENCEMISS']._serialized_start=1942
-  _globals['_SEQUENCEMISS']._serialized_end=2015
-  _globals['_SEQUENCEHISTORY']._serialized_start=2018
-  _globals['_SEQUENCEHISTORY']._serialized_end=2179
-  _globals['_SEQUENCEFAILURE']._serialized_start=2181
-  _globals['_SEQUENCEFAILURE']._serialized_end=2229
-  _globals['_LEASEREQUEST']._serialized_start=2232
-  _globals['_LEASEREQUEST']._serialized_end=2376
-  _globals['_LEASEOPEN']._serialized_start=2378
-  _globals['_LEASEOPEN']._serialized_end=2469
-  _globals['_LEASEWAIT']._serialized_start=2471
-  _globals['_LEASEWAIT']._serialized_end=2482
-  _globals['_LEASECONFIRM']._serialized_start=2484
-  _globals['_LEASECONFIRM']._serialized_end=2498
-  _globals['_LEASERESPONSE']._serialized_start=2500
-  _globals['_LEASERESPONSE']._serialized_end=2592
-  _globals['_POOLSHARD']._serialized_start=2594
-  _globals['_POOLSHARD']._serialized_end=2676
-  _globals['_NIXLPOOL']._serialized_start=2678
-  _globals['_NIXLPOOL']._serialized_end=2766
-  _globals['_READPAGESREQUEST']._serialized_start=2768
-  _globals['_READPAGESREQUEST']._serialized_end=2866
-  _globals['_READPAGESRESPONSE']._serialized_start=2868
-  _globals['_READPAGESRESPONSE']._serialized_end=2901
-  _globals['_WORKER']._serialized_start=2904
-  _globals['_WORKER']._serialized_end=3272
-  _globals['_PREFILL']._serialized_start=3274
-  _globals['_PREFILL']._serialized_end=3353
-  _globals['_DECODE']._serialized_start=3355
-  _globals['_DECODE']._serialized_end=3432
-  _globals['_PAGELENDER']._serialized_start=3435
-  _globals['_PAGELENDER']._serialized_end=3589
+  _globals['_PAGESOURCE']._serialized_end=1548
+  _globals['_SEQUENCEABORT']._serialized_start=1550
+  _globals['_SEQUENCEABORT']._serialized_end=1565
+  _globals['_DECODERESPONSE']._serialized_start=1567
+  _globals['_DECODERESPONSE']._serialized_end=1626
+  _globals['_SEQUENCEEVENT']._serialized_start=1629
+  _globals['_SEQUENCEEVENT']._serialized_end=1853
+  _globals['_SEQUENCETOKEN']._serialized_start=1855
+  _globals['_SEQUENCETOKEN']._serialized_end=1961
+  _globals['_SEQUENCEMISS']._serialized_start=1963
+  _globals['_SEQUENCEMISS']._serialized_end=2052
+  _globals['_SEQUENCEHISTORY']._serialized_start=2055
+  _globals['_SEQUENCEHISTORY']._serialized_end=2216
+  _globals['_SEQUENCEFAILURE']._serialized_start=2218
+  _globals['_SEQUENCEFAILURE']._serialized_end=2266
+  _globals['_LEASEREQUEST']._serialized_start=2269
+  _globals['_LEASEREQUEST']._serialized_end=2413
+  _globals['_LEASEOPEN']._serialized_start=2415
+  _globals['_LEASEOPEN']._serialized_end=2506
+  _globals['_LEASEWAIT']._serialized_start=2508
+  _globals['_LEASEWAIT']._serialized_end=2519
+  _globals['_LEASECONFIRM']._serialized_start=2521
+  _globals['_LEASECONFIRM']._serialized_end=2535
+  _globals['_LEASERESPONSE']._serialized_start=2537
+  _globals['_LEASERESPONSE']._serialized_end=2629
+  _globals['_POOLSHARD']._serialized_start=2631
+  _globals['_POOLSHARD']._serialized_end=2713
+  _globals['_NIXLPOOL']._serialized_start=2715
+  _globals['_NIXLPOOL']._serialized_end=2803
+  _globals['_READPAGESREQUEST']._serialized_start=2805
+  _globals['_READPAGESREQUEST']._serialized_end=2903
+  _globals['_READPAGESRESPONSE']._serialized_start=2905
+  _globals['_READPAGESRESPONSE']._serialized_end=2938
+  _globals['_WORKER']._serialized_start=2941
+  _globals['_WORKER']._serialized_end=3309
+  _globals['_PREFILL']._serialized_start=3311
+  _globals['_PREFILL']._serialized_end=3390
+  _globals['_DECODE']._serialized_start=3392
+  _globals['_DECODE']._serialized_end=3469
+  _globals['_PAGELENDER']._serialized_start=3472
+  _globals['_PAGELENDER']._serialized_end=3626
 # @@protoc_insertion_point(module_scope)

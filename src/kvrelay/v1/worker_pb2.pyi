@@ -172,14 +172,16 @@ class TokenSampling(_message.Message):
     def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
 
 class PageSource(_message.Message):
-    __slots__ = ("worker_id", "address", "ticket")
+    __slots__ = ("worker_id", "address", "ticket", "miss_number")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    MISS_NUMBER_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     address: str
     ticket: str
-    def __init__(self, worker_id: _Optional[str] = ..., address: _Optional[str] = ..., ticket: _Optional[str] = ...) -> None: ...
+    miss_number: int
+    def __init__(self, worker_id: _Optional[str] = ..., address: _Optional[str] = ..., ticket: _Optional[str] = ..., miss_number: _Optional[int] = ...) -> None: ...
 
 class SequenceAbort(_message.Message):
     __slots__ = ()
@@ -220,14 +222,16 @@ class SequenceToken(_message.Message):
     def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[str] = ...) -> None: ...
 
 class SequenceMiss(_message.Message):
-    __slots__ = ("length", "missing", "failed_worker_id")
+    __slots__ = ("length", "missing", "failed_worker_id", "number")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     FAILED_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
     length: int
     missing: int
     failed_worker_id: str
-    def __init__(self, length: _Optional[int] = ..., missing: _Optional[int] = ..., failed_worker_id: _Optional[str] = ...) -> None: ...
+    number: int
+    def __init__(self, length: _Optional[int] = ..., missing: _Optional[int] = ..., failed_worker_id: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class SequenceHistory(_message.Message):
     __slots__ = ("prefill_worker_id", "cached_tokens", "transferred_tokens", "retractions", "queue_seconds", "pull_seconds")
