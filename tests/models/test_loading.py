@@ -51,6 +51,12 @@ def change_tensors(folder, changes):
         ({"intermediate_size": 99}, "mlp.gate_proj.weight"),
         ({"num_hidden_layers": 1}, "model.layers.1."),
         ({"hidden_size": "72"}, "hidden_size"),
+        ({"vocab_size": None}, "vocab_size"),
+        ({"architectures": "LlamaForCausalLM"}, "architectures"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
+        ({"rope_scaling": "linear"}, "rope_scaling"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
     ],
 )
@@ -79,6 +85,8 @@ def test_a_file_that_is_cut_off_or_missing(folder, name):
     ("settings", "named"),
     [
         ({"context_length": 5000}, "--context-length"),
+        ({"tp_size": 3}, "--tp-size of 1, 2, 4"),
+        ({"backend": "reference", "deterministic": True}, "--deterministic"),
         ({"max_total_tokens": 10**13}, "--max-total-tokens"),
     ],
 )

@@ -17,8 +17,9 @@ from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.sizing import pool_pages
 from kvrelay.errors import SetupError
 from kvrelay.kernels.selection import Needs, select_kernels
-from kvrelay.models.checkpoint import Checkpoint, read_config, stored_dtype
+from kvrelay.models.checkpoint import Checkpoint, stored_dtype
 from kvrelay.models.collectives import Collectives
+from kvrelay.models.config_fields import read_config
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.dummy import DummyCheckpoint
 from kvrelay.models.families import decoder_spec
@@ -86,8 +87,7 @@ def load_rank(blueprint: Blueprint, rank: int = 0, meeting: Path | None = None) 
 
     shard = Shard(rank, settings.tp_size)
     dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    group_size = len(shard.part(spec.heads)) // len(shard.kv_heads(spec.kv_heads))
-    needs = Needs(dtype, spec.head_dim, group_size)
+    needs = Needs(dtype, spec.head_dim)
     kernels = select_kernels(settings, needs, blueprint.gpus.base_gpu_id + rank)
     ordered = settings.deterministic or kernels.device.type == "cpu"
     collectives = Collectives(shard, kernels.device, meeting, ordered) if meeting else None

@@ -25,7 +25,6 @@ class Needs:
 
     dtype: torch.dtype
     head_dim: int
-    group_size: int  # query heads for each KV head
 
 
 def select_kernels(settings: EngineSettings, needs: Needs, gpu: int) -> Kernels[Any]:
@@ -82,7 +81,7 @@ def _flashinfer(settings: EngineSettings, needs: Needs, device: torch.device) ->
         from kvrelay.kernels.flashinfer.backend import FlashInferKernels, check_supported
     except ImportError as error:
         raise SetupError(f"FlashInfer is missing ({error}): install the `gpu` extra.") from error
-    check_supported(needs.dtype, needs.head_dim, needs.group_size)
+    check_supported(needs.dtype, needs.head_dim)
     return FlashInferKernels(needs.dtype, device, _KV_DTYPES[settings.kv_cache_dtype])
 
 

@@ -1,7 +1,6 @@
 """A model's folder: its config, and its safetensors files, read one tensor at a time."""
 
 import hashlib
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvrelay.errors import SetupError
+from kvrelay.models.config_fields import read_json
 
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    return _read_json(folder / "config.json")
 
 
 def stored_dtype(config: dict[str, Any]) -> torch.dtype:
@@ -29,7 +25,7 @@ def stored_dtype(config: dict[str, Any]) -> torch.dtype:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         if (folder / _SHARD_INDEX).exists():
-            shards = set(_read_json(folder / _SHARD_INDEX).get("weight_map", {}).values())
+            shards = set(read_json(folder / _SHARD_INDEX).get("weight_map", {}).values())
             self._files = [folder / name for name in sorted(shards)]
         else:
             self._files = [folder / _SINGLE_FILE]
@@ -81,15 +77,3 @@ def _tensor_names(file: Path) -> list[str]:
             return list(opened.keys())
     except (SafetensorError, OSError) as error:
         raise SetupError(f"{file} cannot be read ({error}): download it again.") from error
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except FileNotFoundError as error:
-        raise SetupError(f"{file} is missing: pass a model's folder as --model.") from error
-    except (OSError, ValueError) as error:
-        raise SetupError(f"{file} cannot be read ({error}): repair or download it.") from error
-    if not isinstance(content, dict):
-        raise SetupError(f"{file} is not a JSON object: repair or download it.")
-    return content

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvrelay.errors import SetupError
+from kvrelay.models.config_fields import ConfigFields
 from kvrelay.models.spec import RotarySpec
 
 
@@ -36,17 +36,17 @@ _SCALINGS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 }
 
 
-def rotary_spec(config: dict[str, Any]) -> RotarySpec:
+def rotary_spec(config: ConfigFields) -> RotarySpec:
     """Reads both spellings: `rope_parameters`, and the older `rope_theta` and `rope_scaling`."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    scaling = rope.get("rope_type") or rope.get("type") or "default"
+    rope = config.of_type("rope_scaling", {}) or config.of_type("rope_parameters", {})
+    scaling = str(rope.get("rope_type") or rope.get("type") or "default")
     if scaling not in _SCALINGS:
         raise SetupError(f"Rope scaling {scaling!r} is not supported: use {', '.join(_SCALINGS)}.")
-    fields = {**config, **rope}
-    if fields.get("partial_rotary_factor", 1) != 1:
+    fields = ConfigFields(config.values | rope)
+    if fields.number("partial_rotary_factor", 1) != 1:
         raise SetupError("A partial_rotary_factor other than 1 is not supported.")
-    parameters = tuple((name, float(fields[name])) for name in _SCALINGS[scaling][1])
-    return RotarySpec(float(fields.get("rope_theta", 10000)), scaling, parameters)
+    parameters = tuple((name, fields.number(name)) for name in _SCALINGS[scaling][1])
+    return RotarySpec(fields.number("rope_theta", 10000), scaling, parameters)
 
 
 def rotary_table(spec: RotarySpec, dim: int, positions: int) -> Tensor:

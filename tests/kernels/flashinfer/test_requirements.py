@@ -41,15 +41,15 @@ def equipped(monkeypatch, tmp_path):
 
 def test_float32_is_refused():
     with pytest.raises(SetupError, match="no float32 attention"):
-        check_supported(torch.float32, 128, 4)
+        check_supported(torch.float32, 128)
     with pytest.raises(SetupError, match="no float32 attention"):
         FlashInferKernels(torch.float32, CPU)
 
 
 def test_other_head_sizes_are_refused(stream):
-    check_supported(torch.bfloat16, 128, 7)
+    check_supported(torch.bfloat16, 128)
     with pytest.raises(SetupError, match="are 96"):
-        check_supported(torch.bfloat16, 96, 4)
+        check_supported(torch.bfloat16, 96)
 
     batch = make_batch([PADDING], 16, CPU)
     layer = attention_shape(Shape(4, 2, 80, 16))

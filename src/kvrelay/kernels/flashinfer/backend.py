@@ -33,7 +33,7 @@ class FlashInferKernels(TritonKernels):
     ) -> None:
         for shape in shapes:
             if shape not in self._attentions:
-                check_supported(self.activation_dtype, shape.dim, shape.heads // shape.kv_heads)
+                check_supported(self.activation_dtype, shape.dim)
                 self._attentions[shape] = PlannedAttention(
                     shape, self.activation_dtype, self.kv_dtype, self._workspace
                 )

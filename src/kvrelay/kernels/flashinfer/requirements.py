@@ -14,8 +14,8 @@ RELEASE = "0.6.18"  # `Workspace.staging` relies on a private attribute of its w
 HEAD_SIZES = (64, 128, 256)
 
 
-def check_supported(dtype: torch.dtype, head_dim: int, group_size: int) -> None:
-    """Any `group_size` will do, because decode runs on the tensor-core kernel."""
+def check_supported(dtype: torch.dtype, head_dim: int) -> None:
+    """Any GQA group size will do, because decode runs on the tensor-core kernel."""
     check_dtype(dtype)
     if head_dim not in HEAD_SIZES:
         raise SetupError(

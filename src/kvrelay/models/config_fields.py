@@ -1,0 +1,67 @@
+"""Reads config.json, and refuses a value that would silently mean something else."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kvrelay.errors import SetupError
+
+
+class ConfigFields:
+    """A null stands for the default. A field with no default must be there."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    def size(self, name: str, default: int | None = None) -> int:
+        return int(self._get(name, default, "a positive integer", _is_size))
+
+    def number(self, name: str, default: float | None = None) -> float:
+        return float(self._get(name, default, "a positive number", _is_number))
+
+    def switch(self, name: str) -> bool:
+        return bool(self._get(name, False, "true or false", lambda value: type(value) is bool))
+
+    def of_type(self, name: str, default: Any) -> Any:
+        kind = type(default)
+        return self._get(name, default, f"a {kind.__name__}", lambda value: type(value) is kind)
+
+    def window(self) -> int | None:
+        """Here a null turns the window off, and only a missing field has the default."""
+        if self.values.get("sliding_window", 0) is None:
+            return None
+        return self.size("sliding_window", 4096)
+
+    def _get(self, name: str, default: Any, wanted: str, is_valid: Callable[[Any], bool]) -> Any:
+        value = self.values.get(name)
+        if value is None and default is None:
+            raise SetupError(f"config.json lacks {name}: restore the model's own file.")
+        if value is not None and not is_valid(value):
+            raise SetupError(f"{name} in config.json is {value!r:.60}: it must be {wanted}.")
+        return default if value is None else value
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except FileNotFoundError as error:
+        raise SetupError(f"{file} is missing: pass a model's folder as --model.") from error
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{file} cannot be read ({error}): repair or download it.") from error
+    if not isinstance(content, dict):
+        raise SetupError(f"{file} is not a JSON object: repair or download it.")
+    return content
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
