@@ -18,6 +18,10 @@ class InvalidRequest(RequestError):
     """The request is wrong, and sending it again will not help."""
 
 
+class Unauthorized(RequestError):
+    """The caller may not make this call."""
+
+
 class NotFound(RequestError):
     """The request names something, such as a model, that is not served here."""
 

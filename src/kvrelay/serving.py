@@ -30,11 +30,18 @@ class GrpcServer:
     `services` are full names, such as "kvrelay.v1.Inference".
     """
 
-    def __init__(self, host: str, port: int, services: Iterable[str], flag: str = "--port") -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        services: Iterable[str],
+        flag: str = "--port",
+        max_request_bytes: int = MAX_MESSAGE_BYTES,
+    ) -> None:
         self.server = grpc.aio.server(
             options=[
                 ("grpc.so_reuseport", 0),  # or two servers would silently share a port
-                ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+                ("grpc.max_receive_message_length", max_request_bytes),
             ]
         )
         with bind_port(host, port, flag) as reserved:

@@ -46,6 +46,13 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class FetchedModel:
+    """Not a flag: where the launcher found --model, so that a restart gets the same revision."""
+
+    folder: str | None = None
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     """Engine (each worker)"""
 

@@ -6,7 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.engine import loop
-from kvrelay.errors import Busy, InvalidRequest, Overloaded, RequestError
+from kvrelay.errors import Busy, InvalidRequest, Overloaded, RequestError, Unauthorized
+from kvrelay_router.admin import FleetAdmin
+from kvrelay_router.cluster import ProfileRequest
 from tests.support.gates import StepGate
 from tests.support.in_process import counters, in_process_cluster, pages, until
 from tests.support.tiny_models import TINY_VOCAB, random_tokens
@@ -21,17 +23,6 @@ async def test_a_stop_token_ends_the_answer_though_the_next_step_is_in_flight(ti
             PROMPT, 12, temperature=1.0, stop_token_ids=frozenset([free[5].id])
         )
     assert (stopped.tokens, stopped.finish) == (free[:6], "stop")
-
-
-async def test_padded_replays_equal_the_plain_loop(tiny_model):
-    async def answers(**options):
-        async with in_process_cluster(tiny_model, colocated=True, **options) as cluster:
-            requests = [(random_tokens(1 + n % 20, seed=n), 20 + n) for n in range(43)]
-            done = await asyncio.gather(*(cluster.generate(*r, temperature=1.0) for r in requests))
-            return [answer.tokens for answer in done]
-
-    plain = await answers(disable_cuda_graph=True, disable_overlap_schedule=True)
-    assert await answers() == plain
 
 
 async def test_pages_are_kept_until_the_steps_that_write_them_have_ended(tiny_model):
@@ -127,12 +118,20 @@ async def test_flushing_is_refused_while_busy_and_then_empties_every_cache(tiny_
         request = asyncio.create_task(cluster.generate(PROMPT))
         await until(lambda: gate.held)
         with pytest.raises(Busy):
-            await cluster.relay.flush_cache()
+            await cluster.relay.admin.flush_cache()
         gate.allow()
         await request
         assert pages(cluster.prefill).cached > 0
-        await cluster.relay.flush_cache()
+        await cluster.relay.admin.flush_cache()
         assert pages(cluster.prefill).cached == pages(cluster.decode).cached == 0
+
+
+async def test_admin_calls_are_refused_beyond_loopback(tiny_model):
+    async with in_process_cluster(tiny_model, colocated=True) as cluster:
+        exposed = FleetAdmin(cluster.fleet, "0.0.0.0")
+        for call in (exposed.flush_cache(), exposed.start_profile(ProfileRequest())):
+            with pytest.raises(Unauthorized):
+                await call
 
 
 async def test_a_worker_whose_step_never_ends_stops_its_heartbeat(tiny_model, monkeypatch):

@@ -48,6 +48,7 @@ class ScriptedCluster:
     """`script` holds one item for each update: token ids, an exception to raise, or `STALL`."""
 
     def __init__(self) -> None:
+        self.admin = self
         self.reset()
 
     def reset(self) -> None:

@@ -78,7 +78,30 @@ class WorkerInfo:
     decode_rows: int  # rows run since it started, each to sample a token
 
 
+@dataclass(frozen=True, slots=True)
+class ProfileRequest:
+    output_dir: str = ""  # on each worker's host; empty for its temporary folder
+    num_steps: int | None = None
+    record_shapes: bool = False
+
+
+class Admin(Protocol):
+    """Each call may raise `Unauthorized`."""
+
+    async def flush_cache(self) -> None:
+        """Empty every worker's prefix cache. Raises `Busy` while any request runs."""
+
+    async def start_profile(self, profile: ProfileRequest) -> None:
+        """Raises `Busy` if one is being recorded."""
+
+    async def stop_profile(self) -> dict[str, str]:
+        """The path of each worker's trace, by its id."""
+
+
 class Cluster(Protocol):
+    @property
+    def admin(self) -> Admin: ...
+
     @property
     def is_ready(self) -> bool:
         """Whether a request could be generated now."""
@@ -94,6 +117,3 @@ class Cluster(Protocol):
 
     async def workers(self) -> list[WorkerInfo]:
         """Every worker, asked afresh."""
-
-    async def flush_cache(self) -> None:
-        """Empty every worker's prefix cache. Raises `Busy` while any request runs."""

@@ -11,13 +11,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from kvrelay.addresses import bind_port, join_address
 from kvrelay.hub import model_folder
 from kvrelay.serving import GrpcServer
-from kvrelay.settings import ModelSettings, RouterSettings
+from kvrelay.settings import FetchedModel, ModelSettings, RouterSettings, handed_over
 from kvrelay.text.tokenizer import Tokenizer
 from kvrelay_router import grpc_front
 from kvrelay_router.cluster import Cluster
 from kvrelay_router.generation import Generations, ServedModel
 from kvrelay_router.http.app import build_app
 from kvrelay_router.http.server import serve_http
+from kvrelay_router.request import MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,9 @@ async def serve_fronts(
         # Ports first, so that a busy one is reported before the slow part.
         listener = stack.enter_context(bind_port(settings.host, settings.port, "--port"))
         listener.listen()
-        grpc_server = GrpcServer(settings.host, grpc_port, grpc_front.SERVICES, "--grpc-port")
+        grpc_server = GrpcServer(
+            settings.host, grpc_port, grpc_front.SERVICES, "--grpc-port", MAX_BODY_BYTES
+        )
         stack.push_async_callback(grpc_server.stop)
 
         served = await asyncio.to_thread(_load_model, model, settings)
@@ -49,15 +52,20 @@ async def serve_fronts(
 
 
 def _load_model(model: ModelSettings, settings: RouterSettings) -> ServedModel:
-    folder = model_folder(model.model, model.revision, weights=False)
-    tokenizer_folder = (
-        model_folder(settings.tokenizer_path, weights=False) if settings.tokenizer_path else folder
-    )
+    where = handed_over(FetchedModel).folder or model.model
+    folder = model_folder(where, model.revision, weights=False)
+    own = settings.tokenizer_path
+    if model.load_format == "dummy" and not own and not any(folder.glob("tokenizer*")):
+        tokenizer = Tokenizer.numbered(folder)
+    else:
+        tokenizer = Tokenizer.load(
+            model_folder(own, weights=False) if own else folder,
+            folder,
+            trust_remote_code=settings.trust_remote_code,
+        )
     return ServedModel(
         name=settings.served_model_name or model.model,
         path=model.model,
-        tokenizer_path=settings.tokenizer_path or model.model,
-        tokenizer=Tokenizer.load(
-            tokenizer_folder, folder, trust_remote_code=settings.trust_remote_code
-        ),
+        tokenizer_path=own or model.model,
+        tokenizer=tokenizer,
     )

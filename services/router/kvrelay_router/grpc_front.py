@@ -7,15 +7,13 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
 
 from kvrelay import errors
 from kvrelay.serving import GrpcServer
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from kvrelay_router import grpc_messages
-from kvrelay_router.cluster import Cluster
+from kvrelay_router.cluster import Cluster, ProfileRequest
 from kvrelay_router.generation import Generations
-from kvrelay_router.request import MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +22,8 @@ SERVICES = ("kvrelay.v1.Inference", "kvrelay.v1.Admin")
 _READINESS_POLL_SECONDS = 0.2
 _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.Unauthorized: grpc.StatusCode.UNAUTHENTICATED,
     errors.NotFound: grpc.StatusCode.NOT_FOUND,
-    errors.TooLarge: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Busy: grpc.StatusCode.FAILED_PRECONDITION,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
@@ -45,7 +43,6 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
         generations = self._generations
         vocabulary = generations.model.tokenizer.vocabulary
         async with _errors_as_status(context), generations.admit("grpc") as meter:
-            _check_size(message)
             request = grpc_messages.read_request(message)
             async with generations.generate(request, meter) as deltas:
                 async for delta in deltas:
@@ -55,7 +52,6 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
         self, message: inference_pb2.TokenizeRequest, context: _Context
     ) -> inference_pb2.TokenizeResponse:
         async with _errors_as_status(context):
-            _check_size(message)
             field, prompt = grpc_messages.read_text_prompt(message)
             token_ids = await self._generations.tokenize(prompt, field)
         return inference_pb2.TokenizeResponse(token_ids=token_ids)
@@ -82,8 +78,24 @@ class _Admin(admin_pb2_grpc.AdminServicer):
         self, message: admin_pb2.FlushCacheRequest, context: _Context
     ) -> admin_pb2.FlushCacheResponse:
         async with _errors_as_status(context):
-            await self._cluster.flush_cache()
+            await self._cluster.admin.flush_cache()
         return admin_pb2.FlushCacheResponse()
+
+    async def StartProfile(
+        self, message: admin_pb2.StartProfileRequest, context: _Context
+    ) -> admin_pb2.StartProfileResponse:
+        profile = ProfileRequest(
+            message.output_dir, message.num_steps or None, message.record_shapes
+        )
+        async with _errors_as_status(context):
+            await self._cluster.admin.start_profile(profile)
+        return admin_pb2.StartProfileResponse()
+
+    async def StopProfile(
+        self, message: admin_pb2.StopProfileRequest, context: _Context
+    ) -> admin_pb2.StopProfileResponse:
+        async with _errors_as_status(context):
+            return admin_pb2.StopProfileResponse(traces=await self._cluster.admin.stop_profile())
 
 
 @asynccontextmanager
@@ -122,8 +134,3 @@ async def _errors_as_status(context: _Context) -> AsyncIterator[None]:
         await context.abort(
             grpc.StatusCode.INTERNAL, "Internal error. The router's log has the details."
         )
-
-
-def _check_size(message: Message) -> None:
-    if message.ByteSize() > MAX_BODY_BYTES:
-        raise errors.TooLarge(f"The request is over the limit of {MAX_BODY_BYTES} bytes.")

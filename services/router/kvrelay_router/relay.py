@@ -5,12 +5,9 @@ import logging
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-import grpc
-
-from kvrelay.errors import Busy, Unavailable
+from kvrelay.errors import Unavailable
 from kvrelay.settings import RouterSettings
-from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.wire import SILENCE_SECONDS
+from kvrelay_router.admin import FleetAdmin
 from kvrelay_router.attempt import Attempt, WorkerLost
 from kvrelay_router.cluster import Limits, Route, TokenRequest, TokenUpdate, WorkerInfo
 from kvrelay_router.fleet import Fleet
@@ -20,11 +17,11 @@ from kvrelay_router.worker_link import WorkerLink
 log = logging.getLogger(__name__)
 
 REPLACEMENT_SECONDS = 60.0  # how long a request that has lost its worker waits for another
-_BUSY = "The cache cannot be flushed while requests are running."
 
 
 class Relay:
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
+        self.admin = FleetAdmin(fleet, settings.host)
         self._fleet = fleet
         self._placement = Placement(settings.disaggregate)
         self._max_migrations = settings.max_migrations
@@ -69,12 +66,6 @@ class Relay:
     async def workers(self) -> list[WorkerInfo]:
         return list(await asyncio.gather(*(link.info() for link in self._fleet.links)))
 
-    async def flush_cache(self) -> None:
-        links = self._fleet.ready("prefill") + self._fleet.ready("decode")
-        if any(len(link.stream) for link in links):
-            raise Busy(_BUSY)
-        await asyncio.gather(*(_drop_cache(link) for link in links))
-
     def _decode_workers(self) -> list[WorkerLink]:
         if ready := self._fleet.ready("decode"):
             return ready
@@ -94,12 +85,3 @@ class Relay:
             raise Unavailable(
                 f"The request lost its worker, and no other was ready in {REPLACEMENT_SECONDS:g} s."
             ) from None
-
-
-async def _drop_cache(link: WorkerLink) -> None:
-    try:
-        await link.control.DropCache(pb.DropCacheRequest(), timeout=SILENCE_SECONDS)
-    except grpc.aio.AioRpcError as error:
-        if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-            raise Busy(_BUSY) from error
-        raise Unavailable(f"{link.description.id} did not flush its cache.") from error

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -13,6 +14,13 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from kvrelay.errors import Busy, InvalidRequest
 
 log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _initialize_kineto() -> None:
+    """The profiler's library must first be used on the thread that imported torch."""
+    with torch.autograd.profiler.profile(use_kineto=True):
+        pass
 
 
 class StepProfiler:
@@ -29,6 +37,7 @@ class StepProfiler:
 
     async def start(self, trace: Path, steps: int, record_shapes: bool) -> None:
         """Record until `stop`, or for `steps` steps."""
+        _initialize_kineto()
         await asyncio.wrap_future(self._thread.submit(self._start, trace, steps, record_shapes))
 
     async def stop(self) -> Path | None:

@@ -5,7 +5,7 @@ import http.client
 import logging
 import signal
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kvrelay.addresses import bind_port, join_address
 from kvrelay.errors import SetupError
@@ -14,6 +14,7 @@ from kvrelay.launch.gpus import deal_gpus, visible_gpus
 from kvrelay.launch.processes import ServiceProcess
 from kvrelay.settings import (
     EngineSettings,
+    FetchedModel,
     FleetSettings,
     LogSettings,
     ModelSettings,
@@ -47,21 +48,15 @@ def serve_locally(settings: ClusterSettings) -> None:
         raise SetupError("--disaggregate always needs a prefill worker: raise --prefill.")
     for port, flag in ((router.port, "--port"), (router.rpc_port, "--grpc-port")):
         bind_port(router.host, port, flag).close()
-    # Fetched here once, with one progress bar; and a restart cannot pick up a newer revision.
     model = settings.model
     folder = model_folder(model.model, model.revision, weights=model.load_format != "dummy")
     name = router.served_model_name or model.model
-    settings = replace(
-        settings,
-        model=replace(model, model=str(folder)),
-        router=replace(router, served_model_name=name),
-    )
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     processes: list[ServiceProcess] = []
     with contextlib.ExitStack() as reserved_ports:
         try:
-            _start(settings, processes, reserved_ports)
+            _start(settings, FetchedModel(str(folder)), processes, reserved_ports)
             _wait_until_ready(router, processes)
             where = [join_address(router.host, port) for port in (router.port, router.rpc_port)]
             log.info("Serving %s at http://%s, and over gRPC at %s.", name, *where)
@@ -73,12 +68,15 @@ def serve_locally(settings: ClusterSettings) -> None:
 
 
 def _start(
-    settings: ClusterSettings, processes: list[ServiceProcess], reserved: contextlib.ExitStack
+    settings: ClusterSettings,
+    fetched: FetchedModel,
+    processes: list[ServiceProcess],
+    reserved: contextlib.ExitStack,
 ) -> None:
     addresses: dict[str, list[str]] = {"prefill": [], "decode": []}
     roles = ["prefill"] * settings.pools.prefill + ["decode"] * settings.pools.decode
     hands = deal_gpus([settings.engine.ranks_of(role) for role in roles], visible_gpus())
-    groups = (settings.model, settings.engine, settings.transfer, settings.logs)
+    groups = (settings.model, fetched, settings.engine, settings.transfer, settings.logs)
     for role, gpus in zip(roles, hands, strict=True):
         # Bound but not listening: the worker can take the port, at every restart, while the
         # system hands it to nobody else.
@@ -91,7 +89,7 @@ def _start(
         wait_for_all_workers=True,
     )
     processes.append(
-        ServiceProcess("router", settings.model, settings.router, fleet, settings.logs)
+        ServiceProcess("router", settings.model, fetched, settings.router, fleet, settings.logs)
     )
 
 

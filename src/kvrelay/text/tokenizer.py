@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvrelay.errors import InvalidRequest, SetupError
+from kvrelay.models.config_fields import ConfigFields, read_config
 from kvrelay.text.chat import Chat
 from kvrelay.text.vocabulary import Vocabulary
 
@@ -67,6 +68,20 @@ class Tokenizer:
         if len(inner) <= len(inner.added_tokens_decoder):
             raise SetupError(f"{folder} holds no tokenizer files: pass --tokenizer-path.")
         return cls(inner, eos_ids)
+
+    @classmethod
+    def numbered(cls, model_folder: Path) -> "Tokenizer":
+        """For made-up weights that come with no tokenizer: token 7 is the word "7"."""
+        from tokenizers import Tokenizer as Backend
+        from tokenizers.models import WordLevel
+        from tokenizers.pre_tokenizers import WhitespaceSplit
+        from transformers import PreTrainedTokenizerFast
+
+        eos_ids = _configured_eos_ids(model_folder)
+        size = ConfigFields(read_config(model_folder)).size("vocab_size")
+        backend = Backend(WordLevel({str(token): token for token in range(size)}, unk_token="0"))
+        backend.pre_tokenizer = WhitespaceSplit()
+        return cls(PreTrainedTokenizerFast(tokenizer_object=backend), eos_ids)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:

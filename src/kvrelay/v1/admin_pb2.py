@@ -14,13 +14,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/admin.proto\x12\nkvrelay.v1\"\x14\n\x12ListWorkersRequest\">\n\x13ListWorkersResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.WorkerInfo\"\xb0\x04\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.kvrelay.v1.WorkerInfo.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12+\n\x05state\x18\x05 \x01(\x0e\x32\x1c.kvrelay.v1.WorkerInfo.State\x12\x0f\n\x07\x62\x61\x63kend\x18\x06 \x01(\t\x12\x11\n\ttransport\x18\x07 \x01(\t\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x0f\n\x07waiting\x18\t \x01(\r\x12+\n\x05pages\x18\n \x01(\x0b\x32\x1c.kvrelay.v1.WorkerInfo.Pages\x12\x13\n\x0bprompt_rows\x18\x0b \x01(\x04\x12\x13\n\x0b\x64\x65\x63ode_rows\x18\x0c \x01(\x04\x1aY\n\x05Pages\x12\r\n\x05total\x18\x01 \x01(\x04\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x04\x12\x0e\n\x06in_use\x18\x04 \x01(\x04\x12\x13\n\x0bquarantined\x18\x05 \x01(\x04\"?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\"g\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x12\n\x0eSTATE_DRAINING\x10\x03\x12\x0e\n\nSTATE_DOWN\x10\x04\"\x13\n\x11\x46lushCacheRequest\"\x14\n\x12\x46lushCacheResponse2\xa4\x01\n\x05\x41\x64min\x12N\n\x0bListWorkers\x12\x1e.kvrelay.v1.ListWorkersRequest\x1a\x1f.kvrelay.v1.ListWorkersResponse\x12K\n\nFlushCache\x12\x1d.kvrelay.v1.FlushCacheRequest\x1a\x1e.kvrelay.v1.FlushCacheResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/admin.proto\x12\nkvrelay.v1\"\x14\n\x12ListWorkersRequest\">\n\x13ListWorkersResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.WorkerInfo\"\xb0\x04\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.kvrelay.v1.WorkerInfo.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12+\n\x05state\x18\x05 \x01(\x0e\x32\x1c.kvrelay.v1.WorkerInfo.State\x12\x0f\n\x07\x62\x61\x63kend\x18\x06 \x01(\t\x12\x11\n\ttransport\x18\x07 \x01(\t\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x0f\n\x07waiting\x18\t \x01(\r\x12+\n\x05pages\x18\n \x01(\x0b\x32\x1c.kvrelay.v1.WorkerInfo.Pages\x12\x13\n\x0bprompt_rows\x18\x0b \x01(\x04\x12\x13\n\x0b\x64\x65\x63ode_rows\x18\x0c \x01(\x04\x1aY\n\x05Pages\x12\r\n\x05total\x18\x01 \x01(\x04\x12\x0c\n\x04\x66ree\x18\x02 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x04\x12\x0e\n\x06in_use\x18\x04 \x01(\x04\x12\x13\n\x0bquarantined\x18\x05 \x01(\x04\"?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\"g\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x12\n\x0eSTATE_DRAINING\x10\x03\x12\x0e\n\nSTATE_DOWN\x10\x04\"\x13\n\x11\x46lushCacheRequest\"\x14\n\x12\x46lushCacheResponse\"S\n\x13StartProfileRequest\x12\x12\n\noutput_dir\x18\x01 \x01(\t\x12\x11\n\tnum_steps\x18\x02 \x01(\r\x12\x15\n\rrecord_shapes\x18\x03 \x01(\x08\"\x16\n\x14StartProfileResponse\"\x14\n\x12StopProfileRequest\"\x81\x01\n\x13StopProfileResponse\x12;\n\x06traces\x18\x01 \x03(\x0b\x32+.kvrelay.v1.StopProfileResponse.TracesEntry\x1a-\n\x0bTracesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xc7\x02\n\x05\x41\x64min\x12N\n\x0bListWorkers\x12\x1e.kvrelay.v1.ListWorkersRequest\x1a\x1f.kvrelay.v1.ListWorkersResponse\x12K\n\nFlushCache\x12\x1d.kvrelay.v1.FlushCacheRequest\x1a\x1e.kvrelay.v1.FlushCacheResponse\x12Q\n\x0cStartProfile\x12\x1f.kvrelay.v1.StartProfileRequest\x1a .kvrelay.v1.StartProfileResponse\x12N\n\x0bStopProfile\x12\x1e.kvrelay.v1.StopProfileRequest\x1a\x1f.kvrelay.v1.StopProfileResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.admin_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_STOPPROFILERESPONSE_TRACESENTRY']._options = None
+  _globals['_STOPPROFILERESPONSE_TRACESENTRY']._serialized_options = b'8\001'
   _globals['_LISTWORKERSREQUEST']._serialized_start=38
   _globals['_LISTWORKERSREQUEST']._serialized_end=58
   _globals['_LISTWORKERSRESPONSE']._serialized_start=60
@@ -37,6 +39,16 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_FLUSHCACHEREQUEST']._serialized_end=706
   _globals['_FLUSHCACHERESPONSE']._serialized_start=708
   _globals['_FLUSHCACHERESPONSE']._serialized_end=728
-  _globals['_ADMIN']._serialized_start=731
-  _globals['_ADMIN']._serialized_end=895
+  _globals['_STARTPROFILEREQUEST']._serialized_start=730
+  _globals['_STARTPROFILEREQUEST']._serialized_end=813
+  _globals['_STARTPROFILERESPONSE']._serialized_start=815
+  _globals['_STARTPROFILERESPONSE']._serialized_end=837
+  _globals['_STOPPROFILEREQUEST']._serialized_start=839
+  _globals['_STOPPROFILEREQUEST']._serialized_end=859
+  _globals['_STOPPROFILERESPONSE']._serialized_start=862
+  _globals['_STOPPROFILERESPONSE']._serialized_end=991
+  _globals['_STOPPROFILERESPONSE_TRACESENTRY']._serialized_start=946
+  _globals['_STOPPROFILERESPONSE_TRACESENTRY']._serialized_end=991
+  _globals['_ADMIN']._serialized_start=994
+  _globals['_ADMIN']._serialized_end=1321
 # @@protoc_insertion_point(module_scope)

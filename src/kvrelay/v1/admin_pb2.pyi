@@ -84,3 +84,34 @@ class FlushCacheRequest(_message.Message):
 class FlushCacheResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class StartProfileRequest(_message.Message):
+    __slots__ = ("output_dir", "num_steps", "record_shapes")
+    OUTPUT_DIR_FIELD_NUMBER: _ClassVar[int]
+    NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    RECORD_SHAPES_FIELD_NUMBER: _ClassVar[int]
+    output_dir: str
+    num_steps: int
+    record_shapes: bool
+    def __init__(self, output_dir: _Optional[str] = ..., num_steps: _Optional[int] = ..., record_shapes: bool = ...) -> None: ...
+
+class StartProfileResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StopProfileRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StopProfileResponse(_message.Message):
+    __slots__ = ("traces",)
+    class TracesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TRACES_FIELD_NUMBER: _ClassVar[int]
+    traces: _containers.ScalarMap[str, str]
+    def __init__(self, traces: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -6,7 +6,8 @@ from kvrelay.v1 import admin_pb2 as kvrelay_dot_v1_dot_admin__pb2
 
 
 class AdminStub(object):
-    """Inspects and controls the workers behind a router.
+    """Inspects and controls the workers behind a router. All but ListWorkers answer UNAUTHENTICATED
+    unless the router listens on loopback.
     """
 
     def __init__(self, channel):
@@ -25,10 +26,21 @@ class AdminStub(object):
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.FlushCacheRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_admin__pb2.FlushCacheResponse.FromString,
                 )
+        self.StartProfile = channel.unary_unary(
+                '/kvrelay.v1.Admin/StartProfile',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.StartProfileRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.StartProfileResponse.FromString,
+                )
+        self.StopProfile = channel.unary_unary(
+                '/kvrelay.v1.Admin/StopProfile',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.StopProfileRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.StopProfileResponse.FromString,
+                )
 
 
 class AdminServicer(object):
-    """Inspects and controls the workers behind a router.
+    """Inspects and controls the workers behind a router. All but ListWorkers answer UNAUTHENTICATED
+    unless the router listens on loopback.
     """
 
     def ListWorkers(self, request, context):
@@ -40,6 +52,20 @@ class AdminServicer(object):
 
     def FlushCache(self, request, context):
         """Empties every worker's prefix cache. FAILED_PRECONDITION while any request runs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartProfile(self, request, context):
+        """Starts torch's profiler on every worker. FAILED_PRECONDITION if it is running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopProfile(self, request, context):
+        """Stops the profilers, and has each worker write its trace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -58,6 +84,16 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_admin__pb2.FlushCacheRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_admin__pb2.FlushCacheResponse.SerializeToString,
             ),
+            'StartProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartProfile,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.StartProfileRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.StartProfileResponse.SerializeToString,
+            ),
+            'StopProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopProfile,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.StopProfileRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.StopProfileResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'kvrelay.v1.Admin', rpc_method_handlers)
@@ -66,7 +102,8 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
-    """Inspects and controls the workers behind a router.
+    """Inspects and controls the workers behind a router. All but ListWorkers answer UNAUTHENTICATED
+    unless the router listens on loopback.
     """
 
     @staticmethod
@@ -100,5 +137,39 @@ class Admin(object):
         return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Admin/FlushCache',
             kvrelay_dot_v1_dot_admin__pb2.FlushCacheRequest.SerializeToString,
             kvrelay_dot_v1_dot_admin__pb2.FlushCacheResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def StartProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Admin/StartProfile',
+            kvrelay_dot_v1_dot_admin__pb2.StartProfileRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.StartProfileResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def StopProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Admin/StopProfile',
+            kvrelay_dot_v1_dot_admin__pb2.StopProfileRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.StopProfileResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -49,7 +49,7 @@ class Control(WorkerServicer):
         deadline = time.monotonic() + _SETTLE_SECONDS
         while not scheduler.is_idle:
             if time.monotonic() > deadline:
-                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "The worker has requests.")
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Requests are running.")
             await asyncio.sleep(_SETTLE_POLL_SECONDS)
         scheduler.cache.evict_all()
         return pb.DropCacheResponse()

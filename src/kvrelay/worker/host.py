@@ -13,6 +13,7 @@ from kvrelay.hub import model_folder
 from kvrelay.serving import GrpcServer, run_service
 from kvrelay.settings import (
     EngineSettings,
+    FetchedModel,
     GpuSettings,
     ModelSettings,
     TransferSettings,
@@ -42,7 +43,8 @@ async def listening_worker(
         bind_port(settings.host, settings.metrics_port, "--metrics-port").close()
 
     dummy = model.load_format == "dummy"
-    folder = await asyncio.to_thread(model_folder, model.model, model.revision, weights=not dummy)
+    where = handed_over(FetchedModel).folder or model.model
+    folder = await asyncio.to_thread(model_folder, where, model.revision, weights=not dummy)
     blueprint = Blueprint(folder, engine, gpus, dummy)
     address = join_address(settings.host, server.port)
     async with assembled_worker(role, blueprint, transfer, server.server, address) as worker:

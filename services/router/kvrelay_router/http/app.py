@@ -15,6 +15,7 @@ from kvrelay_router.http.errors import error_response
 from kvrelay_router.http.exchange import Exchange, GenerationBody
 from kvrelay_router.http.openai_requests import ChatBody, CompletionBody
 from kvrelay_router.http.operations import cluster_routes, model_routes
+from kvrelay_router.http.profiling import profiling_routes
 from kvrelay_router.http.sglang import GenerateBody
 
 _GENERATION_ROUTES: list[tuple[str, type[GenerationBody], str]] = [
@@ -43,6 +44,7 @@ def build_app(generations: Generations) -> FastAPI:
         _add_generation_route(app, generations, path, shape, summary)
     app.include_router(model_routes(generations))
     app.include_router(cluster_routes(generations))
+    app.include_router(profiling_routes(generations.cluster))
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     return app

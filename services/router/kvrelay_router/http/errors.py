@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _STATUS_AND_TYPE: dict[type[Exception], tuple[int, str]] = {
     errors.InvalidRequest: (400, "invalid_request_error"),
     errors.Busy: (400, "busy_error"),  # SGLang's status for a refused flush
+    errors.Unauthorized: (401, "authentication_error"),
     errors.NotFound: (404, "not_found_error"),
     errors.TooLarge: (413, "invalid_request_error"),
     errors.Overloaded: (429, "overloaded_error"),

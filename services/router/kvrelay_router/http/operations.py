@@ -80,7 +80,7 @@ def cluster_routes(generations: Generations) -> APIRouter:
     @routes.post("/flush_cache")
     async def flush_cache() -> Response:
         """Empty every worker's prefix cache. 400 while any request runs."""
-        await cluster.flush_cache()
+        await cluster.admin.flush_cache()
         return PlainTextResponse("Cache flushed.\n")  # SGLang's clients look for these words
 
     return routes
