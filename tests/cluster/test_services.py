@@ -1,7 +1,6 @@
 """The commands that run services, as an operator uses them."""
 
 import os
-import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -17,16 +16,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.addresses import bind_port
-from tests.support.processes import KVRELAY, free_ports, running, serving, wait_for
+from kvrelay.settings import DEFAULT_MODEL
+from tests.support.processes import KVRELAY, free_ports, is_alive, running, serving, wait_for
 from tests.support.tiny_models import random_tokens
-
-
-@pytest.fixture(scope="module")
-def small_model(tiny_model, real_model, tmp_path_factory):
-    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("small") / "model")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(real_model / name, folder)
-    return folder
 
 
 def generate(cluster, prompt):
@@ -40,18 +32,12 @@ def health_of(address):
     return answer.status
 
 
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def test_serve_is_three_processes_that_pull_over_nixl(served):
     children = psutil.Process(served.process.pid).children()
     programs = sorted(child.cmdline()[-1] for child in children)
     assert programs == ["kvrelay_decode", "kvrelay_prefill", "kvrelay_router"]
     assert {(w["backend"], w["transport"]) for w in served.workers()} == {("cpu", "nixl")}
+    assert served.http.get("/model_info").json()["model_path"] == DEFAULT_MODEL
     meta = generate(served, random_tokens(50, seed=10))
     assert meta["transferred_tokens"] == 49
     assert meta["prefill_worker"] == served.worker("prefill")["id"]

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 
 from kvrelay.addresses import bind_port
 
@@ -19,6 +20,13 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < deadline, "timed out waiting"
         time.sleep(0.02)
     return result
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @contextlib.contextmanager

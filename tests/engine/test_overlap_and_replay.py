@@ -1,0 +1,130 @@
+"""Overlap and replay give the same bits as the plain loop, however late a step's writes are."""
+
+import asyncio
+import random
+import threading
+import time
+
+import pytest
+
+from tests.support.in_process import counters, in_process_cluster, until
+from tests.support.tiny_models import random_tokens
+
+PLAIN = {"colocated": True, "disable_cuda_graph": True, "disable_overlap_schedule": True}
+
+
+def executor_of(worker):
+    return worker.engine.loop._runner._executor
+
+
+def delay_writes(worker, rng):
+    executor = executor_of(worker)
+    enqueue = executor.enqueue
+
+    def late(step):
+        time.sleep(rng.choice([0, 0, 0.001, 0.01]))  # pulls and aborts go on meanwhile
+        return enqueue(step)
+
+    executor.enqueue = late
+
+
+def some_requests(rng, count):
+    stems = [random_tokens(40, seed) for seed in range(3)]
+    return [
+        {
+            "prompt": rng.choice(stems)[: rng.randrange(40)] + random_tokens(rng.randint(1, 9), n),
+            "max_new_tokens": rng.randint(40, 130),
+            "temperature": rng.choice([0.0, 1.0]),
+            "seed": n,
+            "stop_token_ids": frozenset(random_tokens(4, 100 + n)),
+        }
+        for n in range(count)
+    ]
+
+
+async def read_some(cluster, request, limit):
+    """Hang up once `limit` tokens have come."""
+    tokens, stream = [], cluster.stream(**request)
+    async for update in stream:
+        tokens += update.tokens
+        if len(tokens) >= limit:
+            await stream.aclose()
+    return tokens[:limit]
+
+
+@pytest.mark.parametrize(
+    "options", [{"colocated": True}, {"transport": "nixl"}, {"transport": "grpc"}], ids=str
+)
+async def test_through_aborts_stops_and_retraction(tiny_model, options):
+    rng = random.Random(0)
+    requests = some_requests(rng, 30)
+    async with in_process_cluster(tiny_model, **PLAIN) as cluster:
+        expected = await asyncio.gather(*(cluster.generate(**request) for request in requests))
+    assert {answer.finish for answer in expected} == {"stop", "length"}
+
+    limits = [rng.choice([1000, 1000, rng.randint(1, 20)]) for _ in requests]
+    tight = {"max_total_tokens": 320, "chunked_prefill_size": 24}
+    async with in_process_cluster(tiny_model, **tight, **options) as cluster:
+        for worker in filter(None, (cluster.prefill, cluster.decode)):
+            delay_writes(worker, random.Random(1))
+        pairs = zip(requests, limits, strict=True)
+        answers = await asyncio.gather(*(read_some(cluster, *pair) for pair in pairs))
+    assert answers == [a.tokens[:limit] for a, limit in zip(expected, limits, strict=True)]
+    assert cluster.decode.engine.loop.scheduler.retractions > 0
+
+
+async def test_padding_rows_change_nothing(tiny_model):
+    requests = [(random_tokens(1 + n % 20, seed=n), 20 + n) for n in range(43)]
+
+    async def answers(cluster):
+        done = await asyncio.gather(*(cluster.generate(*r, temperature=1.0) for r in requests))
+        return [answer.tokens for answer in done]
+
+    async with in_process_cluster(tiny_model, **PLAIN) as cluster:
+        plain = await answers(cluster)
+    async with in_process_cluster(tiny_model, colocated=True) as cluster:
+        executor, paddings = executor_of(cluster.decode), set()
+        load = executor._load
+
+        def spy(step, padding, replayed):
+            paddings.add(padding if replayed else None)
+            return load(step, padding, replayed)
+
+        executor._load = spy
+        assert await answers(cluster) == plain
+    assert paddings == {None, 0, 1, 2, 3}
+
+
+@pytest.fixture
+def held_fences(monkeypatch):
+    """As on a GPU, a step has only been queued until its fence is passed."""
+    placed, passed = [], threading.Event()
+
+    def fence(device):
+        placed.append(device)
+        return lambda: passed.wait(60)
+
+    monkeypatch.setattr("kvrelay.engine.runner.fence", fence)
+    yield placed, passed
+    passed.set()
+
+
+async def test_the_next_step_is_queued_before_any_token_reaches_the_host(tiny_model, held_fences):
+    placed, passed = held_fences
+    async with in_process_cluster(tiny_model, colocated=True) as cluster:
+        request = asyncio.create_task(cluster.generate([1, 2, 3]))
+        await until(lambda: len(placed) == 2)
+        assert counters(cluster.decode).steps == 0
+        passed.set()
+        await request
+
+
+async def test_pages_are_announced_only_after_their_fence(tiny_model, held_fences):
+    placed, passed = held_fences
+    async with in_process_cluster(tiny_model, chunked_prefill_size=32) as cluster:
+        request = asyncio.create_task(cluster.generate(random_tokens(100, seed=0)))
+        await until(lambda: len(placed) == 2)
+        (pin,) = cluster.prefill.lender._pins.values()
+        assert await pin.pages_from(0) == []
+        passed.set()
+        assert (await request).route.transferred_tokens == 99

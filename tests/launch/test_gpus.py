@@ -1,0 +1,34 @@
+import pytest
+
+from kvrelay.launch.gpus import deal_gpus, visible_gpus
+
+
+@pytest.mark.parametrize(
+    ("ranks", "gpus", "hands"),
+    [
+        ([1, 1], 0, [(0, 1), (0, 1)]),
+        ([1, 1], 1, [(0, 2), (0, 2)]),
+        ([1, 1], 8, [(0, 1), (1, 1)]),
+        ([2, 4], 8, [(0, 1), (2, 1)]),
+        ([1, 1, 1], 2, [(0, 2), (1, 1), (0, 2)]),
+        ([1, 2], 2, [(0, 2), (1, 2)]),
+    ],
+)
+def test_workers_get_their_own_gpus_or_equal_shares(ranks, gpus, hands):
+    assert [(each.base_gpu_id, each.gpu_sharers) for each in deal_gpus(ranks, gpus)] == hands
+
+
+@pytest.mark.parametrize(("listed", "count"), [("", 0), ("-1", 0), ("3", 1), ("GPU-a, GPU-b", 2)])
+def test_cuda_visible_devices_is_obeyed(monkeypatch, listed, count):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    assert visible_gpus() == count
+
+
+def test_otherwise_the_driver_is_asked(monkeypatch, tmp_path):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert visible_gpus() == 0
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho 'GPU 0: H100 (UUID: a)'\necho 'GPU 1: H100 (UUID: b)'\n")
+    program.chmod(0o755)
+    assert visible_gpus() == 2
