@@ -40,6 +40,7 @@ class ModelSettings:
 
     model: str = flag(DEFAULT_MODEL, "A Hugging Face name or a folder.", alias="--model-path")
     revision: str | None = flag(None, "The branch, tag or commit of a hub model.")
+    tokenizer_path: str | None = flag(None, "A hub name or folder. Default: --model.")
     load_format: Literal["auto", "dummy"] = flag(
         "auto", "dummy makes the weights up, to measure a model from its config.json alone."
     )
@@ -93,6 +94,16 @@ class EngineSettings:
     schedule_policy: Literal["lpm", "fcfs"] = flag(
         "lpm", "Admission order: longest cached prefix first, or first come first served."
     )
+    speculative_algorithm: Literal["ngram"] | None = flag(
+        None, "ngram: guess tokens from earlier in the sequence. Answers do not change."
+    )
+    speculative_num_draft_tokens: int = flag(
+        12, "Most tokens guessed for one step.", low=1, high=63
+    )
+    logit_processor: list[str] | None = flag(
+        None, "NAME=module:function that requests may choose by name. Repeatable."
+    )
+    disable_jump_forward: bool = flag(False, "Run the tokens that a grammar forces one at a time.")
     disable_radix_cache: bool = flag(False, "Never reuse the KV of an earlier request.")
     disable_overlap_schedule: bool = flag(False, "Plan a step only after the last has ended.")
     disable_cuda_graph: bool = flag(False, "Run decode steps eagerly instead of replaying them.")
@@ -141,7 +152,16 @@ class RouterSettings:
     port: int = flag(30000, "HTTP port.", low=1, high=65535)
     grpc_port: int | None = flag(None, "gRPC port. Default: --port + 1.", low=1, high=65535)
     served_model_name: str | None = flag(None, "The model's name in the API. Default: --model.")
-    tokenizer_path: str | None = flag(None, "A hub name or folder. Default: --model.")
+    chat_template: str | None = flag(None, "A Jinja file to use instead of the model's template.")
+    tool_call_parser: str = flag(
+        "auto", "Format of tool calls: hermes, qwen25, llama3, mistral, or auto from the template."
+    )
+    reasoning_parser: str | None = flag(
+        None, "Split reasoning off as reasoning_content: deepseek-r1 or qwen3."
+    )
+    sampling_defaults: Literal["model", "openai"] = flag(
+        "model", "Where sampling defaults come from. model: its generation_config.json."
+    )
     trust_remote_code: bool = flag(False, "Let the tokenizer run code from its repository.")
     disaggregate: Literal["auto", "always", "never"] = flag(
         "auto", "When prompts go to a prefill worker. auto: by uncached length and load."

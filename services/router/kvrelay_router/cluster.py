@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from kvrelay.sampling.params import FinishReason, SampledToken, SamplingParams
+from kvrelay.sampling.params import FinishReason, SampledToken, SamplingParams, ScoringParams
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,25 @@ class TokenRequest:
     prompt: list[int]
     sampling: SamplingParams
     cache_salt: str = ""
+    # Simultaneous requests with the same family, such as `n` choices, share their prompt's work.
+    family: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreRequest:
+    """Validated against `Limits`, with 1 <= `scoring.start` < len(`prompt`)."""
+
+    id: str
+    prompt: list[int]
+    scoring: ScoringParams
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    tokens: list[SampledToken]  # the prompt's, from `start` on
+    worker: str
+    cached_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +55,7 @@ class Route:
     transferred_tokens: int = 0  # tokens whose KV decode pulled
     migrations: int = 0
     retractions: int = 0
+    verify_steps: int = 0  # steps that sampled for it, counted under --speculative-algorithm
     queue_seconds: float = 0.0  # waiting for room on the decode worker
     pull_seconds: float = 0.0  # waiting for prefill and the transfer
 
@@ -114,6 +134,9 @@ class Cluster(Protocol):
 
         Tokens that arrive while the caller is busy merge into its next update.
         """
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        """The prompt's logprobs. Its KV stays cached, so a `generate` that follows reuses it."""
 
     async def workers(self) -> list[WorkerInfo]:
         """Every worker, asked afresh."""

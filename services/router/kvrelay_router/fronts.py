@@ -54,7 +54,7 @@ async def serve_fronts(
 def _load_model(model: ModelSettings, settings: RouterSettings) -> ServedModel:
     where = handed_over(FetchedModel).folder or model.model
     folder = model_folder(where, model.revision, weights=False)
-    own = settings.tokenizer_path
+    own = model.tokenizer_path
     if model.load_format == "dummy" and not own and not any(folder.glob("tokenizer*")):
         tokenizer = Tokenizer.numbered(folder)
     else:

@@ -9,7 +9,15 @@ from kvrelay.errors import Unavailable
 from kvrelay.settings import RouterSettings
 from kvrelay_router.admin import FleetAdmin
 from kvrelay_router.attempt import Attempt, WorkerLost
-from kvrelay_router.cluster import Limits, Route, TokenRequest, TokenUpdate, WorkerInfo
+from kvrelay_router.cluster import (
+    Limits,
+    Route,
+    ScoreRequest,
+    Scores,
+    TokenRequest,
+    TokenUpdate,
+    WorkerInfo,
+)
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.placement import Placement
 from kvrelay_router.worker_link import WorkerLink
@@ -62,6 +70,9 @@ class Relay:
                 )
             log.info("Request %r lost %s, and will move.", request.id, route.decode_worker)
             decode = await self._replacement(weights_id)
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        raise Unavailable("No worker scores prompts.")
 
     async def workers(self) -> list[WorkerInfo]:
         return list(await asyncio.gather(*(link.info() for link in self._fleet.links)))
