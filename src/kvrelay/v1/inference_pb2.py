@@ -15,47 +15,61 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/inference.proto\x12\nkvrelay.v1\x1a\x1cgoogle/protobuf/struct.proto\"\x8b\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12)\n\tinput_ids\x18\x02 \x01(\x0b\x32\x14.kvrelay.v1.TokenIdsH\x00\x12 \n\x04\x63hat\x18\x03 \x01(\x0b\x32\x10.kvrelay.v1.ChatH\x00\x12,\n\x08sampling\x18\x04 \x01(\x0b\x32\x1a.kvrelay.v1.SamplingParams\x12,\n\x08logprobs\x18\x05 \x01(\x0b\x32\x1a.kvrelay.v1.LogprobOptions\x12\r\n\x05model\x18\x06 \x01(\t\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\x12\n\ncache_salt\x18\x08 \x01(\tB\x08\n\x06prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"c\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.ChatMessage\x12\x30\n\x0ftemplate_kwargs\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct\":\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x9a\x02\n\x0eSamplingParams\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x04H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x12\n\nignore_eos\x18\t \x01(\x08\x42\x11\n\x0f_max_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seed\"\x1d\n\x0eLogprobOptions\x12\x0b\n\x03top\x18\x01 \x01(\r\"\xfa\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x12\n\noutput_ids\x18\x04 \x03(\r\x12\x35\n\x0foutput_logprobs\x18\x05 \x03(\x0b\x32\x1c.kvrelay.v1.PositionLogprobs\x12\"\n\x06\x66inish\x18\x06 \x01(\x0b\x32\x12.kvrelay.v1.Finish\x12 \n\x05usage\x18\x07 \x01(\x0b\x32\x11.kvrelay.v1.Usage\x12$\n\x05route\x18\x08 \x01(\x0b\x32\x15.kvrelay.v1.RouteInfo\"c\n\x10PositionLogprobs\x12(\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.TokenLogprob\x12%\n\x03top\x18\x02 \x03(\x0b\x32\x18.kvrelay.v1.TokenLogprob\"F\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x13\n\x0btoken_bytes\x18\x03 \x01(\x0c\"\xb8\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.kvrelay.v1.Finish.Reason\x12\x16\n\x0cmatched_text\x18\x02 \x01(\tH\x00\x12\x1a\n\x10matched_token_id\x18\x03 \x01(\rH\x00\"D\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x0f\n\x0bREASON_STOP\x10\x01\x12\x11\n\rREASON_LENGTH\x10\x02\x42\t\n\x07matched\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xac\x01\n\tRouteInfo\x12\x15\n\rdecode_worker\x18\x01 \x01(\t\x12\x16\n\x0eprefill_worker\x18\x02 \x01(\t\x12\x1a\n\x12transferred_tokens\x18\x03 \x01(\r\x12\x12\n\nmigrations\x18\x04 \x01(\r\x12\x13\n\x0bretractions\x18\x05 \x01(\r\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\x12\x14\n\x0cpull_seconds\x18\x07 \x01(\x01\"M\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvrelay.v1.ChatH\x00\x42\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\x15\n\x13GetModelInfoRequest\"\xd5\x01\n\x14GetModelInfoResponse\x12\x19\n\x11served_model_name\x18\x01 \x01(\t\x12\x12\n\nmodel_path\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_path\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x05 \x01(\r\x12\x18\n\x10max_total_tokens\x18\x06 \x01(\x04\x12\x15\n\reos_token_ids\x18\x07 \x03(\r\x12\x19\n\x11has_chat_template\x18\x08 \x01(\x08\x32\xee\x01\n\tInference\x12G\n\x08Generate\x12\x1b.kvrelay.v1.GenerateRequest\x1a\x1c.kvrelay.v1.GenerateResponse0\x01\x12\x45\n\x08Tokenize\x12\x1b.kvrelay.v1.TokenizeRequest\x1a\x1c.kvrelay.v1.TokenizeResponse\x12Q\n\x0cGetModelInfo\x12\x1f.kvrelay.v1.GetModelInfoRequest\x1a .kvrelay.v1.GetModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/inference.proto\x12\nkvrelay.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xe6\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12)\n\tinput_ids\x18\x02 \x01(\x0b\x32\x14.kvrelay.v1.TokenIdsH\x00\x12 \n\x04\x63hat\x18\x03 \x01(\x0b\x32\x10.kvrelay.v1.ChatH\x00\x12,\n\x08sampling\x18\x04 \x01(\x0b\x32\x1a.kvrelay.v1.SamplingParams\x12,\n\x08logprobs\x18\x05 \x01(\x0b\x32\x1a.kvrelay.v1.LogprobOptions\x12\r\n\x05model\x18\x06 \x01(\t\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12*\n\nconstraint\x18\t \x01(\x0b\x32\x16.kvrelay.v1.Constraint\x12-\n\x0ctext_options\x18\n \x01(\x0b\x32\x17.kvrelay.v1.TextOptionsB\x08\n\x06prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"c\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.ChatMessage\x12\x30\n\x0ftemplate_kwargs\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct\":\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\xdb\x04\n\x0eSamplingParams\x12\x1b\n\x0emax_new_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x04H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x12\n\nignore_eos\x18\t \x01(\x08\x12\x0e\n\x01n\x18\n \x01(\rH\x06\x88\x01\x01\x12\x16\n\x0emin_new_tokens\x18\x0b \x01(\r\x12\x19\n\x11\x66requency_penalty\x18\x0c \x01(\x01\x12\x18\n\x10presence_penalty\x18\r \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0e \x01(\x01H\x07\x88\x01\x01\x12=\n\nlogit_bias\x18\x0f \x03(\x0b\x32).kvrelay.v1.SamplingParams.LogitBiasEntry\x12\x33\n\x0flogit_processor\x18\x10 \x01(\x0b\x32\x1a.kvrelay.v1.LogitProcessor\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x11\n\x0f_max_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x04\n\x02_nB\x15\n\x13_repetition_penalty\"7\n\x0eLogitProcessor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\x0fparameters_json\x18\x02 \x01(\t\"t\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x65\x62nf\x18\x03 \x01(\tH\x00\x12&\n\x07\x63hoices\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.ChoicesH\x00\x42\x06\n\x04kind\"\x19\n\x07\x43hoices\x12\x0e\n\x06values\x18\x01 \x03(\t\"d\n\x0bTextOptions\x12\x1b\n\x13keep_special_tokens\x18\x01 \x01(\x08\x12\x11\n\tkeep_stop\x18\x02 \x01(\x08\x12%\n\x1dspaces_between_special_tokens\x18\x03 \x01(\x08\"\\\n\x0eLogprobOptions\x12\x0b\n\x03top\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x19\n\x0cprompt_start\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x0f\n\r_prompt_start\"\xaf\x02\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x12\n\noutput_ids\x18\x04 \x03(\r\x12\x35\n\x0foutput_logprobs\x18\x05 \x03(\x0b\x32\x1c.kvrelay.v1.PositionLogprobs\x12\"\n\x06\x66inish\x18\x06 \x01(\x0b\x32\x12.kvrelay.v1.Finish\x12 \n\x05usage\x18\x07 \x01(\x0b\x32\x11.kvrelay.v1.Usage\x12$\n\x05route\x18\x08 \x01(\x0b\x32\x15.kvrelay.v1.RouteInfo\x12\x33\n\x0fprompt_logprobs\x18\t \x01(\x0b\x32\x1a.kvrelay.v1.PromptLogprobs\"\x88\x01\n\x0ePromptLogprobs\x12\r\n\x05start\x18\x01 \x01(\r\x12/\n\tpositions\x18\x02 \x03(\x0b\x32\x1c.kvrelay.v1.PositionLogprobs\x12\x1f\n\x12normalized_logprob\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x15\n\x13_normalized_logprob\"\x90\x01\n\x10PositionLogprobs\x12(\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.TokenLogprob\x12%\n\x03top\x18\x02 \x03(\x0b\x32\x18.kvrelay.v1.TokenLogprob\x12+\n\trequested\x18\x03 \x03(\x0b\x32\x18.kvrelay.v1.TokenLogprob\"F\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x13\n\x0btoken_bytes\x18\x03 \x01(\x0c\"\xb8\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.kvrelay.v1.Finish.Reason\x12\x16\n\x0cmatched_text\x18\x02 \x01(\tH\x00\x12\x1a\n\x10matched_token_id\x18\x03 \x01(\rH\x00\"D\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x0f\n\x0bREASON_STOP\x10\x01\x12\x11\n\rREASON_LENGTH\x10\x02\x42\t\n\x07matched\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xc2\x01\n\tRouteInfo\x12\x15\n\rdecode_worker\x18\x01 \x01(\t\x12\x16\n\x0eprefill_worker\x18\x02 \x01(\t\x12\x1a\n\x12transferred_tokens\x18\x03 \x01(\r\x12\x12\n\nmigrations\x18\x04 \x01(\r\x12\x13\n\x0bretractions\x18\x05 \x01(\r\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\x12\x14\n\x0cpull_seconds\x18\x07 \x01(\x01\x12\x14\n\x0cverify_steps\x18\x08 \x01(\r\"M\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12 \n\x04\x63hat\x18\x02 \x01(\x0b\x32\x10.kvrelay.v1.ChatH\x00\x42\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\x15\n\x13GetModelInfoRequest\"\xd5\x01\n\x14GetModelInfoResponse\x12\x19\n\x11served_model_name\x18\x01 \x01(\t\x12\x12\n\nmodel_path\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_path\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x05 \x01(\r\x12\x18\n\x10max_total_tokens\x18\x06 \x01(\x04\x12\x15\n\reos_token_ids\x18\x07 \x03(\r\x12\x19\n\x11has_chat_template\x18\x08 \x01(\x08\x32\xee\x01\n\tInference\x12G\n\x08Generate\x12\x1b.kvrelay.v1.GenerateRequest\x1a\x1c.kvrelay.v1.GenerateResponse0\x01\x12\x45\n\x08Tokenize\x12\x1b.kvrelay.v1.TokenizeRequest\x1a\x1c.kvrelay.v1.TokenizeResponse\x12Q\n\x0cGetModelInfo\x12\x1f.kvrelay.v1.GetModelInfoRequest\x1a .kvrelay.v1.GetModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.inference_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_GENERATEREQUEST']._serialized_start=73
-  _globals['_GENERATEREQUEST']._serialized_end=340
-  _globals['_TOKENIDS']._serialized_start=342
-  _globals['_TOKENIDS']._serialized_end=365
-  _globals['_CHAT']._serialized_start=367
-  _globals['_CHAT']._serialized_end=466
-  _globals['_CHATMESSAGE']._serialized_start=468
-  _globals['_CHATMESSAGE']._serialized_end=526
-  _globals['_SAMPLINGPARAMS']._serialized_start=529
-  _globals['_SAMPLINGPARAMS']._serialized_end=811
-  _globals['_LOGPROBOPTIONS']._serialized_start=813
-  _globals['_LOGPROBOPTIONS']._serialized_end=842
-  _globals['_GENERATERESPONSE']._serialized_start=845
-  _globals['_GENERATERESPONSE']._serialized_end=1095
-  _globals['_POSITIONLOGPROBS']._serialized_start=1097
-  _globals['_POSITIONLOGPROBS']._serialized_end=1196
-  _globals['_TOKENLOGPROB']._serialized_start=1198
-  _globals['_TOKENLOGPROB']._serialized_end=1268
-  _globals['_FINISH']._serialized_start=1271
-  _globals['_FINISH']._serialized_end=1455
-  _globals['_FINISH_REASON']._serialized_start=1376
-  _globals['_FINISH_REASON']._serialized_end=1444
-  _globals['_USAGE']._serialized_start=1457
-  _globals['_USAGE']._serialized_end=1537
-  _globals['_ROUTEINFO']._serialized_start=1540
-  _globals['_ROUTEINFO']._serialized_end=1712
-  _globals['_TOKENIZEREQUEST']._serialized_start=1714
-  _globals['_TOKENIZEREQUEST']._serialized_end=1791
-  _globals['_TOKENIZERESPONSE']._serialized_start=1793
-  _globals['_TOKENIZERESPONSE']._serialized_end=1830
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1832
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1853
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1856
-  _globals['_GETMODELINFORESPONSE']._serialized_end=2069
-  _globals['_INFERENCE']._serialized_start=2072
-  _globals['_INFERENCE']._serialized_end=2310
+  _globals['_GENERATEREQUEST']._serialized_end=431
+  _globals['_TOKENIDS']._serialized_start=433
+  _globals['_TOKENIDS']._serialized_end=456
+  _globals['_CHAT']._serialized_start=458
+  _globals['_CHAT']._serialized_end=557
+  _globals['_CHATMESSAGE']._serialized_start=559
+  _globals['_CHATMESSAGE']._serialized_end=617
+  _globals['_SAMPLINGPARAMS']._serialized_start=620
+  _globals['_SAMPLINGPARAMS']._serialized_end=1223
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1072
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1120
+  _globals['_LOGITPROCESSOR']._serialized_start=1225
+  _globals['_LOGITPROCESSOR']._serialized_end=1280
+  _globals['_CONSTRAINT']._serialized_start=1282
+  _globals['_CONSTRAINT']._serialized_end=1398
+  _globals['_CHOICES']._serialized_start=1400
+  _globals['_CHOICES']._serialized_end=1425
+  _globals['_TEXTOPTIONS']._serialized_start=1427
+  _globals['_TEXTOPTIONS']._serialized_end=1527
+  _globals['_LOGPROBOPTIONS']._serialized_start=1529
+  _globals['_LOGPROBOPTIONS']._serialized_end=1621
+  _globals['_GENERATERESPONSE']._serialized_start=1624
+  _globals['_GENERATERESPONSE']._serialized_end=1927
+  _globals['_PROMPTLOGPROBS']._serialized_start=1930
+  _globals['_PROMPTLOGPROBS']._serialized_end=2066
+  _globals['_POSITIONLOGPROBS']._serialized_start=2069
+  _globals['_POSITIONLOGPROBS']._serialized_end=2213
+  _globals['_TOKENLOGPROB']._serialized_start=2215
+  _globals['_TOKENLOGPROB']._serialized_end=2285
+  _globals['_FINISH']._serialized_start=2288
+  _globals['_FINISH']._serialized_end=2472
+  _globals['_FINISH_REASON']._serialized_start=2393
+  _globals['_FINISH_REASON']._serialized_end=2461
+  _globals['_USAGE']._serialized_start=2474
+  _globals['_USAGE']._serialized_end=2554
+  _globals['_ROUTEINFO']._serialized_start=2557
+  _globals['_ROUTEINFO']._serialized_end=2751
+  _globals['_TOKENIZEREQUEST']._serialized_start=2753
+  _globals['_TOKENIZEREQUEST']._serialized_end=2830
+  _globals['_TOKENIZERESPONSE']._serialized_start=2832
+  _globals['_TOKENIZERESPONSE']._serialized_end=2869
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2871
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2892
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2895
+  _globals['_GETMODELINFORESPONSE']._serialized_end=3108
+  _globals['_INFERENCE']._serialized_start=3111
+  _globals['_INFERENCE']._serialized_end=3349
 # @@protoc_insertion_point(module_scope)

@@ -45,7 +45,8 @@ class InferenceServicer(object):
     """
 
     def Generate(self, request, context):
-        """Continues a prompt. Each response holds only what is new since the one before.
+        """Continues a prompt. Each response holds only what is new in one answer. For a batch, make
+        concurrent calls.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
