@@ -11,13 +11,19 @@ from torch import Tensor
 from kvrelay.engine.buffers import StepBuffers, as_tensor, host_batch
 from kvrelay.engine.pool import KvPool
 from kvrelay.kernels.devices import uploaded
-from kvrelay.kernels.interface import Batch
+from kvrelay.kernels.interface import Batch, Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.sampling.sampler import Samples, sample
 from kvrelay.scheduler.scheduler import SchedulerConfig
 from kvrelay.scheduler.step import Step
 
 _MOST_REPLAYED_ROWS = 256  # past this, launching kernels is a small part of a step
+
+
+def replay_sizes(kernels: Kernels[Any], config: SchedulerConfig) -> list[int]:
+    """The sizes that decode steps are padded to and captured at, largest first."""
+    counts = range(1, min(config.max_running, _MOST_REPLAYED_ROWS) + 1)
+    return sorted({size for rows in counts if (size := kernels.replay_size(rows))}, reverse=True)
 
 
 class Executor:
@@ -44,10 +50,8 @@ class Executor:
 
     @torch.inference_mode()
     def capture_decode_steps(self) -> None:
-        """One for each size that steps are padded to. They hold only padding, and write nothing."""
-        counts = range(1, min(self._config.max_running, _MOST_REPLAYED_ROWS) + 1)
-        sizes = {size for rows in counts if (size := self._kernels.replay_size(rows))}
-        for size in sorted(sizes, reverse=True):
+        """The captured steps hold only padding, and write nothing."""
+        for size in replay_sizes(self._kernels, self._config):
             batch = self._load(Step(self._pool.page_size), size, replayed=True)
             forward = functools.partial(self._forward, batch, None)
             self._replays[size] = self._kernels.capture(forward)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvrelay.engine.executor import Executor
+from kvrelay.engine.executor import Executor, replay_sizes
 from kvrelay.engine.pool import KvPool
 from kvrelay.errors import SetupError
 from kvrelay.machine import usable_memory
@@ -19,7 +19,7 @@ from kvrelay.settings import EngineSettings
 
 _CPU_POOL_SHARE = 0.1
 _GPU_STATIC_SHARE = 0.9
-# What a profiling step does not show: the CUDA context, and then graphs, NCCL and fragmentation.
+# What a profiling step does not show: the CUDA context; graphs' scratch, NCCL and fragmentation.
 _CONTEXT_BYTES = 1 << 30
 _SLACK_BYTES = 1 << 30
 
@@ -41,7 +41,8 @@ def pool_pages(
         memory = usable_memory() / decoder.shard.ranks
         room = Room(memory, memory - weights, memory * _CPU_POOL_SHARE)
     else:
-        room = _gpu_room(decoder, probe, config, gpu_sharers)
+        graphs = 0 if settings.disable_cuda_graph else _replayed_logits_bytes(decoder, config)
+        room = _gpu_room(decoder, probe, config, gpu_sharers, graphs)
 
     if settings.max_total_tokens is not None:
         pages = -(-settings.max_total_tokens // config.page_size)
@@ -60,7 +61,16 @@ def pool_pages(
     return decoder.collectives.least(pages) if decoder.collectives else pages
 
 
-def _gpu_room(decoder: Decoder[Any], probe: KvPool, config: SchedulerConfig, sharers: int) -> Room:
+def _replayed_logits_bytes(decoder: Decoder[Any], config: SchedulerConfig) -> int:
+    """Graphs share their scratch memory, but each keeps its own result."""
+    rows = sum(replay_sizes(decoder.kernels, config))
+    width = len(decoder.shard.vocabulary(decoder.spec.vocab_size))
+    return rows * width * decoder.kernels.activation_dtype.itemsize
+
+
+def _gpu_room(
+    decoder: Decoder[Any], probe: KvPool, config: SchedulerConfig, sharers: int, graph_bytes: int
+) -> Room:
     device = decoder.kernels.device
     torch.cuda.reset_peak_memory_stats(device)
     Executor(decoder, probe, config).enqueue(largest_step(config, decoder.spec.context_length))
@@ -72,7 +82,7 @@ def _gpu_room(decoder: Decoder[Any], probe: KvPool, config: SchedulerConfig, sha
     # Workers that share a GPU start together, so each keeps to its share whatever is free now.
     share = total / sharers
     unused = min(share - _CONTEXT_BYTES - resident, free)
-    most_pool = unused - (peak - resident) - _SLACK_BYTES
+    most_pool = unused - (peak - resident) - graph_bytes - _SLACK_BYTES
     return Room(share, most_pool, _GPU_STATIC_SHARE * share - decoder.weights.size)
 
 

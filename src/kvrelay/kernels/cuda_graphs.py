@@ -15,7 +15,7 @@ def graph_size(rows: int) -> int:
 
 
 class CudaGraphs:
-    """The graphs share one memory pool. Capture the largest first, and the rest fit inside it."""
+    """The graphs share one memory pool. Capture the largest first: the rest add only results."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()

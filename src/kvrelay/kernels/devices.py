@@ -30,6 +30,6 @@ def fence(device: torch.device) -> Callable[[], None]:
     """A function, for any thread, that returns once the work queued so far has completed."""
     if device.type != "cuda":
         return lambda: None
-    event = torch.cuda.Event()
-    event.record()
+    event = torch.cuda.Event(blocking=True)  # or its waiter spins on a core all through each step
+    event.record(torch.cuda.current_stream(device))
     return event.synchronize
