@@ -1,0 +1,97 @@
+"""The profiling step really runs, on `meta` tensors. Only torch.cuda's readings are made up."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from kvrelay.engine.sizing import largest_step, pool_pages
+from kvrelay.errors import SetupError
+from kvrelay.scheduler.scheduler import SchedulerConfig
+from kvrelay.settings import EngineSettings
+from tests.support.meta_device import intercept_launches, meta_decoder
+from tests.support.tiny_models import TINY_VOCAB
+
+GIB = 1 << 30
+CONFIG = SchedulerConfig(page_size=16, max_running=16, chunk_rows=256, mixed_chunk_rows=64)
+PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 2  # heads, layers, k and v, tokens, dim, float16
+WEIGHTS, CONTEXT, SLACK = 16 * GIB, GIB, GIB
+GRAPHS = (1 + 2 + 4 + 8 + 16) * TINY_VOCAB * 2
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    return intercept_launches(monkeypatch)
+
+
+@pytest.fixture
+def pages(monkeypatch, launches):
+    """The pool for 16 GiB of weights on a GPU of 80."""
+
+    def pages(step=GIB, free=63 * GIB, sharers=1, **flags):
+        before = []
+        readings = {
+            "reset_peak_memory_stats": lambda _: before.append(len(launches)),
+            "synchronize": lambda _: None,
+            "empty_cache": lambda: None,
+            "memory_allocated": lambda _: WEIGHTS,
+            "max_memory_allocated": lambda _: WEIGHTS + step * (len(launches) > before[0]),
+            "mem_get_info": lambda _: (free, 80 * GIB),
+        }
+        with monkeypatch.context() as patch:
+            for name, reading in readings.items():
+                real = getattr(torch.cuda, name)
+                patch.setattr(torch.cuda, name, mock.create_autospec(real, side_effect=reading))
+            decoder = meta_decoder()
+            decoder.weights = replace(decoder.weights, size=WEIGHTS)
+            return pool_pages(decoder, EngineSettings(**flags), CONFIG, sharers)
+
+    return pages
+
+
+def test_weights_and_pool_take_the_static_share(pages):
+    assert pages() == (72 * GIB - WEIGHTS) // PAGE_BYTES
+    assert pages(mem_fraction_static=0.5) == (40 * GIB - WEIGHTS) // PAGE_BYTES
+
+
+def test_the_profiling_step_has_a_full_chunk_and_a_draw_for_every_sequence(pages, launches):
+    pages()
+    rows = {name: len(tensors[0]) for name, tensors in launches}
+    assert (rows["_gated_silu"], rows["_sample"]) == (256 + 15, 16)
+
+
+def test_a_chunk_longer_than_the_context_is_spread_over_sequences():
+    step = largest_step(CONFIG, context_length=100)
+    assert step.kv_lengths.tolist() == [100, 100, 56] + [1] * 13
+    assert set(step.pages) == {0}
+
+
+def test_a_step_and_the_graphs_keep_their_room_whatever_the_fraction(pages):
+    room = 80 * GIB - CONTEXT - WEIGHTS - 9 * GIB - SLACK
+    flags = {"step": 9 * GIB, "mem_fraction_static": 1}
+    assert pages(**flags) == (room - GRAPHS) // PAGE_BYTES
+    assert pages(**flags, disable_cuda_graph=True) == room // PAGE_BYTES
+
+
+def test_memory_that_another_program_holds_is_not_counted_on(pages):
+    assert pages(free=10 * GIB) == (9 * GIB - SLACK - GRAPHS) // PAGE_BYTES
+
+
+def test_a_sharer_gets_the_same_pool_whether_it_starts_first_or_last(pages):
+    first, last = pages(sharers=2), pages(sharers=2, free=24 * GIB)
+    assert first == last == (36 * GIB - WEIGHTS) // PAGE_BYTES
+
+
+def test_a_given_size_is_rounded_up_to_pages_or_refused(pages):
+    assert pages(max_total_tokens=33) == 3
+    fit = (62 * GIB - SLACK - GRAPHS) // PAGE_BYTES * 16
+    assert pages(max_total_tokens=fit) == fit // 16
+    with pytest.raises(SetupError, match=f"Only {fit} tokens"):
+        pages(max_total_tokens=fit + 1)
+
+
+@pytest.mark.parametrize("flags", [{"mem_fraction_static": 0.1}, {"sharers": 5}, {"free": GIB}])
+def test_weights_that_leave_no_room_are_refused(pages, flags):
+    with pytest.raises(SetupError, match="no room for KV"):
+        pages(**flags)

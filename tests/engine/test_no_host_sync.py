@@ -1,0 +1,124 @@
+"""To queue a step never waits for the device, or overlap would have nothing to overlap."""
+
+import pytest
+import torch
+
+from kvrelay.cache.pages import PageCache
+from kvrelay.engine import buffers
+from kvrelay.engine.executor import Executor
+from kvrelay.engine.pool import KvPool
+from kvrelay.kernels.triton.backend import TritonKernels
+from kvrelay.sampling.params import SamplingParams
+from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvrelay.scheduler.sequence import Sequence
+from tests.support.meta_device import META, intercept_launches, meta_decoder, never_waiting
+
+CONFIG = SchedulerConfig(page_size=16, max_running=8, chunk_rows=64, mixed_chunk_rows=32)
+SAMPLING = SamplingParams(9, temperature=0.8, top_k=20, top_p=0.9, top_logprobs=3)
+PAGES, ROWS = 32, 3
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    return intercept_launches(monkeypatch)
+
+
+class Engine:
+    def __init__(self, launches, replayed=False, deterministic=False):
+        decoder = meta_decoder(deterministic)
+        self.scheduler = Scheduler(CONFIG, PageCache(PAGES))
+        self._executor = Executor(decoder, KvPool(decoder, PAGES, CONFIG.page_size), CONFIG)
+        self._launches = launches
+        if replayed:
+            self._executor.capture_decode_steps()
+
+    def submit(self, length, sampling):
+        root = len(self.scheduler.waiting).to_bytes(16)
+        self.scheduler.submit(Sequence(list(range(length)), root, sampling))
+
+    def enqueue(self):
+        """As the runner does. The step stays in flight."""
+        self.scheduler.admit()
+        step = self.scheduler.plan()
+        self._launches.clear()
+        with never_waiting() as watch:
+            if samples := self._executor.enqueue(step):
+                samples.downloaded()
+        return step, watch
+
+    def enqueue_decode_step(self):
+        for _ in range(ROWS):
+            self.submit(20, SAMPLING)
+        self.enqueue()
+        return self.enqueue()
+
+
+def rows_of(launches, kernel):
+    return [len(tensors[0]) for name, tensors in launches if name == kernel]
+
+
+@pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
+@pytest.mark.parametrize(("replayed", "rows"), [(False, 3), (True, 4)], ids=["eager", "padded"])
+def test_a_decode_step_whose_tokens_are_still_being_drawn(launches, replayed, rows, deterministic):
+    step, watch = Engine(launches, replayed, deterministic).enqueue_decode_step()
+    assert step.tokens.tolist() == [~0, ~1, ~2]
+    assert rows_of(launches, "attend") == [rows, rows]
+    assert rows_of(launches, "_sample") == [ROWS]
+    assert watch.uploads > 0
+    assert watch.downloads == 2 + 2 * ROWS  # tokens, logprobs, and each row's top ones
+
+
+def test_a_prompt_chunk(launches):
+    engine = Engine(launches)
+    engine.submit(100, None)
+    _, watch = engine.enqueue()
+    assert rows_of(launches, "_rotate_and_store") == [64, 64]
+    assert watch.uploads > 0
+    assert watch.downloads == 0
+
+
+def test_a_prompt_chunk_beside_decode_rows(launches):
+    engine = Engine(launches, replayed=True)
+    engine.submit(5, SAMPLING)
+    engine.enqueue()
+    engine.submit(100, SAMPLING)
+    engine.enqueue()
+    assert rows_of(launches, "_rotate_and_store") == [33, 33]
+    assert rows_of(launches, "_sample") == [1]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        (lambda x: x[0, 0].item(), "host sync"),
+        (lambda x: bool(x.isnan().any()), "host sync"),
+        (lambda x: x.nonzero(), "host sync"),
+        (lambda x: x[x > 0], "host sync"),
+        (lambda x: x.tolist(), "blocking copy to the host"),
+        (lambda x: x.cpu(), "blocking copy to the host"),
+        (lambda x: torch.ones(3).to(META), "blocking copy to the device"),
+        (lambda x: torch.tensor([1, 2], device=META), "blocking copy to the device"),
+        (lambda x: x @ torch.ones(x.shape[1], 2, dtype=x.dtype), "stray CPU tensor"),
+        (lambda x: x[torch.tensor([0, 1])], "stray CPU tensor"),
+        (lambda x: x[[0, 1]], "blocking copy to the device"),
+    ],
+)
+def test_a_wait_that_is_put_in_is_noticed(launches, monkeypatch, mistake, named):
+    activate = TritonKernels.gated_activation
+    monkeypatch.setattr(
+        TritonKernels, "gated_activation", lambda self, x: (mistake(x), activate(self, x))[1]
+    )
+    with pytest.raises(AssertionError, match=named):
+        Engine(launches).enqueue_decode_step()
+
+
+def test_a_blocking_upload_of_the_step_is_noticed(launches, monkeypatch):
+    monkeypatch.setattr(buffers, "upload", lambda host, to: to.copy_(host))
+    with pytest.raises(AssertionError, match="blocking copy to the device"):
+        Engine(launches).enqueue_decode_step()
+
+
+def test_a_cpu_tensor_in_a_launch_is_noticed(launches, monkeypatch):
+    monkeypatch.setattr("kvrelay.sampling.sampler.uploaded", lambda host, device: host)
+    with pytest.raises(AssertionError, match="stray CPU tensor in a launch"):
+        Engine(launches).enqueue_decode_step()
