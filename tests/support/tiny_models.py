@@ -2,8 +2,13 @@
 
 import functools
 import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
+
+from kvrelay.sampling.params import SampledToken
 
 TINY_VOCAB = 500
 TINY_SHAPE = {
@@ -18,7 +23,9 @@ TINY_SHAPE = {
 }
 
 
-def save_tiny_model(folder, family="llama", shard_size="1GB", **config):
+def save_tiny_model(
+    folder: Path, family: str = "llama", shard_size: str = "1GB", **config: Any
+) -> Path:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
@@ -30,13 +37,13 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", **config):
     return folder
 
 
-def random_tokens(count, seed, vocab=TINY_VOCAB):
+def random_tokens(count: int, seed: int, vocab: int = TINY_VOCAB) -> list[int]:
     generator = random.Random(seed)
     return [generator.randrange(vocab) for _ in range(count)]
 
 
 @functools.lru_cache(maxsize=2)
-def _transformers_model(folder):
+def _transformers_model(folder: Path) -> Any:
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(
@@ -44,7 +51,7 @@ def _transformers_model(folder):
     )
 
 
-def transformers_distributions(folder, prompt, output):
+def transformers_distributions(folder: Path, prompt: list[int], output: list[int]) -> Any:
     """For each output token, the float32 logprobs of the whole vocabulary at its position."""
     with torch.inference_mode():
         tokens = torch.tensor([prompt + output[:-1]])
@@ -52,7 +59,7 @@ def transformers_distributions(folder, prompt, output):
     return logits[0].log_softmax(dim=-1)
 
 
-def logprob_errors(folder, prompt, tokens):
+def logprob_errors(folder: Path, prompt: list[int], tokens: Sequence[SampledToken]) -> list[float]:
     """How far each sampled token's logprob is from transformers'."""
     expected = transformers_distributions(folder, prompt, [token.id for token in tokens])
     return [abs(row[t.id].item() - t.logprob) for row, t in zip(expected, tokens, strict=True)]

@@ -1,17 +1,19 @@
-"""Pools and ragged steps to run the kernels on."""
+"""Pools and ragged steps to run the kernels on. `make gpu-check` uses them too."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from kvrelay.kernels.interface import NO_SLOT, Batch
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
-def assert_close(actual, expected):
+def assert_close(actual: Tensor, expected: Tensor) -> None:
     tolerance = TOLERANCE[actual.dtype]
     torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
 
@@ -22,7 +24,7 @@ class Shape(NamedTuple):
     dim: int
     page_size: int
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"{self.heads}over{self.kv_heads}x{self.dim}-page{self.page_size}"
 
 
@@ -37,8 +39,10 @@ class Span(NamedTuple):
 PADDING = Span([], 0, 0)
 
 
-def make_batch(spans, page_size, device):
-    positions, slots, rows = [], [], []
+def make_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> Batch:
+    positions: list[int] = []
+    slots: list[int] = []
+    rows = []
     for pages, start, end in spans:
         live = range(start, end)
         positions += live or [0]
@@ -46,7 +50,7 @@ def make_batch(spans, page_size, device):
         rows.append(len(live) or 1)
     tables = [span.pages[: -(-span.end // page_size)] for span in spans]
 
-    def tensor(numbers):
+    def tensor(numbers: Iterable[int]) -> Tensor:
         return torch.tensor(list(numbers), dtype=torch.int32, device=device)
 
     return Batch(
@@ -65,15 +69,15 @@ def make_batch(spans, page_size, device):
 class Pool:
     """Three layers of NaN, but for random KV in the middle layer of each sequence's tokens."""
 
-    layers: torch.Tensor
+    layers: Tensor
     tables: list[list[int]]
 
     @property
-    def kv(self):
+    def kv(self) -> Tensor:
         return self.layers[:, :, 1]
 
 
-def make_pool(shape, lengths, dtype, device):
+def make_pool(shape: Shape, lengths: list[int], dtype: torch.dtype, device: torch.device) -> Pool:
     _, kv_heads, dim, page_size = shape
     counts = [-(-length // page_size) for length in lengths]
     # Page 0 stays NaN: it is where a masked page number points.
@@ -86,17 +90,19 @@ def make_pool(shape, lengths, dtype, device):
     return Pool(layers.to(device, dtype), tables)
 
 
-def make_step(shape, extents, kv_dtype, device):
+def make_step(
+    shape: Shape, extents: Sequence[tuple[int, int]], kv_dtype: torch.dtype, device: torch.device
+) -> tuple[Pool, Batch]:
     """A pool, and a batch with a sequence for each `(start, end)`; `(0, 0)` is padding."""
     pool = make_pool(shape, [end for _, end in extents], kv_dtype, device)
     spans = [Span(table, *extent) for table, extent in zip(pool.tables, extents, strict=True)]
     return pool, make_batch(spans, shape.page_size, device)
 
 
-def random_rows(rows, width, dtype, device):
+def random_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.randn(rows, width).to(device, dtype)
 
 
-def random_rotary(positions, dim, device):
+def random_rotary(positions: int, dim: int, device: torch.device) -> Tensor:
     angles = torch.rand(positions, dim // 2) * 2 * torch.pi
     return torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
