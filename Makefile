@@ -3,6 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
 BIN := .venv/bin
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+SOURCES := src:services/router:services/prefill:services/decode
 # Enough to import FlashInfer for the tests. Its full dependencies are gigabytes of CUDA.
 FLASHINFER := flashinfer-python==0.6.18.post1 'apache-tvm-ffi>=0.1.9,<0.2' nvidia-ml-py
 # An old generator writes stubs that every later protobuf and grpcio runtime accepts.
@@ -12,13 +14,17 @@ PROTOC := PYTHONPATH=$(PROTOC_HOME) $(BIN)/python -m grpc_tools.protoc -Iprotos
 generate_stubs = $(PROTOC) --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) \
 	protos/kvrelay/v1/*.proto
 
-.PHONY: serve test lint format stubs check-stubs check-install
+.PHONY: serve test gpu-check lint format stubs check-stubs check-install
 
 serve: .venv/.runtime
 	exec $(BIN)/kvrelay serve --model $(MODEL) $(ARGS)
 
 test: lint check-stubs
 	$(BIN)/pytest $(ARGS)
+
+# Installs nothing: a GPU host may have no network, so this runs from the source tree.
+gpu-check:
+	PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

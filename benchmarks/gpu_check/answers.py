@@ -1,0 +1,140 @@
+"""A tiny model's answers, through real workers and the router's core, against their oracles."""
+
+import asyncio
+import contextlib
+import gc
+import statistics
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import grpc
+import torch
+
+from benchmarks.gpu_check.stage import Stage, name_of
+from kvrelay.engine.assembly import Blueprint
+from kvrelay.sampling.params import SampledToken
+from kvrelay.settings import EngineSettings, TransferSettings
+from kvrelay.worker.assembly import assembled_worker
+from kvrelay.worker.parts import Role, Worker
+from kvrelay_decode.service import DECODE
+from kvrelay_prefill.service import PREFILL
+from tests.support.routing import routed
+from tests.support.tiny_models import logprob_errors, random_tokens, save_tiny_model
+
+Transport = Literal["grpc", "nixl"]
+Answers = list[list[SampledToken]]
+
+_SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "top_logprobs": 2}
+
+
+def check_accuracy(
+    stage: Stage, dtype: torch.dtype, transport: Transport | None = None, **flags: Any
+) -> str:
+    """Against transformers in float32 on the same tokens, with replay and overlap on."""
+    most, most_on_average = (0.005, 0.005) if dtype == torch.float32 else (0.15, 0.02)
+    with _tiny_model(stage) as folder:
+        answers = _generate(stage, folder, transport, dtype=name_of(dtype), **flags)
+        errors = [
+            error
+            for prompt, answer in zip(_prompts(stage), answers, strict=True)
+            for error in logprob_errors(folder, prompt, answer)
+        ]
+    worst, average = max(errors), statistics.mean(errors)
+    summary = f"logprobs within {worst:.2g}, and {average:.2g} on average"
+    assert worst < most and average < most_on_average, f"{summary}: over {most}, {most_on_average}"
+    return summary
+
+
+def check_replay(stage: Stage) -> str:
+    """Graph replay and overlap against the plain eager loop."""
+    flags = {"dtype": name_of(stage.dtypes[-1]), "deterministic": True}
+    plain = {"disable_cuda_graph": True, "disable_overlap_schedule": True}
+    with _tiny_model(stage) as folder:
+        expected = _generate(stage, folder, None, **flags, **plain)
+        return _same_bits(_generate(stage, folder, None, **flags), expected)
+
+
+def check_disaggregation(stage: Stage, transport: Transport, kv_cache_dtype: str) -> str:
+    flags = {"dtype": name_of(stage.dtypes[-1]), "kv_cache_dtype": kv_cache_dtype}
+    with _tiny_model(stage) as folder:
+        colocated = _generate(stage, folder, None, deterministic=True, **flags)
+        disaggregated = _generate(stage, folder, transport, deterministic=True, **flags)
+    return _same_bits(disaggregated, colocated)
+
+
+def _same_bits(actual: Answers, expected: Answers) -> str:
+    for request, pair in enumerate(zip(actual, expected, strict=True)):
+        for index, (token, wanted) in enumerate(zip(*pair, strict=True)):
+            assert token == wanted, f"token {index} of request {request} is {token}, not {wanted}"
+    return f"{sum(map(len, actual))} tokens and their logprobs are equal"
+
+
+@contextlib.contextmanager
+def _tiny_model(stage: Stage) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
+        yield save_tiny_model(Path(folder), **stage.tiny_shape)
+
+
+def _prompts(stage: Stage) -> list[list[int]]:
+    return [random_tokens(length, seed) for seed, (length, _) in enumerate(stage.requests)]
+
+
+def _generate(stage: Stage, folder: Path, transport: Transport | None, **flags: Any) -> Answers:
+    """All of the stage's requests at once. With no `transport`, one worker does everything."""
+    context = max(map(sum, stage.requests))
+    settings = EngineSettings(
+        backend="triton",
+        context_length=context,
+        max_total_tokens=2 * (context + 16) * len(stage.requests),
+        max_running_requests=len(stage.requests),
+        chunked_prefill_size=stage.chunk_rows,
+    )
+    gc.collect()  # an earlier engine's graphs must not be destroyed in the middle of a capture
+    return asyncio.run(_serve(stage, Blueprint(folder, replace(settings, **flags)), transport))
+
+
+async def _serve(stage: Stage, blueprint: Blueprint, transport: Transport | None) -> Answers:
+    prompts = _prompts(stage)
+    async with contextlib.AsyncExitStack() as stack:
+        transfer, prefill = TransferSettings(transport or "grpc"), None
+        decode = await stack.enter_async_context(_worker(DECODE, blueprint, transfer))
+        if transport:
+            prefill = await stack.enter_async_context(_worker(PREFILL, blueprint, transfer))
+        cluster = await stack.enter_async_context(routed(prefill, decode))
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())  # ends all if a step fails
+        workers = filter(None, (prefill, decode))
+        loops = [tasks.create_task(worker.engine.loop.run()) for worker in workers]
+        answers = await asyncio.gather(
+            *(
+                cluster.generate(prompts[seed], new_tokens, seed=seed, **_SAMPLING)
+                for seed, (_, new_tokens) in enumerate(stage.requests)
+            )
+        )
+        await cluster.settle()
+        for loop in loops:
+            loop.cancel()
+
+    assert decode.engine.pool.raw.device == stage.device
+    if transport:  # a failed pull is only a cache miss, and would give the right answer
+        pulls, computed = decode.puller.counters, decode.engine.loop.counters.prompt_rows
+        assert (set(pulls.bytes), pulls.failures, computed) == ({transport}, 0, 0), (
+            f"decode computed {computed} prompt rows itself, after {pulls}"
+        )
+    return [answer.tokens for answer in answers]
+
+
+@contextlib.asynccontextmanager
+async def _worker(
+    role: Role, blueprint: Blueprint, transfer: TransferSettings
+) -> AsyncIterator[Worker]:
+    server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    async with assembled_worker(role, blueprint, transfer, server, address) as worker:
+        await server.start()
+        try:
+            yield worker
+        finally:
+            await server.stop(None)

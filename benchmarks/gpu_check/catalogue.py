@@ -1,0 +1,76 @@
+"""Every check, slowest first, and what each needs of the machine."""
+
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+
+from benchmarks.gpu_check import answers, kernels
+from benchmarks.gpu_check.isolation import Check
+from benchmarks.gpu_check.stage import Stage, name_of
+
+
+def all_checks(stage: Stage) -> list[Check]:
+    return _flashinfer_checks(stage) + _answer_checks(stage) + _triton_checks(stage)
+
+
+def _flashinfer_checks(stage: Stage) -> list[Check]:
+    """Few, because nvcc compiles a module for each kind of layer."""
+    half = stage.dtypes[-1]
+    skip = _missing("flashinfer") or ("FlashInfer needs a GPU" if stage.is_rehearsal else None)
+    runs = {
+        f"attention, {case.name}": partial(kernels.check_attention, stage, half, case, "flashinfer")
+        for case in (kernels.PLAIN, kernels.WINDOWED, kernels.E4M3)
+    }
+    accuracy = partial(answers.check_accuracy, stage, half, backend="flashinfer")
+    everything = runs | {"against transformers": accuracy}
+    return [Check(f"flashinfer {name}", run, skip) for name, run in everything.items()]
+
+
+def _answer_checks(stage: Stage) -> list[Check]:
+    half, disaggregated = stage.dtypes[-1], partial(answers.check_disaggregation, stage)
+    has_two_ranks = stage.is_rehearsal or torch.cuda.device_count() > 1
+    return [
+        Check("replay and overlap against the plain loop", partial(answers.check_replay, stage)),
+        Check("disaggregated over gRPC, fp8 pool", partial(disaggregated, "grpc", "fp8_e4m3")),
+        Check("disaggregated over NIXL", partial(disaggregated, "nixl", "auto"), _missing("nixl")),
+        *(
+            Check(
+                f"{name_of(dtype)} against transformers",
+                partial(answers.check_accuracy, stage, dtype),
+            )
+            for dtype in stage.dtypes
+        ),
+        Check(
+            "tensor parallel 1 to 2 against transformers",
+            partial(answers.check_accuracy, stage, half, "grpc", decode_tp_size=2),
+            None if has_two_ranks else "it needs two GPUs",
+            spoils_process=True,  # torch.distributed's group stays, though its other rank has gone
+        ),
+    ]
+
+
+def _triton_checks(stage: Stage) -> list[Check]:
+    checks = []
+    for dtype in stage.dtypes:
+        runs = {
+            "embedding, norm and activation": partial(kernels.check_layers, stage, dtype),
+            "linear": partial(kernels.check_linear, stage, dtype),
+            "sampling": partial(kernels.check_sampling, stage, dtype),
+        }
+        for case in kernels.CASES:
+            attention = partial(kernels.check_attention, stage, dtype, case)
+            runs[f"rotary and store, {case.name}"] = partial(
+                kernels.check_store, stage, dtype, case
+            )
+            runs[f"attention, {case.name}"] = partial(attention, "triton")
+            runs[f"deterministic attention, {case.name}"] = partial(attention, "deterministic")
+        for case in (kernels.PLAIN, kernels.WINDOWED, kernels.E4M3):
+            invariance = partial(kernels.check_attention_invariance, stage, dtype, case)
+            runs[f"batch invariance, {case.name}"] = invariance
+        checks += [Check(f"triton {name_of(dtype)} {name}", run) for name, run in runs.items()]
+    return checks
+
+
+def _missing(package: str) -> str | None:
+    return None if find_spec(package) else f"{package} is not installed"

@@ -1,0 +1,132 @@
+"""Each check meets a fault of the kind that it is there for. The rehearsal shows them passing."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from triton.runtime.interpreter import GridExecutor
+
+from benchmarks.gpu_check import answers, kernels
+from benchmarks.gpu_check.stage import REHEARSAL
+from kvrelay.engine.executor import Executor
+from kvrelay.kernels.triton.backend import TritonKernels
+from kvrelay.transfer.grpc_transport import GrpcReader
+from kvrelay.transfer.transport import PullFailed
+
+HALF = torch.float16
+ONE_REQUEST = replace(REHEARSAL, requests=((3, 2),))
+
+
+@pytest.fixture(autouse=True)
+def _rehearsing(monkeypatch):
+    for owner, name in ((np, "matmul"), (GridExecutor, "__call__")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # so that it is put back
+    REHEARSAL.prepare_process(torch.get_num_threads())
+
+
+@pytest.fixture
+def fault(monkeypatch):
+    """Replaces a kernel by `faulty(real, *arguments)`."""
+
+    def install(name, faulty):
+        real = getattr(TritonKernels, name)
+        monkeypatch.setattr(TritonKernels, name, lambda self, *a: faulty(real.__get__(self), *a))
+
+    return install
+
+
+def one_percent_more(real, *arguments):
+    return real(*arguments) * 1.01
+
+
+def last_bit_follows_the_batch(real, x, *arguments):
+    result = real(x, *arguments)
+    return (result.view(torch.int16) ^ (len(x) == 1)).view(HALF)
+
+
+@pytest.mark.parametrize(
+    ("check", "kernel", "faulty", "named"),
+    [
+        (kernels.check_layers, "embed", one_percent_more, "embed"),
+        (kernels.check_layers, "add_norm", one_percent_more, "not close"),
+        (kernels.check_layers, "gated_activation", one_percent_more, "not close"),
+        (kernels.check_linear, "linear", one_percent_more, "not close"),
+        (kernels.check_linear, "linear", last_bit_follows_the_batch, "depends on its batch"),
+        (
+            kernels.check_sampling,
+            "sample",
+            lambda real, logits, batch: real(logits, replace(batch, top_p=batch.top_p * 0 + 1)),
+            "other tokens",
+        ),
+    ],
+)
+def test_a_wrong_row_kernel(fault, check, kernel, faulty, named):
+    fault(kernel, faulty)
+    with pytest.raises(AssertionError, match=named):
+        check(REHEARSAL, HALF)
+
+
+def test_a_padding_row_that_is_stored(fault):
+    fault(
+        "rotate_and_store",
+        lambda real, *a: real(*a[:-1], replace(a[-1], slots=a[-1].slots.clamp(min=0))),
+    )
+    with pytest.raises(AssertionError, match="not close"):
+        kernels.check_store(REHEARSAL, HALF, kernels.E4M3)
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        lambda real, *a: real(*a[:-2], a[-2] + 1, a[-1]),
+        lambda real, *a: real(*a[:-1], None),
+    ],
+    ids=["a window one too wide", "no soft cap"],
+)
+def test_wrong_attention(fault, faulty):
+    fault("attention", faulty)
+    with pytest.raises(AssertionError, match="not close"):
+        kernels.check_attention(REHEARSAL, HALF, kernels.WINDOWED, "triton")
+
+
+def test_a_replay_that_repeats_what_it_saw_when_captured(fault):
+    fault("capture", lambda real, step: step().clone)
+    with pytest.raises(AssertionError, match="not close"):
+        kernels.check_attention(REHEARSAL, HALF, kernels.PLAIN, "triton")
+
+
+def test_attention_that_depends_on_its_step(fault):
+    fault("attention", last_bit_follows_the_batch)
+    with pytest.raises(AssertionError, match="depends on its step"):
+        kernels.check_attention_invariance(REHEARSAL, HALF, kernels.PLAIN)
+
+
+def test_a_model_that_differs_from_transformers(fault):
+    fault("gated_activation", lambda real, x: real(x) * 2)
+    with pytest.raises(AssertionError, match="logprobs within"):
+        answers.check_accuracy(ONE_REQUEST, HALF)
+
+
+def test_overlap_that_loses_the_drawn_tokens(monkeypatch):
+    monkeypatch.setattr(Executor, "_settle", lambda self, tokens: tokens.clamp_(min=0))
+    with pytest.raises(AssertionError, match="token 1 of request 0"):
+        answers.check_replay(ONE_REQUEST)
+
+
+def test_pages_that_never_arrive(monkeypatch):
+    async def read(*arguments):
+        pass
+
+    monkeypatch.setattr(GrpcReader, "read", read)
+    with pytest.raises(AssertionError, match="token 0 of request 0"):
+        answers.check_disaggregation(ONE_REQUEST, "grpc", "auto")
+
+
+def test_a_right_answer_that_was_not_pulled(monkeypatch):
+    async def read(*arguments):
+        raise PullFailed("no route")
+
+    monkeypatch.setattr(GrpcReader, "read", read)
+    with pytest.raises(AssertionError, match="prompt rows itself"):
+        answers.check_accuracy(ONE_REQUEST, HALF, "grpc")
