@@ -1,0 +1,209 @@
+"""Measure the host's work in a decode step, which a GPU would have to wait for.
+
+The real scheduler and step loop run over a runner that computes nothing. Times are CPU time.
+"""
+
+import argparse
+import asyncio
+import functools
+import gc
+import json
+import random
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+
+from benchmarks.servers import describe_machine
+from kvrelay.cache.pages import PageCache
+from kvrelay.engine.buffers import StepBuffers, host_batch
+from kvrelay.engine.loop import EngineLimits, Observer, StepLoop
+from kvrelay.kernels.interface import Sampled
+from kvrelay.sampling.params import SampledToken, SamplingParams
+from kvrelay.sampling.sampler import sample
+from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import Step
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.wire import encode_sampling
+from kvrelay_decode.job import Job
+from kvrelay_decode.outbox import Outbox
+
+TARGET_MS = 1.0
+PLANNING = "planning and bookkeeping"
+
+_CPU = torch.device("cpu")
+_PAGE_SIZE, _VOCAB = 16, 128256
+_CHUNK_ROWS = 4096, 512  # as on a GPU
+_ANSWER_TOKENS = 512  # on average, where sequences come and go
+_WAITING = 64
+_TOKEN = SampledToken(7, -1.5)
+
+
+class HeldRunner:
+    """Its steps end when it is told to end them."""
+
+    last_progress = 0.0
+
+    def __init__(self) -> None:
+        self.held: deque[tuple[Step, Future[list[SampledToken]]]] = deque()
+
+    def launch(self, step: Step) -> Future[list[SampledToken]]:
+        self.held.append((step, Future()))
+        return self.held[-1][1]
+
+
+class Traffic:
+    """A step loop that is kept full of sequences, with none of their pages in common."""
+
+    def __init__(self, sequences: int, context: int, longest_answer: int) -> None:
+        length = context + longest_answer
+        pages = sequences * (length // _PAGE_SIZE + 2)
+        config = SchedulerConfig(_PAGE_SIZE, sequences, *_CHUNK_ROWS)
+        limits = EngineLimits(_VOCAB, length, pages * _PAGE_SIZE, sequences + _WAITING)
+        self._runner = HeldRunner()
+        self.loop = StepLoop(Scheduler(config, PageCache(pages)), self._runner, limits, True)
+        self._random = random.Random(0)
+        self._prompt = self._random.choices(range(_VOCAB), k=context)
+
+    def submit(self, new_tokens: int) -> None:
+        seed = self._random.getrandbits(64)
+        sampling = SamplingParams(new_tokens, 0.8, 50, 0.95, seed=seed)
+        self.loop.submit(Sequence(self._prompt.copy(), seed.to_bytes(16), sampling), Observer())
+
+    async def advance(self) -> Step:
+        """End the oldest step, and return once the loop has committed it and launched another."""
+        await self._launched()
+        step, result = self._runner.held.popleft()
+        result.set_result([_TOKEN] * len(step.draws))
+        await self._launched()
+        return step
+
+    async def _launched(self) -> None:
+        while len(self._runner.held) < 2:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+
+
+async def steady_steps(sequences: int, context: int, steps: int) -> tuple[list[float], Step]:
+    """The seconds of admit, plan and commit in each step while every sequence decodes."""
+    warm_up = sequences * context // _CHUNK_ROWS[1] + 4
+    traffic = Traffic(sequences, context, warm_up + steps + 4)
+    running = asyncio.create_task(traffic.loop.run())
+    for _ in range(sequences):
+        traffic.submit(warm_up + steps + 4)
+    for _ in range(warm_up):
+        await traffic.advance()
+    seconds = []
+    for _ in range(steps):
+        started = time.thread_time()
+        step = await traffic.advance()
+        seconds.append(time.thread_time() - started)
+        assert len(step.tokens) == len(step.draws) == sequences
+    running.cancel()
+    return seconds, step
+
+
+async def turnover_steps(sequences: int, context: int, steps: int) -> list[float]:
+    """Likewise with a queue, while answers end and new prompts are submitted and chunked."""
+    traffic, lengths = Traffic(sequences, context, 2 * _ANSWER_TOKENS), random.Random(1)
+    running, scheduler = asyncio.create_task(traffic.loop.run()), traffic.loop.scheduler
+    seconds = []
+    for _ in range(2 * _ANSWER_TOKENS + steps):
+        started = time.thread_time()
+        while len(scheduler.active) + len(scheduler.waiting) < sequences + _WAITING:
+            traffic.submit(lengths.randint(1, 2 * _ANSWER_TOKENS))
+        await traffic.advance()
+        seconds.append(time.thread_time() - started)
+    running.cancel()
+    return seconds[-steps:]
+
+
+async def event_steps(step: Step, steps: int) -> list[float]:
+    """The decode service's events for the tokens of `step`, up to the bytes of their message."""
+    worker: Any = SimpleNamespace(engine=SimpleNamespace(loop=None), puller=None, root=str.encode)
+    outbox, jobs = Outbox(), []
+    for key, draw in enumerate(step.draws):
+        start = pb.SequenceStart(sampling=encode_sampling(draw.sampling))
+        jobs.append(Job(worker, start, functools.partial(outbox.add, key), lambda: None))
+    seconds = []
+    for _ in range(1 + steps):  # a first token also carries its sequence's history
+        started = time.thread_time()
+        for job in jobs:
+            job.sampled(_TOKEN)
+        (await outbox.take()).SerializeToString()
+        seconds.append(time.thread_time() - started)
+    return seconds[1:]
+
+
+def runner_work(step: Step) -> dict[str, Callable[[], object]]:
+    """What the runner's threads do around the kernels. They share the loop's interpreter lock."""
+    rows = len(step.tokens)
+    buffers = StepBuffers(rows, rows, len(step.pages), _CPU)
+    drawn = Sampled(torch.full((rows,), _TOKEN.id).int(), torch.randn(rows), torch.randn(rows))
+    kernels = cast(Any, SimpleNamespace(device=_CPU, sample=lambda *_: drawn))
+    logits = torch.empty(rows, 1)
+
+    def sampled() -> Any:
+        return sample(kernels, logits, [draw[1:] for draw in step.draws])
+
+    return {
+        "host batch and buffers": lambda: buffers.write(host_batch(step, 0)),
+        "sampling parameters": sampled,
+        "tokens to a list": sampled().to_list,
+    }
+
+
+def _cpu_seconds(call: Callable[[], object]) -> float:
+    started = time.thread_time()
+    call()
+    return time.thread_time() - started
+
+
+async def measure(sequences: int, context: int, steps: int) -> dict[str, dict[str, float]]:
+    planning, step = await steady_steps(sequences, context, steps)
+    samples = {PLANNING: planning}
+    samples[f"{PLANNING}, with turnover"] = await turnover_steps(sequences, context, steps)
+    for name, call in runner_work(step).items():
+        samples[name] = [_cpu_seconds(call) for _ in range(steps)]
+    samples["decode service's events"] = await event_steps(step, steps)
+    return {
+        name: {
+            "mean_ms": statistics.mean(seconds) * 1e3,
+            "median_ms": statistics.median(seconds) * 1e3,
+            "p99_ms": sorted(seconds)[len(seconds) * 99 // 100] * 1e3,
+        }
+        for name, seconds in samples.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sequences", type=int, default=256)
+    parser.add_argument("--context", type=int, default=1000, help="Tokens in each prompt.")
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--json", type=Path, help="Also save the figures here.")
+    options = parser.parse_args()
+    if min(options.sequences, options.context, options.steps) < 1:
+        parser.error("--sequences, --context and --steps must be at least 1")
+
+    torch.set_num_threads(1)
+    gc.freeze()  # as a worker does
+    figures = asyncio.run(measure(options.sequences, options.context, options.steps))
+    print(f"{options.sequences} sequences from {options.context} tokens; {describe_machine()}")
+    print(f"{'CPU ms a step':42}{'mean':>8}{'median':>8}{'p99':>8}")
+    for name, row in figures.items():
+        verdict = "met" if row["mean_ms"] < TARGET_MS else "MISSED"
+        target = f"  under {TARGET_MS:g}: {verdict}" if name.startswith(PLANNING) else ""
+        print(f"{name:42}{''.join(f'{ms:8.3f}' for ms in row.values())}{target}")
+    if options.json:
+        options.json.write_text(json.dumps(figures, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
