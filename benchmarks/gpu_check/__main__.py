@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterable
 from functools import partial
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -45,12 +45,14 @@ def main(arguments: list[str]) -> int:
         sys.exit(f"No check has {options.only!r} in its name.")
 
     machine = _REHEARSAL if stage.is_rehearsal else torch.cuda.get_device_name(stage.device)
-    versions = {name: version(name) for name in ("torch", "triton", "transformers")}
+    versions = {
+        name: import_module(name).__version__ for name in ("torch", "triton", "transformers")
+    }
     print(machine, ", ".join(f"{name} {number}" for name, number in versions.items()), sep="\n")
     stage.set_environment()
     cores, seconds, started = usable_cores(), options.minutes * 60, time.monotonic()
-    processes = max(1, min(cores // 2, _MOST_PROCESSES))
-    prepare = partial(stage.prepare_process, 1 if stage.is_rehearsal else cores // processes)
+    processes = min(cores, _MOST_PROCESSES)
+    prepare = partial(stage.prepare_process, cores // processes)
     share = _CHECKS_SHARE if speeds else 1
     outcomes = _printed(run_checks(checks, processes, seconds * share, prepare))
     # One at a time, with the GPU to itself.

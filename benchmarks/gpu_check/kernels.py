@@ -95,8 +95,10 @@ def check_linear(stage: Stage, dtype: torch.dtype) -> None:
     """cuBLAS and the deterministic kernel, and that the latter's rows ignore their batch."""
     torch.manual_seed(0)
     fast, invariant = (TritonKernels(dtype, stage.device, flag) for flag in (False, True))
-    inputs, rows = stage.workload.config["hidden_size"] // 4 + 8, stage.longest
-    for outputs in (131, stage.workload.config["intermediate_size"]):
+    config, rows = stage.workload.config, stage.longest
+    width, wide = config["hidden_size"], config["intermediate_size"]
+    # Triton compiles other code for aligned sizes, and wide layers have another tile.
+    for outputs, inputs in ((131, 200), (width, width // 4), (wide, width // 4)):
         matrix = (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype)
         bias, x = torch.randn(outputs).to(dtype), random_rows(rows, inputs, dtype, stage.device)
         expected = REFERENCE.linear(x.cpu().float(), REFERENCE.pack(matrix, bias))
@@ -150,15 +152,15 @@ def check_store(stage: Stage, dtype: torch.dtype, case: Case) -> None:
 
 @torch.inference_mode()
 def check_attention(stage: Stage, dtype: torch.dtype, case: Case, backend: str) -> None:
-    """A mixed step, and then a decode step through a capture that has seen only padding."""
+    """A mixed step, then a padded decode step through a capture that has seen only padding."""
     torch.manual_seed(0)
     kernels = _attention_kernels(backend, dtype, stage.device, case.kv_dtype)
     shape, layer, longest = case.shape(stage), case.attention_shape(stage), stage.longest
     options = (layer.scale, layer.window, layer.soft_cap)
     chunks = [(0, longest // 4), (longest - longest // 6, longest)]
-    decodes = [(0, 1), (64, 65), (0, 0), (longest - 1, longest)]
+    decodes = [(0, 1), (64, 65), (longest - 1, longest)]
 
-    for extents, replayed in ((chunks + decodes, False), (decodes, True)):
+    for extents, replayed in ((chunks + decodes, False), ([*decodes, (0, 0)], True)):
         pool, host = make_step(shape, extents, kernels.kv_dtype, CPU)
         queries = random_rows(len(host.slots), shape.heads * shape.dim, dtype, CPU)
         expected = REFERENCE.attention(queries.float(), pool.kv, host, *options)

@@ -10,9 +10,11 @@ from triton.runtime.interpreter import GridExecutor
 from benchmarks.gpu_check import answers, kernels
 from benchmarks.gpu_check.stage import REHEARSAL
 from kvrelay.engine.executor import Executor
+from kvrelay.kernels.flashinfer import backend
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.transfer.grpc_transport import GrpcReader
 from kvrelay.transfer.transport import PullFailed
+from tests.kernels.flashinfer import stand_in
 
 HALF = torch.float16
 ONE_REQUEST = replace(REHEARSAL, requests=((3, 2),))
@@ -88,6 +90,22 @@ def test_wrong_attention(fault, faulty):
     fault("attention", faulty)
     with pytest.raises(AssertionError, match="not close"):
         kernels.check_attention(REHEARSAL, HALF, kernels.WINDOWED, "triton")
+
+
+def test_flashinfer_with_a_window_one_too_wide(monkeypatch):
+    """The rehearsal skips FlashInfer, so its checks first pass here, on the stand-in."""
+    stand_in.install(monkeypatch)
+    for case in (kernels.PLAIN, kernels.WINDOWED, kernels.E4M3):
+        kernels.check_attention(REHEARSAL, HALF, case, "flashinfer")
+
+    planned = backend.PlannedAttention
+    monkeypatch.setattr(
+        backend,
+        "PlannedAttention",
+        lambda shape, *rest: planned(replace(shape, window=shape.window + 1), *rest),
+    )
+    with pytest.raises(AssertionError, match="not close"):
+        kernels.check_attention(REHEARSAL, HALF, kernels.WINDOWED, "flashinfer")
 
 
 def test_a_replay_that_repeats_what_it_saw_when_captured(fault):
