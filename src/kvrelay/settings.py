@@ -154,10 +154,11 @@ class RouterSettings:
     served_model_name: str | None = flag(None, "The model's name in the API. Default: --model.")
     chat_template: str | None = flag(None, "A Jinja file to use instead of the model's template.")
     tool_call_parser: str = flag(
-        "auto", "Format of tool calls: hermes, qwen25, llama3, mistral, or auto from the template."
+        "auto",
+        "Format of tool calls: hermes (or qwen, qwen25), llama3, mistral. auto: the template's.",
     )
     reasoning_parser: str | None = flag(
-        None, "Split reasoning off as reasoning_content: deepseek-r1 or qwen3."
+        None, "Split reasoning off as reasoning_content: deepseek-r1, qwen3 or qwen3-thinking."
     )
     sampling_defaults: Literal["model", "openai"] = flag(
         "model", "Where sampling defaults come from. model: its generation_config.json."

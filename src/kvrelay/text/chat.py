@@ -1,10 +1,15 @@
 """A conversation, as chat templates take it."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay.errors import InvalidRequest
+from kvrelay.text.tools import ToolUse
+
+# Parsing holds the interpreter's lock, so this bounds the pause that one call gives other streams.
+MAX_ARGUMENTS_CHARACTERS = 2**20
 
 # "developer" is OpenAI's newer name for "system", which is the one that templates know.
 _TEMPLATE_ROLES = {
@@ -12,7 +17,28 @@ _TEMPLATE_ROLES = {
     "developer": "system",
     "user": "user",
     "assistant": "assistant",
+    "tool": "tool",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates write the arguments with `tojson`, which would quote a string again."""
+        if len(self.arguments) > MAX_ARGUMENTS_CHARACTERS:
+            raise _invalid(f"a call's arguments may have {MAX_ARGUMENTS_CHARACTERS} characters")
+        try:
+            arguments = json.loads(self.arguments.strip() or "{}")
+        except (ValueError, RecursionError):
+            arguments = None
+        if not isinstance(arguments, dict):
+            raise _invalid(f"the arguments of the call to {self.name[:200]} must be a JSON object")
+        function = {"name": self.name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,20 +46,50 @@ class Message:
     role: str
     content: str
     name: str | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None  # the call that a `tool` message answers
 
-    def for_template(self) -> dict[str, str]:
+    def for_template(self) -> dict[str, Any]:
+        """Without empty fields: templates test whether a key is there."""
         role = _TEMPLATE_ROLES.get(self.role)
         if role is None:
             raise InvalidRequest(
                 f"Each role in messages must be one of {', '.join(_TEMPLATE_ROLES)}.", "messages"
             )
-        turn = {"role": role, "content": self.content}
-        if self.name:
-            turn["name"] = self.name
-        return turn
+        if role != "assistant" and (self.tool_calls or self.reasoning):
+            raise _invalid("only the assistant may have tool_calls or reasoning_content")
+        if role != "tool" and self.tool_call_id:
+            raise _invalid("only the role tool may have a tool_call_id")
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.for_template() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+        }
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": role, "content": self.content, **given}
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
     messages: Sequence[Message]
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    continue_final_message: bool = False
+    separate_reasoning: bool = True  # False leaves it in the content, with its markers
+    stream_reasoning: bool = True  # False holds it until it is complete
+
+    def __post_init__(self) -> None:
+        if self.continue_final_message and self.messages:
+            last = self.messages[-1]
+            if last.role != "assistant" or last.tool_calls:
+                raise InvalidRequest(
+                    "continue_final_message needs the last message to be the assistant's, "
+                    "without tool_calls.",
+                    "continue_final_message",
+                )
+
+
+def _invalid(complaint: str) -> InvalidRequest:
+    return InvalidRequest(f"In messages, {complaint}.", "messages")

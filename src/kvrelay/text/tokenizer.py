@@ -1,15 +1,16 @@
 """A model's tokenizer, chat template and end-of-sequence tokens."""
 
-import inspect
 import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay.models.config_fields import ConfigFields, read_config
 from kvrelay.text.chat import Chat
+from kvrelay.text.reply.formats import choose_thinking
+from kvrelay.text.template import ChatTemplate
 from kvrelay.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -28,26 +29,42 @@ def keep_torch_out() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
+class ChatOptions(NamedTuple):
+    """The flags of the same names."""
+
+    chat_template: str | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str | None = None
+
+
+_MODELS_OWN_CHAT = ChatOptions()
+
+
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, inner: "PreTrainedTokenizerBase", model_eos_ids: frozenset[int]) -> None:
+    def __init__(
+        self, inner: "PreTrainedTokenizerBase", model_eos_ids: frozenset[int], chat: ChatOptions
+    ) -> None:
         self._inner = inner
         # Its first encode turns off stored truncation and padding, which threads could race on.
         self.vocabulary = Vocabulary(inner)
         self.eos_ids = model_eos_ids | _as_id_set(inner.eos_token_id)
-        self.has_chat_template = bool(inner.chat_template)
-        # These would steer transformers, not the template: `chat_template` would replace it.
-        self._reserved_kwargs = {
-            *inspect.signature(inner.apply_chat_template).parameters,
-            "conversations",
-            "messages",
-            "self",
+        self.added_ids = {
+            token.content: token_id for token_id, token in inner.added_tokens_decoder.items()
         }
+        self.template = ChatTemplate(inner, chat.chat_template, chat.tool_call_parser)
+        self.has_chat_template = self.template.exists
+        self.thinking = choose_thinking(chat.reasoning_parser)
 
     @classmethod
     def load(
-        cls, folder: Path, model_folder: Path | None = None, *, trust_remote_code: bool = False
+        cls,
+        folder: Path,
+        model_folder: Path | None = None,
+        *,
+        trust_remote_code: bool = False,
+        chat: ChatOptions = _MODELS_OWN_CHAT,
     ) -> "Tokenizer":
         """`model_folder` holds the model's configuration, where that is not `folder`."""
         from transformers import AutoTokenizer  # slow, so paid only after the quick start-up checks
@@ -67,10 +84,10 @@ class Tokenizer:
         # Given only a config.json, transformers builds a tokenizer with no vocabulary.
         if len(inner) <= len(inner.added_tokens_decoder):
             raise SetupError(f"{folder} holds no tokenizer files: pass --tokenizer-path.")
-        return cls(inner, eos_ids)
+        return cls(inner, eos_ids, chat)
 
     @classmethod
-    def numbered(cls, model_folder: Path) -> "Tokenizer":
+    def numbered(cls, model_folder: Path, chat: ChatOptions = _MODELS_OWN_CHAT) -> "Tokenizer":
         """For made-up weights that come with no tokenizer: token 7 is the word "7"."""
         from tokenizers import Tokenizer as Backend
         from tokenizers.models import WordLevel
@@ -81,7 +98,7 @@ class Tokenizer:
         size = ConfigFields(read_config(model_folder)).size("vocab_size")
         backend = Backend(WordLevel({str(token): token for token in range(size)}, unk_token="0"))
         backend.pre_tokenizer = WhitespaceSplit()
-        return cls(PreTrainedTokenizerFast(tokenizer_object=backend), eos_ids)
+        return cls(PreTrainedTokenizerFast(tokenizer_object=backend), eos_ids, chat)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -97,26 +114,7 @@ class Tokenizer:
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn. It already holds its special tokens."""
-        if not self.has_chat_template:
-            raise InvalidRequest(
-                "This model has no chat template: send a text prompt instead of messages.",
-                "messages",
-            )
-        if reserved := self._reserved_kwargs.intersection(chat.template_kwargs):
-            raise InvalidRequest(
-                f"chat_template_kwargs may not set {min(reserved)}.", "chat_template_kwargs"
-            )
-        turns = [message.for_template() for message in chat.messages]
-        try:
-            prompt = self._inner.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, **chat.template_kwargs
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            reason = str(error)[:_MAX_QUOTED_CHARACTERS]
-            raise InvalidRequest(
-                f"The model's chat template refused these messages: {reason}", "messages"
-            ) from error
-        return str(prompt)
+        return self.template.render(chat)
 
 
 def _configured_eos_ids(folder: Path) -> frozenset[int]:
