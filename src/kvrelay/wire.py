@@ -1,9 +1,12 @@
 """Values that routers and workers exchange, to and from their messages."""
 
+from dataclasses import asdict
+from typing import Any, cast
+
 import grpc
 
 from kvrelay.errors import Busy, InvalidRequest, Overloaded, RequestError, Unavailable
-from kvrelay.sampling.params import SampledToken, SamplingParams
+from kvrelay.sampling.params import Grammar, Penalties, ProcessorCall, SampledToken, SamplingParams
 from kvrelay.v1 import worker_pb2 as pb
 
 HEARTBEAT_SECONDS = 1.0
@@ -14,6 +17,7 @@ _CODES: dict[type[RequestError], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     Busy: grpc.StatusCode.FAILED_PRECONDITION,
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    RequestError: grpc.StatusCode.INTERNAL,
 }
 
 
@@ -22,12 +26,14 @@ def status_code(error: RequestError) -> grpc.StatusCode:
 
 
 def encode_failure(error: RequestError) -> pb.SequenceFailure:
-    return pb.SequenceFailure(code=status_code(error).value[0], message=error.message)
+    return pb.SequenceFailure(
+        code=status_code(error).value[0], message=error.message, param=error.param
+    )
 
 
 def decode_failure(failure: pb.SequenceFailure) -> RequestError:
     kinds = (kind for kind, code in _CODES.items() if code.value[0] == failure.code)
-    return next(kinds, RequestError)(failure.message)
+    return next(kinds, RequestError)(failure.message, failure.param or None)
 
 
 def decode_status(error: grpc.aio.AioRpcError) -> RequestError:
@@ -37,7 +43,7 @@ def decode_status(error: grpc.aio.AioRpcError) -> RequestError:
 
 
 def encode_sampling(params: SamplingParams) -> pb.TokenSampling:
-    return pb.TokenSampling(
+    message = pb.TokenSampling(
         max_new_tokens=params.max_new_tokens,
         temperature=params.temperature,
         top_k=params.top_k,
@@ -46,10 +52,24 @@ def encode_sampling(params: SamplingParams) -> pb.TokenSampling:
         seed=params.seed,
         stop_token_ids=params.stop_token_ids,
         top_logprobs=params.top_logprobs,
+        logprob_token_ids=params.logprob_token_ids,
+        min_new_tokens=params.min_new_tokens,
+        logit_bias=dict(params.logit_bias),
     )
+    if params.penalties:
+        message.penalties.CopyFrom(pb.TokenPenalties(**asdict(params.penalties)))
+    if params.processor:
+        message.processor = params.processor.name
+        message.processor_parameters = params.processor.parameters
+    if params.grammar:
+        message.grammar_kind, message.grammar = params.grammar.kind, params.grammar.text
+    return message
 
 
 def decode_sampling(message: pb.TokenSampling) -> SamplingParams:
+    penalties = message.penalties
+    processor = ProcessorCall(message.processor, message.processor_parameters)
+    grammar = Grammar(cast(Any, message.grammar_kind), message.grammar)
     return SamplingParams(
         max_new_tokens=message.max_new_tokens,
         temperature=message.temperature,
@@ -59,6 +79,14 @@ def decode_sampling(message: pb.TokenSampling) -> SamplingParams:
         seed=message.seed,
         stop_token_ids=frozenset(message.stop_token_ids),
         top_logprobs=message.top_logprobs,
+        logprob_token_ids=tuple(message.logprob_token_ids),
+        min_new_tokens=message.min_new_tokens,
+        logit_bias=tuple(message.logit_bias.items()),
+        penalties=Penalties(penalties.frequency, penalties.presence, penalties.repetition)
+        if message.HasField("penalties")
+        else None,
+        processor=processor if processor.name else None,
+        grammar=grammar if message.grammar_kind else None,
     )
 
 
@@ -68,8 +96,14 @@ def write_token(message: pb.SequenceToken, token: SampledToken) -> None:
     for token_id, logprob in token.top_logprobs:
         message.top_ids.append(token_id)
         message.top_logprobs.append(logprob)
+    for token_id, logprob in token.asked_logprobs:
+        message.asked_ids.append(token_id)
+        message.asked_logprobs.append(logprob)
 
 
 def read_token(message: pb.SequenceToken) -> SampledToken:
-    top = tuple(zip(message.top_ids, message.top_logprobs, strict=True)) if message.top_ids else ()
-    return SampledToken(message.id, message.logprob, top)
+    if not (message.top_ids or message.asked_ids):
+        return SampledToken(message.id, message.logprob)
+    top = tuple(zip(message.top_ids, message.top_logprobs, strict=True))
+    asked = tuple(zip(message.asked_ids, message.asked_logprobs, strict=True))
+    return SampledToken(message.id, message.logprob, top, asked)

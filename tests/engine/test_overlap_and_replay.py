@@ -21,9 +21,9 @@ def delay_writes(worker, rng):
     executor = executor_of(worker)
     enqueue = executor.enqueue
 
-    def late(step):
+    def late(*arguments):
         time.sleep(rng.choice([0, 0, 0.001, 0.01]))  # pulls and aborts go on meanwhile
-        return enqueue(step)
+        return enqueue(*arguments)
 
     executor.enqueue = late
 

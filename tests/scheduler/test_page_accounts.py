@@ -37,6 +37,17 @@ def undisturbed_answer(root, prompt, sampling):
     return tokens
 
 
+class Guesser:
+    """Mostly right, so that drafts are accepted whole, in part and not at all."""
+
+    def __init__(self, answer, rng):
+        self.answer, self.random = answer, rng
+
+    def propose(self, tokens, limit):
+        draft = self.answer[len(tokens) :][: min(limit, self.random.randint(0, 6))]
+        return [token if self.random.random() < 0.8 else VOCAB - 1 - token for token in draft]
+
+
 class World:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
@@ -61,6 +72,8 @@ class World:
         self.reads = []  # (sequence, pages, length); the sequence is None once abandoned
         self.sequences = []
         self.expected = {}
+        self.speculates = rng.random() < 0.4
+        self.unscored = {}
         self.parents = {}
         self.seen = Counter()
 
@@ -77,9 +90,14 @@ class World:
         root = rng.choice([b"1", b"1", b"2"])
         if rng.random() < 0.15:
             sequence = Sequence(prompt, root, None)
+            if len(prompt) > 1 and rng.random() < 0.5:
+                sequence.scoring, sequence.next_to_score = sampling, rng.randrange(1, len(prompt))
+                self.unscored[sequence] = list(range(sequence.next_to_score, len(prompt)))
         else:
             sequence = Sequence(prompt, root, sampling, rng.choice([None, 1, 6]))
             self.expected[sequence] = undisturbed_answer(root, prompt, sampling)
+            if self.speculates and rng.random() < 0.7:
+                sequence.drafter = Guesser(self.expected[sequence], rng)
         self.sequences.append(sequence)
         self.scheduler.submit(sequence)
 
@@ -110,7 +128,16 @@ class World:
             assert self.contents(table, step.kv_lengths[index]) == kv
         draws = [outputs[row] for row in step.draw_rows]
         self.last_draws = draws or self.last_draws
-        self.scheduler.commit(step, draws)
+        config = self.scheduler.config
+        assert len(draws) <= config.max_running + config.mixed_chunk_rows
+        assert len(step.tokens) <= config.max_running + config.chunk_rows
+        counted = self.scheduler.commit(step, draws)
+        for index, (draw, row) in enumerate(zip(step.draws, step.draw_rows, strict=True)):
+            assert step.positions[row] == draw.position - 1
+            if draw.given is not None and index in counted:
+                assert self.unscored[step.drawn_for[index]].pop(0) == draw.position
+            elif step.drawn_for[index].drafter and step.most_rows > 1:
+                self.seen["draft taken" if index in counted else "draft dropped"] += 1
 
     def start_read(self):
         sequence = self.pick(Phase.PULLING)
@@ -149,6 +176,7 @@ class World:
     def return_pins(self):
         for sequence in self.sequences:
             if sequence.sampling is None and sequence.filled == len(sequence.tokens):
+                assert not self.unscored.get(sequence) or sequence.phase is Phase.ENDED
                 self.scheduler.end(sequence)
 
     def contents(self, table, length):
@@ -213,5 +241,7 @@ def test_no_page_leaks_and_no_page_is_wrong(first_seed):
         "pull",
         "late bytes",
         "retraction",
+        "draft taken",
+        "draft dropped",
     ]
     assert all(seen[hazard] >= 10 for hazard in hazards), seen

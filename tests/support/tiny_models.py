@@ -51,6 +51,11 @@ def _transformers_model(folder: Path) -> Any:
     )
 
 
+@torch.no_grad()
+def transformers_logits(folder, tokens):
+    return _transformers_model(folder)(torch.tensor([tokens])).logits[0]
+
+
 def transformers_distributions(folder: Path, prompt: list[int], output: list[int]) -> Any:
     """For each output token, the float32 logprobs of the whole vocabulary at its position."""
     with torch.inference_mode():

@@ -30,6 +30,8 @@ class Job(Observer):
     ) -> None:
         self._loop = worker.engine.loop
         self._puller = worker.puller
+        self._setup = worker.engine.sampling
+        self._is_submitted = False
         self._new_event = new_event
         self._on_end = on_end
         self._sequence = Sequence(
@@ -37,28 +39,27 @@ class Job(Observer):
             worker.root(start.cache_salt),
             decode_sampling(start.sampling),
             start.pull_threshold or None,
+            start.generated,
         )
         self._arrival: float | None = time.monotonic()  # until it is first admitted
         self._history = pb.SequenceHistory()
         self._history_is_sent = False
         self._misses = 0
         self._failed_sources: list[str] = []
-        self._fetching: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None  # preparing it, and later fetching its KV
         self._source: asyncio.Future[pb.PageSource] | None = None
 
     def start(self) -> None:
-        try:
-            self._loop.submit(self._sequence, self)
-        except RequestError as error:
-            self.failed(error)
+        self._task = asyncio.create_task(self._submit())
 
     def use_source(self, source: pb.PageSource) -> None:
         if self._source and not self._source.done() and source.miss_number == self._misses:
             self._source.set_result(source)
 
     def abort(self) -> None:
-        self._stop_fetching()
-        self._loop.end(self._sequence)
+        self._stop_task()
+        if self._is_submitted:
+            self._loop.end(self._sequence)
         self._on_end()
 
     def admitted(self) -> None:
@@ -68,14 +69,16 @@ class Job(Observer):
             self._history.cached_tokens = self._sequence.filled
             self._arrival = None
         if self._sequence.phase is Phase.PULLING:
-            self._fetching = asyncio.create_task(self._fetch())
+            self._task = asyncio.create_task(self._fetch())
 
     def retracted(self) -> None:
-        self._stop_fetching()
+        self._stop_task()
 
-    def sampled(self, token: SampledToken) -> None:
+    def sampled(self, tokens: list[SampledToken]) -> None:
         sequence = self._sequence
-        if not self._history_is_sent:
+        if self._setup.speculates:
+            self._history.verify_steps += 1
+        if not self._history_is_sent or sequence.finish:
             self._history.retractions = sequence.retractions
             self._new_event().history.CopyFrom(self._history)
             self._history_is_sent = True
@@ -84,8 +87,9 @@ class Job(Observer):
                 # compute them all. That pays only for a long miss.
                 one_step = self._loop.scheduler.config.mixed_chunk_rows
                 sequence.pull_threshold = max(sequence.pull_threshold, one_step + 1)
-        message = self._new_event().token
-        write_token(message, token)
+        for token in tokens:
+            message = self._new_event().token
+            write_token(message, token)
         if sequence.finish:
             message.finish_reason = sequence.finish
             self._on_end()
@@ -94,9 +98,25 @@ class Job(Observer):
         self._new_event().failure.CopyFrom(encode_failure(error))
         self._on_end()
 
-    def _stop_fetching(self) -> None:
-        if self._fetching:
-            self._fetching.cancel()
+    def _stop_task(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _submit(self) -> None:
+        sequence = self._sequence
+        assert sequence.sampling is not None
+        try:
+            self._loop.limits.check(sequence)  # before its helpers rely on its token ids
+            prompt_length = len(sequence.tokens) - sequence.generated
+            helpers = await self._setup.helpers(sequence.sampling, sequence.tokens, prompt_length)
+            sequence.shaper, sequence.drafter = helpers
+            self._loop.submit(sequence, self)
+            self._is_submitted = True
+        except RequestError as error:
+            self.failed(error)
+        except Exception:
+            log.exception("A request could not be prepared.")
+            self.failed(RequestError("Internal error. The decode worker's log has the details."))
 
     async def _fetch(self) -> None:
         sequence, scheduler = self._sequence, self._loop.scheduler

@@ -34,6 +34,7 @@ class Attempt:
         decode: WorkerLink,
         fleet: Fleet,
         placement: Placement,
+        has_elder: bool,
     ) -> None:
         self.route = self._earlier = replace(earlier, decode_worker=decode.description.id)
         self._request = request
@@ -49,13 +50,12 @@ class Attempt:
 
         generated = len(tokens) - len(request.prompt)
         self._is_resumed = generated > 0
-        sampling = encode_sampling(request.sampling)
-        sampling.max_new_tokens -= generated
         start = pb.SequenceStart(
             tokens=tokens,
-            sampling=sampling,
+            generated=generated,
+            sampling=encode_sampling(request.sampling),
             cache_salt=request.cache_salt,
-            pull_threshold=placement.pull_threshold(fleet.ready("prefill")),
+            pull_threshold=placement.pull_threshold(fleet.ready("prefill"), has_elder),
         )
         self._stream = decode.stream
         self._key = self._stream.start(start, self)
@@ -103,6 +103,7 @@ class Attempt:
             cached_tokens=earlier.cached_tokens if self._is_resumed else history.cached_tokens,
             transferred_tokens=earlier.transferred_tokens + history.transferred_tokens,
             retractions=earlier.retractions + history.retractions,
+            verify_steps=earlier.verify_steps + history.verify_steps,
             queue_seconds=earlier.queue_seconds + history.queue_seconds,
             pull_seconds=earlier.pull_seconds + history.pull_seconds,
         )

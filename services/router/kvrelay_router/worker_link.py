@@ -10,7 +10,7 @@ import grpc
 
 from kvrelay.channels import open_channel
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.v1.worker_pb2_grpc import PrefillStub, WorkerStub
+from kvrelay.v1.worker_pb2_grpc import PrefillStub, ScorerStub, WorkerStub
 from kvrelay.wire import SILENCE_SECONDS
 from kvrelay_router.cluster import Pages, WorkerInfo
 from kvrelay_router.decode_stream import DecodeStream
@@ -34,11 +34,13 @@ class WorkerLink:
         self.state: Literal["starting", "ready", "down"] = "starting"
         self.description = pb.WorkerDescription()
         self.status = pb.WorkerStatus()
-        self.prefill_backlog = 0  # tokens that this router is waiting for it to compute
+        self.prefill_backlog = 0  # prompt tokens that this router is waiting for it to compute
         self._on_change = on_change
         self._channel = open_channel(address)
         self.control = WorkerStub(self._channel)
         self.prefill = PrefillStub(self._channel)
+        self.scorer = ScorerStub(self._channel)
+        self.lost = asyncio.Event()  # set when the worker that is there now has gone
         self.stream = DecodeStream(self._channel)
 
     async def follow(self) -> None:
@@ -53,6 +55,8 @@ class WorkerLink:
                 last_reason = reason
                 self.state = "down"
                 self.status = pb.WorkerStatus()
+                self.lost.set()
+                self.lost = asyncio.Event()
                 self.stream.close()
                 self.stream = DecodeStream(self._channel)
                 self._on_change()

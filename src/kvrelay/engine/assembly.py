@@ -10,12 +10,14 @@ import torch
 
 from kvrelay.cache.pages import PageCache
 from kvrelay.engine.executor import Executor
-from kvrelay.engine.loop import EngineLimits, StepLoop
+from kvrelay.engine.limits import EngineLimits
+from kvrelay.engine.loop import StepLoop
 from kvrelay.engine.pool import KvPool
 from kvrelay.engine.profiling import StepProfiler
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.sizing import pool_pages
 from kvrelay.errors import SetupError
+from kvrelay.hub import model_folder
 from kvrelay.kernels.selection import Needs, select_kernels
 from kvrelay.models.checkpoint import Checkpoint, stored_dtype
 from kvrelay.models.collectives import Collectives
@@ -25,6 +27,7 @@ from kvrelay.models.dummy import DummyCheckpoint
 from kvrelay.models.families import decoder_spec
 from kvrelay.models.sharding import Shard, check_divisible
 from kvrelay.models.spec import DecoderSpec
+from kvrelay.sampling.setup import SamplingSetup
 from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvrelay.settings import EngineSettings, GpuSettings
 
@@ -40,6 +43,12 @@ class Blueprint:
     settings: EngineSettings
     gpus: GpuSettings = field(default_factory=GpuSettings)
     dummy_weights: bool = False
+    tokenizer_path: str | None = None
+
+    def tokenizer_folder(self) -> Path:
+        return (
+            model_folder(self.tokenizer_path, weights=False) if self.tokenizer_path else self.folder
+        )
 
     def spec(self) -> DecoderSpec:
         """The model as its config has it. Raises `SetupError` if the flags do not fit it."""
@@ -68,6 +77,7 @@ class LoadedEngine:
     pool: KvPool  # rank 0's
     page_bytes: int  # of all heads
     profiler: StepProfiler
+    sampling: SamplingSetup
     backend: str
     weights_id: str  # covers the checkpoint's content and the arithmetic that its config sets
     page_format: str  # workers can exchange pages only if this and `weights_id` are equal
@@ -125,6 +135,7 @@ def load_engine(
         pool=pool,
         page_bytes=pool.head_bytes * spec.kv_heads,
         profiler=runner.profiler,
+        sampling=SamplingSetup(settings, spec.vocab_size, blueprint.tokenizer_folder),
         backend=kernels.name,
         weights_id=rank.weights_id,
         page_format=page_format,

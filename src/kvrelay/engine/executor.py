@@ -13,7 +13,7 @@ from kvrelay.engine.pool import KvPool
 from kvrelay.kernels.devices import uploaded
 from kvrelay.kernels.interface import Batch, Kernels
 from kvrelay.models.decoder import Decoder
-from kvrelay.sampling.sampler import Samples, sample
+from kvrelay.sampling.sampler import LastTokens, Samples, sample
 from kvrelay.scheduler.scheduler import SchedulerConfig
 from kvrelay.scheduler.step import Step
 
@@ -57,10 +57,10 @@ class Executor:
             self._replays[size] = self._kernels.capture(forward)
 
     @torch.inference_mode()
-    def enqueue(self, step: Step) -> Samples | None:
+    def enqueue(self, step: Step, last: LastTokens = tuple) -> Samples | None:
         self._note_progress()
         rows, draws = len(step.tokens), len(step.draw_rows)
-        size = self._kernels.replay_size(rows) if rows == draws else None
+        size = self._kernels.replay_size(rows) if rows == draws and step.most_rows == 1 else None
         replay = self._replays.get(size)
         batch = self._load(step, size - rows if replay and size else 0, replay is not None)
         if min(step.tokens) < 0:
@@ -81,7 +81,7 @@ class Executor:
             logits = collectives.gather_logits(logits, self.decoder.spec.vocab_size)
         if not step.draws:
             return None
-        samples = sample(self._kernels, logits, [draw[1:] for draw in step.draws])
+        samples = sample(self._kernels, logits, step.draws, last)
         self._last_draws = samples.tokens
         return samples
 

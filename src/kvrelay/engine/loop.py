@@ -7,11 +7,13 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from kvrelay.engine.limits import EngineLimits
 from kvrelay.engine.runner import Runner
-from kvrelay.errors import InvalidRequest, Overloaded, RequestError
+from kvrelay.errors import Overloaded, RequestError
 from kvrelay.sampling.params import SampledToken
+from kvrelay.sampling.shaping import Shaper
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import Step
 
 _STALL_SECONDS = 120  # with no layer finished; the first step on a GPU also compiles its kernels
@@ -29,19 +31,11 @@ class Observer:
     def filled(self) -> None:
         """A step that sampled nothing for it has completed more of its KV."""
 
-    def sampled(self, token: SampledToken) -> None:
-        """If that was its last, the sequence has ended and has a `finish`."""
+    def sampled(self, tokens: list[SampledToken]) -> None:
+        """A step's tokens. If they are its last, the sequence has ended and has a `finish`."""
 
     def failed(self, error: RequestError) -> None:
         """The engine has ended it."""
-
-
-@dataclass(frozen=True)
-class EngineLimits:
-    vocab_size: int
-    context_length: int
-    pool_tokens: int
-    max_queued: int
 
 
 @dataclass
@@ -77,7 +71,9 @@ class StepLoop:
         return bool(self._in_flight) and time.monotonic() - last_sign > _STALL_SECONDS
 
     def submit(self, sequence: Sequence, observer: Observer) -> None:
-        self._check(sequence)
+        self.limits.check(sequence)
+        if len(self.scheduler.waiting) >= (most := self.limits.max_queued):
+            raise Overloaded(f"{most} requests are waiting (--max-queued-requests).")
         self.scheduler.submit(sequence)
         self._observers[sequence] = observer
         self.wake()
@@ -119,46 +115,32 @@ class StepLoop:
                 return
 
     def _commit(self, step: Step, tokens: list[SampledToken]) -> None:
+        sampling_rows = sum(draw.given is None for draw in step.draws)
         self.counters.steps += 1
-        self.counters.decode_rows += len(step.draws)
-        self.counters.prompt_rows += len(step.tokens) - len(step.draws)
-        wanted = []
-        for (sequence, _, _), token in zip(step.draws, tokens, strict=True):
-            if sequence.phase is Phase.ENDED:
+        self.counters.decode_rows += sampling_rows
+        self.counters.prompt_rows += len(step.tokens) - sampling_rows
+        news: dict[Sequence, list[SampledToken]] = {}
+        for index in self.scheduler.commit(step, [token.id for token in tokens]):
+            news.setdefault(step.drawn_for[index], []).append(tokens[index])
+        for sequence in step.sequences:
+            observer, new = self._observers.get(sequence), news.get(sequence)
+            if observer is None:
                 continue
-            if math.isnan(token.logprob):
-                self._observers[sequence].failed(RequestError("The model's logits are NaN."))
+            if new is None:
+                observer.filled()
+            elif error := _fault(sequence, new):
                 self.end(sequence)
+                observer.failed(error)
             else:
-                wanted.append((sequence, token))
+                if sequence.finish:
+                    del self._observers[sequence]
+                observer.sampled(new)
 
-        self.scheduler.commit(step, [token.id for token in tokens])
-        for sequence, token in wanted:
-            observer = (
-                self._observers.pop(sequence) if sequence.finish else self._observers[sequence]
-            )
-            observer.sampled(token)
-        if len(step.draws) < len(step.sequences):
-            drawn = {draw.sequence for draw in step.draws}
-            for sequence in step.sequences:
-                if sequence not in drawn and sequence.phase is not Phase.ENDED:
-                    self._observers[sequence].filled()
 
-    def _check(self, sequence: Sequence) -> None:
-        """The router checks all this too, but a kernel must never rely on a peer's word."""
-        limits, tokens, sampling = self.limits, sequence.tokens, sequence.sampling
-        if not tokens:
-            raise InvalidRequest("The prompt is empty.")
-        if min(tokens) < 0 or max(tokens) >= limits.vocab_size:
-            raise InvalidRequest(f"Token ids must be from 0 to {limits.vocab_size - 1}.")
-        if sampling is not None and sampling.max_new_tokens < 1:
-            raise InvalidRequest("max_new_tokens must be at least 1.")
-        length = len(tokens) + (sampling.max_new_tokens if sampling else 0)
-        for limit, flag in (
-            (limits.context_length, "--context-length"),
-            (limits.pool_tokens, "--max-total-tokens"),
-        ):
-            if length > limit:
-                raise InvalidRequest(f"{length} tokens are over the worker's {flag} of {limit}.")
-        if len(self.scheduler.waiting) >= limits.max_queued:
-            raise Overloaded(f"{limits.max_queued} requests are waiting (--max-queued-requests).")
+def _fault(sequence: Sequence, tokens: list[SampledToken]) -> RequestError | None:
+    if isinstance(sequence.shaper, Shaper) and sequence.shaper.error:
+        return sequence.shaper.error
+    for token in tokens:
+        if math.isnan(token.logprob):
+            return RequestError("The logits are NaN, or the request rules out every token.")
+    return None

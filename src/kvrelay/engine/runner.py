@@ -1,5 +1,6 @@
 """Runs steps in order, off the event loop."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Protocol
@@ -33,6 +34,7 @@ class ModelRunner:
         self._device = executor.decoder.kernels.device
         self._launcher = ThreadPoolExecutor(1, "launch", use_device, (self._device,))
         self._collector = ThreadPoolExecutor(1, "collect", use_device, (self._device,))
+        self._last: Collect = list
         self.profiler = StepProfiler(self._launcher, self._device)
 
     @property
@@ -46,12 +48,14 @@ class ModelRunner:
     def _enqueue(self, step: Step) -> Collect:
         write_step(step, self._followers)
         with self.profiler.step(len(step.tokens), len(step.draws)):
-            samples = self._executor.enqueue(step)
+            samples = self._executor.enqueue(step, self._last)
             on_host = samples.downloaded() if samples else None
             wait = fence(self._device)
 
+        @functools.cache  # the next step may need these tokens too
         def collect() -> list[SampledToken]:
             wait()
             return on_host.to_list() if on_host else []
 
+        self._last = collect
         return collect

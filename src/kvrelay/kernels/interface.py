@@ -123,6 +123,12 @@ class Kernels(ABC, Generic[Weight]):
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         """Filter by top-k, then top-p, then min-p, keeping every tie, and draw."""
 
+    def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
+        """Set float32 logits to -inf where their bit of `allowed` (uint8, lowest first) is 0."""
+        places = torch.arange(8, dtype=torch.uint8, device=allowed.device)
+        bits = (allowed[:, :, None] >> places & 1).flatten(1)[:, : logits.shape[1]]
+        logits.masked_fill_(bits == 0, -torch.inf)
+
     def plan_attention(
         self, batch: Batch, host: Batch, shapes: Collection[AttentionShape], replayed: bool
     ) -> None:

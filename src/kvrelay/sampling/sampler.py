@@ -1,6 +1,7 @@
-"""Draws a token for each row of logits."""
+"""Takes a token, and its logprobs, from each row of logits."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,16 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.devices import downloaded, uploaded
-from kvrelay.kernels.interface import Kernels, SamplingBatch
-from kvrelay.sampling.params import SampledToken, SamplingParams
+from kvrelay.kernels.interface import Kernels, Sampled, SamplingBatch
+from kvrelay.sampling.draws import Draw
+from kvrelay.sampling.params import Logprobs, SampledToken
 from kvrelay.sampling.randomness import uniform
+from kvrelay.sampling.shaping import Shaper, shape
+
+LastTokens = Callable[[], Sequence[SampledToken]]  # of the step before; may wait for them
+Others = dict[int, tuple[Tensor, Tensor]]  # for the rows that asked: ids, and their logprobs
+
+_GREEDY = (0.0, 1.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,36 +28,93 @@ class Samples:
 
     tokens: Tensor
     logprobs: Tensor
-    top: dict[int, tuple[Tensor, Tensor]]  # for the rows that asked: ids, and their logprobs
+    top: Others
+    asked: Others
 
     def downloaded(self) -> "Samples":
-        top = {row: (downloaded(ids), downloaded(best)) for row, (ids, best) in self.top.items()}
-        return Samples(downloaded(self.tokens), downloaded(self.logprobs), top)
+        top, asked = (
+            {row: (downloaded(ids), downloaded(values)) for row, (ids, values) in others.items()}
+            for others in (self.top, self.asked)
+        )
+        return Samples(downloaded(self.tokens), downloaded(self.logprobs), top, asked)
 
     def to_list(self) -> list[SampledToken]:
         tokens = list(map(SampledToken, self.tokens.tolist(), self.logprobs.tolist()))
-        for row, (ids, logprobs) in self.top.items():
-            pairs = tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
-            tokens[row] = tokens[row]._replace(top_logprobs=pairs)
+        for row, top in self.top.items():
+            tokens[row] = tokens[row]._replace(top_logprobs=_pairs(*top))
+        for row, asked in self.asked.items():
+            tokens[row] = tokens[row]._replace(asked_logprobs=_pairs(*asked))
         return tokens
 
 
 def sample(
-    kernels: Kernels[Any], logits: Tensor, draws: Sequence[tuple[SamplingParams, int]]
+    kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw], last: LastTokens = tuple
 ) -> Samples:
-    """`draws` has each row's parameters and the position of the token that it samples."""
-    settings = [
-        (p.temperature, p.top_p, p.min_p, uniform(p.seed, position) if p.temperature else 0)
-        for p, position in draws
-    ]
-    columns = np.array(settings, dtype=np.float32).T.copy()
-    temperature, top_p, min_p, uniforms = uploaded(torch.from_numpy(columns), kernels.device)
-    top_k = uploaded(torch.tensor([p.top_k for p, _ in draws], dtype=torch.int32), kernels.device)
-    sampled = kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, uniforms))
+    """Only a draw with a shaper waits for `last`, and by then its forward pass has been queued."""
+    given, shapers = _decide(draws, last)
+    free = [None if row in given or row in shapers else draw for row, draw in enumerate(draws)]
+    tokens, logprobs, log_totals = _draw(kernels, logits, free)
 
-    top = {}
-    for row, (params, _) in enumerate(draws):
-        if params.top_logprobs:  # row by row, or the order of ties would depend on the batch
-            best = logits[row].topk(min(params.top_logprobs, logits.shape[1]))
-            top[row] = (best.indices, best.values.float() - sampled.log_totals[row])
-    return Samples(sampled.tokens, sampled.logprobs, top)
+    def indices(values: Any) -> Tensor:
+        return uploaded(torch.tensor(list(values), dtype=torch.int64), kernels.device)
+
+    if given:
+        tokens[indices(given)] = indices(given.values()).int()
+    if shapers:
+        rows = indices(shapers)
+        shaped = logits[rows].float()  # a copy: logprobs are those of the model's own logits
+        shape(kernels, shaped, list(shapers.values()))
+        drawn = _draw(kernels, shaped, [draws[row] for row in shapers])
+        tokens[rows] = drawn.tokens
+        log_totals[rows] += drawn.logprobs * 0  # NaN where nothing was left to draw
+    if given or shapers:
+        logprobs = logits.gather(1, tokens[:, None].long())[:, 0].float() - log_totals
+
+    top, asked = {}, {}
+    for row, draw in enumerate(draws):
+        if count := draw.sampling.top_logprobs:  # row by row, or ties would order by the batch
+            best = logits[row].topk(min(count, logits.shape[1]))
+            top[row] = (best.indices, best.values.float() - log_totals[row])
+        if draw.sampling.logprob_token_ids:
+            ids = indices(draw.sampling.logprob_token_ids)
+            asked[row] = (ids, logits[row, ids].float() - log_totals[row])
+    return Samples(tokens, logprobs, top, asked)
+
+
+def _decide(draws: Sequence[Draw], last: LastTokens) -> tuple[dict[int, int], dict[int, Shaper]]:
+    """The rows whose token is already settled, and those whose logits need shaping."""
+    given, shapers = {}, {}
+    for row, (_, position, token, shaper, follows) in enumerate(draws):
+        if isinstance(shaper, Shaper):
+            newest = None if follows is None else functools.partial(_token_id, last, follows)
+            shaper.catch_up(position, newest)
+            if (token := shaper.forced(position)) is None:
+                shapers[row] = shaper
+        if token is not None:
+            given[row] = token
+    return given, shapers
+
+
+def _token_id(last: LastTokens, index: int) -> int:
+    return last()[index].id
+
+
+def _draw(kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw | None]) -> Sampled:
+    """A row with no draw is greedy, which is the cheapest way to its total."""
+    settings = [
+        _settings(draw) if draw and draw.sampling.temperature else _GREEDY for draw in draws
+    ]
+    columns = torch.from_numpy(np.array(settings, dtype=np.float32).T.copy())
+    temperature, top_p, min_p, uniforms = uploaded(columns, kernels.device)
+    top_k = torch.tensor([draw.sampling.top_k if draw else 0 for draw in draws], dtype=torch.int32)
+    batch = SamplingBatch(temperature, uploaded(top_k, kernels.device), top_p, min_p, uniforms)
+    return kernels.sample(logits, batch)
+
+
+def _settings(draw: Draw) -> tuple[float, float, float, float]:
+    params = draw.sampling
+    return params.temperature, params.top_p, params.min_p, uniform(params.seed, draw.position)
+
+
+def _pairs(ids: Tensor, logprobs: Tensor) -> Logprobs:
+    return tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))

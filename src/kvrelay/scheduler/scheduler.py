@@ -1,24 +1,16 @@
-"""Admission, batching and retraction. No torch, no clock, no I/O."""
+"""Admission and retraction. No torch, no clock, no I/O."""
 
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from kvrelay.cache.names import extend_names
 from kvrelay.cache.pages import PageCache
-from kvrelay.scheduler.queue import Policy, WaitingQueue
+from kvrelay.scheduler.batching import SchedulerConfig, build_step
+from kvrelay.scheduler.queue import WaitingQueue
 from kvrelay.scheduler.sequence import Phase, Sequence
 from kvrelay.scheduler.step import Step
 
-
-@dataclass(frozen=True)
-class SchedulerConfig:
-    page_size: int
-    max_running: int
-    chunk_rows: int  # most prompt rows in a step
-    mixed_chunk_rows: int  # likewise when decode rows share the step, and so wait for them
-    policy: Policy = "lpm"
-    reuse_prefixes: bool = True
+__all__ = ["Scheduler", "SchedulerConfig"]
 
 
 class Scheduler:
@@ -68,36 +60,37 @@ class Scheduler:
         return admitted
 
     def plan(self) -> Step | None:
-        """A row for every decoding sequence, then prompt chunks."""
         decoding = self._decoding_with_pages()
         if decoding is None:
             return None
-        step = Step(self.config.page_size)
-        for sequence in decoding:
-            step.add_decode_row(sequence)
-        self._add_chunks(step, self.config.mixed_chunk_rows if decoding else self.config.chunk_rows)
+        step = build_step(self.config, self.cache, decoding, self.active)
         if not step.sequences:
             return None
         self.steps_in_flight += 1
         return step
 
-    def commit(self, step: Step, tokens: list[int]) -> None:
-        """Record a completed step, and the token that each of its draws gave."""
+    def commit(self, step: Step, tokens: list[int]) -> list[int]:
+        """Record a completed step and the token of each draw. Returns the draws that count."""
         self.steps_in_flight -= 1
+        counted = []
+        for index, (sequence, token) in enumerate(zip(step.drawn_for, tokens, strict=True)):
+            fed = step.tokens[step.draw_rows[index]]
+            if sequence.take(token, step.draws[index].position, fed):
+                counted.append(index)
+        size = self.config.page_size
         for sequence, length in zip(step.sequences, step.kv_lengths, strict=True):
             sequence.steps_in_flight -= 1
-            # An ended sequence may have run a row for a token that it never accepted.
-            self._fill(sequence, min(length, len(sequence.tokens)))
-            if sequence.phase is Phase.ENDED and not sequence.steps_in_flight:
-                self._release(sequence)
-        for (sequence, _, _), token in zip(step.draws, tokens, strict=True):
-            if sequence.phase is Phase.ENDED:
-                continue
-            sequence.accept(token)
-            if len(sequence.tokens) % self.config.page_size == 0:
+            if len(sequence.tokens) // size > len(sequence.names):
                 self._name_pages(sequence)
+            # Rows past its accepted tokens were wrong guesses, or ran after it had ended.
+            self._fill(sequence, min(length, sequence.prefix_length))
+            if not sequence.steps_in_flight:
+                sequence.planned = sequence.filled
+                if sequence.phase is Phase.ENDED:
+                    self._release(sequence)
             if sequence.finish:
                 self.end(sequence)
+        return counted
 
     def record_pull(self, sequence: Sequence, length: int) -> None:
         """The KV of the first `length` tokens has arrived, and its holder has vouched for it."""
@@ -114,23 +107,6 @@ class Scheduler:
         self._release(sequence)
         sequence.phase = Phase.WAITING
         self.waiting.put_first(sequence)
-
-    def _add_chunks(self, step: Step, budget: int) -> None:
-        """Oldest first, but half the rows may go to prompts that end in them and need not wait."""
-        remaining = {
-            each: len(each.tokens) - each.planned
-            for each in self.active
-            if each.planned < each.prefix_length and each.phase is Phase.RUNNING
-        }
-        kept_for_oldest = budget - budget // 2
-        for sequence, rows in list(remaining.items()):
-            if budget - rows >= kept_for_oldest:
-                step.add_chunk(sequence, remaining.pop(sequence))
-                budget -= rows
-        for sequence, rows in remaining.items():
-            if budget > 0:
-                step.add_chunk(sequence, min(budget, rows))
-                budget -= rows
 
     def _next_waiting(self) -> Sequence | None:
         """The best waiting sequence, passing over those that have something else to wait for."""
@@ -172,6 +148,8 @@ class Scheduler:
         size = self.config.page_size
         while True:
             decoding = [each for each in self.active if each.wants_decode_row]
+            if self.steps_in_flight and any(each.drafter for each in decoding):
+                return None  # a draft follows from the newest token, which is not here yet
             full = [each for each in decoding if each.planned == len(each.pages) * size]
             if len(full) <= self.cache.available:
                 for sequence in full:
@@ -186,7 +164,7 @@ class Scheduler:
             self.on_retract(youngest)
 
     def _reusable_pages(self, sequence: Sequence) -> int:
-        return min(len(sequence.names), sequence.prefix_length // self.config.page_size)
+        return min(len(sequence.names), sequence.reusable_length // self.config.page_size)
 
     def _known_pages(self, sequence: Sequence) -> int:
         return self.cache.known_pages(sequence.names, self._reusable_pages(sequence))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from kvrelay.cache.names import PageName
+from kvrelay.sampling.draws import Drafter
 from kvrelay.sampling.params import FinishReason, SamplingParams
 
 
@@ -23,6 +24,12 @@ class Sequence:
     sampling: SamplingParams | None
     # When admitted with at least this many tokens missing, pull them instead of computing them.
     pull_threshold: int | None = None
+    generated: int = 0  # how many of `tokens` are output
+    shaper: object = None  # for its draws
+    drafter: Drafter | None = None
+    # Without `sampling`: which logprobs to report of its own tokens, from `next_to_score` on.
+    scoring: SamplingParams | None = None
+    next_to_score: int = 0
 
     phase: Phase = Phase.WAITING
     names: list[PageName] = field(default_factory=list)  # of the full pages of `tokens`
@@ -31,7 +38,6 @@ class Sequence:
     planned: int = 0  # `filled`, plus the rows of the steps in flight
     steps_in_flight: int = 0
     draw_index: int = 0  # its place among the draws of the last step that sampled for it
-    generated: int = 0
     finish: FinishReason | None = None
     overtaken: int = 0  # times that a later arrival was admitted first
     retractions: int = 0
@@ -40,6 +46,11 @@ class Sequence:
     def prefix_length(self) -> int:
         """Tokens whose KV can come from elsewhere. Sampling needs the last one run as a row."""
         return len(self.tokens) - (self.sampling is not None)
+
+    @property
+    def reusable_length(self) -> int:
+        """Tokens whose KV can come from the cache. A logprob needs the row before its token."""
+        return self.next_to_score - 1 if self.scoring else self.prefix_length
 
     @property
     def unplanned_prefix(self) -> int:
@@ -53,11 +64,19 @@ class Sequence:
         draws_in_flight = self.planned + 1 - len(self.tokens)
         return 0 <= draws_in_flight < self.sampling.max_new_tokens - self.generated
 
-    def accept(self, token: int) -> None:
-        assert self.sampling is not None
+    def take(self, token: int, position: int, fed: int) -> bool:
+        """Take a drawn token, unless the sequence has ended or its row was `fed` a wrong guess."""
+        if self.phase is Phase.ENDED or self.finish:
+            return False
+        if self.sampling is None:
+            self.next_to_score = position + 1
+            return True
+        if position != len(self.tokens) or 0 <= fed != self.tokens[-1]:
+            return False
         self.tokens.append(token)
         self.generated += 1
         if token in self.sampling.stop_token_ids:
             self.finish = "stop"
         elif self.generated == self.sampling.max_new_tokens:
             self.finish = "length"
+        return True

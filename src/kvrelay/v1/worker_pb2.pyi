@@ -127,6 +127,28 @@ class PrefillResponse(_message.Message):
     ticket: str
     def __init__(self, ticket: _Optional[str] = ...) -> None: ...
 
+class ScoreRequest(_message.Message):
+    __slots__ = ("tokens", "cache_salt", "start", "top_logprobs", "logprob_token_ids")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    cache_salt: str
+    start: int
+    top_logprobs: int
+    logprob_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ScoreResponse(_message.Message):
+    __slots__ = ("tokens", "cached_tokens")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedCompositeFieldContainer[SequenceToken]
+    cached_tokens: int
+    def __init__(self, tokens: _Optional[_Iterable[_Union[SequenceToken, _Mapping]]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+
 class DecodeRequest(_message.Message):
     __slots__ = ("sequence", "start", "source", "abort")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -140,19 +162,28 @@ class DecodeRequest(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., start: _Optional[_Union[SequenceStart, _Mapping]] = ..., source: _Optional[_Union[PageSource, _Mapping]] = ..., abort: _Optional[_Union[SequenceAbort, _Mapping]] = ...) -> None: ...
 
 class SequenceStart(_message.Message):
-    __slots__ = ("tokens", "sampling", "cache_salt", "pull_threshold")
+    __slots__ = ("tokens", "sampling", "cache_salt", "pull_threshold", "generated")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PULL_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampling: TokenSampling
     cache_salt: str
     pull_threshold: int
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., pull_threshold: _Optional[int] = ...) -> None: ...
+    generated: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., pull_threshold: _Optional[int] = ..., generated: _Optional[int] = ...) -> None: ...
 
 class TokenSampling(_message.Message):
-    __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "top_logprobs")
+    __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "top_logprobs", "logprob_token_ids", "min_new_tokens", "logit_bias", "penalties", "processor", "processor_parameters", "grammar_kind", "grammar")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -161,6 +192,14 @@ class TokenSampling(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    MIN_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    PENALTIES_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_KIND_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     max_new_tokens: int
     temperature: float
     top_k: int
@@ -169,7 +208,25 @@ class TokenSampling(_message.Message):
     seed: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: int
-    def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+    logprob_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    min_new_tokens: int
+    logit_bias: _containers.ScalarMap[int, float]
+    penalties: TokenPenalties
+    processor: str
+    processor_parameters: str
+    grammar_kind: str
+    grammar: str
+    def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., penalties: _Optional[_Union[TokenPenalties, _Mapping]] = ..., processor: _Optional[str] = ..., processor_parameters: _Optional[str] = ..., grammar_kind: _Optional[str] = ..., grammar: _Optional[str] = ...) -> None: ...
+
+class TokenPenalties(_message.Message):
+    __slots__ = ("frequency", "presence", "repetition")
+    FREQUENCY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_FIELD_NUMBER: _ClassVar[int]
+    frequency: float
+    presence: float
+    repetition: float
+    def __init__(self, frequency: _Optional[float] = ..., presence: _Optional[float] = ..., repetition: _Optional[float] = ...) -> None: ...
 
 class PageSource(_message.Message):
     __slots__ = ("worker_id", "address", "ticket", "miss_number")
@@ -208,18 +265,22 @@ class SequenceEvent(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., token: _Optional[_Union[SequenceToken, _Mapping]] = ..., miss: _Optional[_Union[SequenceMiss, _Mapping]] = ..., history: _Optional[_Union[SequenceHistory, _Mapping]] = ..., failure: _Optional[_Union[SequenceFailure, _Mapping]] = ...) -> None: ...
 
 class SequenceToken(_message.Message):
-    __slots__ = ("id", "logprob", "top_ids", "top_logprobs", "finish_reason")
+    __slots__ = ("id", "logprob", "top_ids", "top_logprobs", "finish_reason", "asked_ids", "asked_logprobs")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     TOP_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    ASKED_IDS_FIELD_NUMBER: _ClassVar[int]
+    ASKED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprob: float
     top_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     finish_reason: str
-    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[str] = ...) -> None: ...
+    asked_ids: _containers.RepeatedScalarFieldContainer[int]
+    asked_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[str] = ..., asked_ids: _Optional[_Iterable[int]] = ..., asked_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class SequenceMiss(_message.Message):
     __slots__ = ("length", "missing", "failed_worker_id", "number")
@@ -234,28 +295,32 @@ class SequenceMiss(_message.Message):
     def __init__(self, length: _Optional[int] = ..., missing: _Optional[int] = ..., failed_worker_id: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class SequenceHistory(_message.Message):
-    __slots__ = ("prefill_worker_id", "cached_tokens", "transferred_tokens", "retractions", "queue_seconds", "pull_seconds")
+    __slots__ = ("prefill_worker_id", "cached_tokens", "transferred_tokens", "retractions", "queue_seconds", "pull_seconds", "verify_steps")
     PREFILL_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PULL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_STEPS_FIELD_NUMBER: _ClassVar[int]
     prefill_worker_id: str
     cached_tokens: int
     transferred_tokens: int
     retractions: int
     queue_seconds: float
     pull_seconds: float
-    def __init__(self, prefill_worker_id: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., retractions: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., pull_seconds: _Optional[float] = ...) -> None: ...
+    verify_steps: int
+    def __init__(self, prefill_worker_id: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., retractions: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., pull_seconds: _Optional[float] = ..., verify_steps: _Optional[int] = ...) -> None: ...
 
 class SequenceFailure(_message.Message):
-    __slots__ = ("code", "message")
+    __slots__ = ("code", "message", "param")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    PARAM_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    param: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., param: _Optional[str] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
     __slots__ = ("open", "wait", "confirm")

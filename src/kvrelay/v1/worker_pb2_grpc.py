@@ -339,6 +339,71 @@ class Decode(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
 
+class ScorerStub(object):
+    """Computes a prompt's own logprobs. Workers of both roles offer it.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Score = channel.unary_stream(
+                '/kvrelay.v1.Scorer/Score',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ScoreResponse.FromString,
+                )
+
+
+class ScorerServicer(object):
+    """Computes a prompt's own logprobs. Workers of both roles offer it.
+    """
+
+    def Score(self, request, context):
+        """The logprobs come in order, a step's worth at a time. The prompt's KV stays in the cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ScorerServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Score': grpc.unary_stream_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.ScoreRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.ScoreResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.v1.Scorer', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Scorer(object):
+    """Computes a prompt's own logprobs. Workers of both roles offer it.
+    """
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/kvrelay.v1.Scorer/Score',
+            kvrelay_dot_v1_dot_worker__pb2.ScoreRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.ScoreResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
 class PageLenderStub(object):
     """Lends KV pages to other workers.
     """

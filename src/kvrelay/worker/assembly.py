@@ -20,6 +20,7 @@ from kvrelay.v1 import worker_pb2_grpc as stubs
 from kvrelay.worker.control import Control
 from kvrelay.worker.followers import started_followers
 from kvrelay.worker.parts import Role, Worker
+from kvrelay.worker.scoring import Scorer
 
 
 @contextlib.asynccontextmanager
@@ -62,5 +63,6 @@ async def assembled_worker(
         )
         stubs.add_WorkerServicer_to_server(Control(worker), server)
         stubs.add_PageLenderServicer_to_server(worker.lender, server)
+        stubs.add_ScorerServicer_to_server(Scorer(worker), server)
         role.register(worker, server)
         yield worker

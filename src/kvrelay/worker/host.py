@@ -37,7 +37,10 @@ async def listening_worker(
     settings: WorkerSettings,
 ) -> AsyncIterator[Worker]:
     """A worker that answers calls. The caller runs `worker.engine.loop`."""
-    services = ["kvrelay.v1.Worker", "kvrelay.v1.PageLender", role.service]
+    services = [
+        role.service,
+        *(f"kvrelay.v1.{name}" for name in ("Worker", "PageLender", "Scorer")),
+    ]
     server = GrpcServer(settings.host, settings.port, services)
     if settings.metrics_port:  # before the slow part, so that a busy port is reported at once
         bind_port(settings.host, settings.metrics_port, "--metrics-port").close()
@@ -45,7 +48,7 @@ async def listening_worker(
     dummy = model.load_format == "dummy"
     where = handed_over(FetchedModel).folder or model.model
     folder = await asyncio.to_thread(model_folder, where, model.revision, weights=not dummy)
-    blueprint = Blueprint(folder, engine, gpus, dummy)
+    blueprint = Blueprint(folder, engine, gpus, dummy, model.tokenizer_path)
     address = join_address(settings.host, server.port)
     async with assembled_worker(role, blueprint, transfer, server.server, address) as worker:
         about = worker.description

@@ -185,6 +185,16 @@ def test_sampling(cpu, reference):
     assert_close(ours[1:], theirs[1:])
 
 
+def test_masking(cpu, reference):
+    ours = torch.randn(3, 1003)
+    theirs, allowed = ours.clone(), torch.randint(256, (3, 126), dtype=torch.uint8)
+    allowed[0, :2] = torch.tensor([0xFF, 0b101])
+    cpu.mask_logits(ours, allowed)
+    reference.mask_logits(theirs, allowed)
+    assert torch.equal(ours, theirs)
+    assert ours[0, 7:12].isfinite().tolist() == [True, True, False, True, False]
+
+
 def test_broken_logits_give_a_nan_logprob_and_a_valid_token(cpu):
     logits = torch.randn(4, 50)
     logits[0, 7], logits[1], logits[2, 49] = torch.nan, torch.nan, torch.inf

@@ -107,6 +107,9 @@ class CpuKernels(Kernels[PackedWeight]):
         self._call(self._c.sample, *out, logits, *filters, batch.uniform, rows, vocab)
         return out
 
+    def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
+        self._call(self._c.mask_logits, logits, allowed, *logits.shape)
+
     def apply_in_place(self, operation: Callable[[Tensor], None], x: Tensor) -> None:
         if self._recording is None:
             operation(x)

@@ -31,6 +31,7 @@ _ARGUMENT_COUNTS = {
     "gated_activation": (2, 2, 0),
     "rotate_and_store": (6, 2, 0),
     "attention": (7, 3, 2),
+    "mask_logits": (2, 2, 0),
     "sample": (9, 2, 0),
 }
 

@@ -96,3 +96,14 @@ void sample(int32_t *tokens, float *logprobs, float *log_totals, const float *lo
                            top_k,  top_p,    min_p,      uniform, vocab};
     run_tasks(sample_rows, &job, rows);
 }
+
+// `allowed` has a bit for each token, lowest first, and each row of it starts on a byte.
+void mask_logits(float *logits, const uint8_t *allowed, int rows, int vocab) {
+    for (int row = 0; row < rows; row++, logits += vocab)
+        for (int first = 0; first < vocab; first += 8) {
+            const int bits = *allowed++, count = MIN(8, vocab - first);
+            if (bits == 0xff) continue;
+            for (int i = 0; i < count; i++)
+                logits[first + i] = bits >> i & 1 ? logits[first + i] : -INFINITY;
+        }
+}

@@ -1,0 +1,131 @@
+"""Constrained output with llguidance: compiling grammars, and following one along an answer."""
+
+import asyncio
+import functools
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import llguidance
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from kvrelay.errors import InvalidRequest
+from kvrelay.sampling.params import Grammar
+
+COMPILE_SECONDS = 10.0
+_CACHED_GRAMMARS = 128
+_QUOTED_CHARACTERS = 300
+# With free whitespace nothing between two keys is forced, and a weak model can emit it for ever.
+_JSON_STYLE: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
+
+
+class GrammarState:
+    """Where one answer stands in its grammar. All that it says follows from the tokens so far."""
+
+    def __init__(
+        self, matcher: LLMatcher, endings: Collection[int], tokenizer: LLTokenizer
+    ) -> None:
+        self._matcher = matcher
+        self._endings = sorted(endings)
+        self._own_ending = tokenizer.eos_token
+        self._mask_bytes = -(-tokenizer.vocab_size // 8)
+
+    def accept(self, token: int) -> None:
+        if token not in self._endings:
+            self._matcher.consume_token(token)
+
+    def forced(self) -> int | None:
+        """The one token that can come next, if there is no choice."""
+        if self._matcher.is_stopped():
+            _check(self._matcher)
+            return self._endings[0]
+        return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def allowed(self) -> np.ndarray:
+        """A bit for each token, lowest first, in bytes."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8).copy()
+        _check(self._matcher)
+        byte, bit = divmod(self._own_ending, 8)
+        if bits[byte] >> bit & 1:
+            bits[byte] ^= 1 << bit
+            for token in self._endings:
+                bits[token // 8] |= 1 << token % 8
+        return bits[: self._mask_bytes]
+
+
+class GrammarCompiler:
+    """Compiles on threads of its own, which llguidance runs without the GIL."""
+
+    def __init__(self, tokenizer_folder: Callable[[], Path], vocab_size: int) -> None:
+        self._tokenizer_folder = tokenizer_folder
+        self._vocab_size = vocab_size
+        self._threads = ThreadPoolExecutor(2, "grammar")
+        self._compiled: OrderedDict[Grammar, asyncio.Future[LLMatcher]] = OrderedDict()
+
+    async def start(self, grammar: Grammar, stop_token_ids: Collection[int]) -> GrammarState:
+        if grammar not in self._compiled:
+            future = asyncio.wrap_future(self._threads.submit(self._compile, grammar))
+            future.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._compiled[grammar] = future
+            if len(self._compiled) > _CACHED_GRAMMARS:
+                self._compiled.popitem(last=False)
+        self._compiled.move_to_end(grammar)
+        compiling = self._compiled[grammar]
+        if not compiling.done():
+            await asyncio.wait([compiling], timeout=COMPILE_SECONDS)
+        if not compiling.done() or compiling.cancelled():
+            compiling.cancel()  # one that has not begun must not keep later grammars waiting
+            self._compiled.pop(grammar, None)
+            raise InvalidRequest(f"The grammar did not compile within {COMPILE_SECONDS:g} s.")
+        matcher = compiling.result().deep_copy()
+
+        # A stop token that is ordinary text ends an answer only where the grammar has that text.
+        endings = [token for token in stop_token_ids if self._tokenizer.is_special_token(token)]
+        if not endings:
+            raise InvalidRequest("A grammar needs an end-of-sequence token, and there is none.")
+        return GrammarState(matcher, endings, self._tokenizer)
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        try:
+            if grammar.kind == "json_schema":
+                source = LLMatcher.grammar_from_json_schema(grammar.text, defaults=_JSON_STYLE)
+            else:
+                source = llguidance.grammar_from(grammar.kind, grammar.text)
+        except ValueError as error:
+            raise _refusal(str(error)) from None
+        matcher = LLMatcher(self._tokenizer, source, log_level=0)
+        matcher.compute_bitmask()  # some faults show only here, and every copy starts warm
+        _check(matcher)
+        return matcher
+
+    @functools.cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        """Its EOS is the last special token, which stands for whichever ones a request has."""
+        try:
+            description = (self._tokenizer_folder() / "tokenizer.json").read_text()
+            added = json.loads(description)["added_tokens"]
+            ending = max(token["id"] for token in added if token["special"])
+            return LLTokenizer(description, self._vocab_size, eos_token=ending)
+        except Exception as error:
+            reason = "there is none" if isinstance(error, FileNotFoundError) else str(error)
+            raise InvalidRequest(
+                f"Grammars need a tokenizer.json that fits the model: {reason}."
+            ) from None
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise _refusal(matcher.get_error())
+
+
+def _refusal(reason: str) -> InvalidRequest:
+    summary = " ".join(reason.partition("<state>")[0].split())[:_QUOTED_CHARACTERS]
+    return InvalidRequest(f"The grammar cannot be used: {summary}")

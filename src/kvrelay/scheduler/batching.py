@@ -1,0 +1,70 @@
+"""Which rows go into a step."""
+
+from dataclasses import dataclass
+
+from kvrelay.cache.pages import PageCache
+from kvrelay.scheduler.queue import Policy
+from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.scheduler.step import Step
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    page_size: int
+    max_running: int
+    chunk_rows: int  # most prompt rows in a step
+    # Likewise, drafts included, when decode rows share the step and so wait for them. It also
+    # bounds the rows of logits that drafts and prompt logprobs add to a step.
+    mixed_chunk_rows: int
+    policy: Policy = "lpm"
+    reuse_prefixes: bool = True
+
+
+def build_step(
+    config: SchedulerConfig, cache: PageCache, decoding: list[Sequence], active: list[Sequence]
+) -> Step:
+    """A row for every decoding sequence, with its draft; then prompt chunks."""
+    step = Step(config.page_size)
+    prompts = [s for s in active if s.planned < s.prefix_length and s.phase is Phase.RUNNING]
+    budget = config.mixed_chunk_rows if decoding else config.chunk_rows
+    kept_for_prompts = budget - budget // 2 if prompts else 0
+    for sequence in decoding:
+        if sequence.drafter and (draft := _draft(sequence, budget - kept_for_prompts, step, cache)):
+            step.add_draft(sequence, draft)
+            budget -= len(draft)
+        else:
+            step.add_decode_row(sequence)
+    _add_chunks(step, prompts, budget, min(budget, config.mixed_chunk_rows))
+    return step
+
+
+def _draft(sequence: Sequence, most_rows: int, step: Step, cache: PageCache) -> list[int]:
+    """Its guesses, as far as there are rows and pages to spare. Nobody is retracted for them."""
+    assert sequence.drafter and sequence.sampling
+    size, length = step.page_size, len(sequence.tokens)
+    room = (len(sequence.pages) + cache.available) * size - length
+    wanted = sequence.sampling.max_new_tokens - sequence.generated - 1
+    draft = sequence.drafter.propose(sequence.tokens, min(most_rows, room, wanted))
+    while len(sequence.pages) * size < length + len(draft):
+        sequence.pages.append(cache.allocate())
+    return draft
+
+
+def _add_chunks(step: Step, prompts: list[Sequence], budget: int, scored_rows: int) -> None:
+    """Oldest first, but half the rows may go to prompts that end in them and need not wait."""
+    kept_for_oldest, longer = budget - budget // 2, []
+    for sequence in prompts:
+        rows = len(sequence.tokens) - sequence.planned
+        if budget - rows >= kept_for_oldest and not sequence.scoring:
+            step.add_chunk(sequence, rows)
+            budget -= rows
+        else:
+            longer.append(sequence)
+    for sequence in longer:
+        rows, draws = min(budget, len(sequence.tokens) - sequence.planned), len(step.draws)
+        if sequence.scoring:
+            rows = min(rows, max(0, sequence.reusable_length - sequence.planned) + scored_rows)
+        if rows:
+            step.add_chunk(sequence, rows)
+            budget -= rows
+            scored_rows -= len(step.draws) - draws if sequence.scoring else 0
