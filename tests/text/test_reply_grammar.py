@@ -12,7 +12,7 @@ import tokenizers
 from kvrelay.errors import InvalidRequest
 from kvrelay.sampling.params import Grammar
 from kvrelay.text.reply.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_MARKED, Thinking
-from kvrelay.text.reply.grammar import reply_grammar
+from kvrelay.text.reply.grammar import MAX_EMBEDDED_GBNF_CHARACTERS, reply_grammar
 from kvrelay.text.reply.parser import ReplyParser
 from kvrelay.text.reply.shape import ReplyShape
 from kvrelay.text.tools import Tool, ToolUse
@@ -183,6 +183,11 @@ def test_a_reply_that_needs_no_grammar_of_its_own_keeps_the_callers():
     assert reply_grammar(ReplyShape(tool_use=ToolUse(TOOLS, "none")), regex, {}) is regex
 
 
-def test_broken_gbnf_is_the_callers_fault():
-    with pytest.raises(InvalidRequest, match="ebnf is not a valid grammar"):
-        reply_grammar(ReplyShape(Thinking.OPENED), Grammar("ebnf", "root ::= ("), {})
+@pytest.mark.parametrize(
+    ("rules", "complaint"),
+    [("root ::= (", "not a valid grammar"), (" " * (MAX_EMBEDDED_GBNF_CHARACTERS + 1), "at most")],
+    ids=["broken", "large"],
+)
+def test_gbnf_that_cannot_be_embedded_is_the_callers_fault(rules, complaint):
+    with pytest.raises(InvalidRequest, match=complaint):
+        reply_grammar(ReplyShape(Thinking.OPENED), Grammar("ebnf", rules), {})

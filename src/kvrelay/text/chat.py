@@ -25,20 +25,25 @@ _TEMPLATE_ROLES = {
 class ToolCall:
     id: str
     name: str
-    arguments: str  # a JSON object
+    arguments: str | Mapping[str, Any]  # a JSON object, or its text
 
     def for_template(self) -> dict[str, Any]:
-        """Templates write the arguments with `tojson`, which would quote a string again."""
+        function = {"name": self.name, "arguments": self._parsed_arguments()}
+        return {"id": self.id, "type": "function", "function": function}
+
+    def _parsed_arguments(self) -> Mapping[str, Any]:
+        """Templates write them with `tojson`, which would quote a string again."""
+        if not isinstance(self.arguments, str):
+            return self.arguments
         if len(self.arguments) > MAX_ARGUMENTS_CHARACTERS:
-            raise _invalid(f"a call's arguments may have {MAX_ARGUMENTS_CHARACTERS} characters")
+            raise _invalid(f"arguments may have at most {MAX_ARGUMENTS_CHARACTERS} characters")
         try:
             arguments = json.loads(self.arguments.strip() or "{}")
         except (ValueError, RecursionError):
             arguments = None
         if not isinstance(arguments, dict):
             raise _invalid(f"the arguments of the call to {self.name[:200]} must be a JSON object")
-        function = {"name": self.name, "arguments": arguments}
-        return {"id": self.id, "type": "function", "function": function}
+        return arguments
 
 
 @dataclass(frozen=True, slots=True)

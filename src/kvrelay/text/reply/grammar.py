@@ -20,6 +20,9 @@ from kvrelay.text.reply.formats import (
 from kvrelay.text.reply.shape import ReplyShape
 from kvrelay.text.tools import Tool
 
+# The converter is Python, and quadratic in the number of rules.
+MAX_EMBEDDED_GBNF_CHARACTERS = 16 * 2**10
+
 _ANY_TEXT = "(?s:.*)"
 _TEXT_THAT_IS_NO_OBJECT = r"[ \t\r\n]*([^{ \t\r\n](?s:.*))?"
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
@@ -76,7 +79,7 @@ class _Rules:
 
     def content(self, grammar: Grammar) -> str:
         if grammar.kind == "json_schema":
-            return self._rule("content", _json_rule(_parsed_schema(grammar.text)))
+            return self._rule("content", _json_rule(json.loads(grammar.text)))
         if grammar.kind == "regex":
             return self._rule("content", f"/{regex_to_lark(grammar.text, '')}/")
         lark = _from_gbnf(grammar.text) if grammar.kind == "ebnf" else grammar.text
@@ -139,16 +142,8 @@ class _Rules:
         return name
 
 
-def _json_rule(schema: Any) -> str:
-    spaced = {"x-guidance": _SPACING, **schema} if isinstance(schema, dict) else schema
-    return f"%json {json.dumps(spaced)}"
-
-
-def _parsed_schema(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"The JSON schema is not valid JSON: {error}") from error
+def _json_rule(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({"x-guidance": _SPACING, **schema})
 
 
 def _without(text: str, marker: str) -> str:
@@ -160,6 +155,12 @@ def _escaped(literal: str) -> str:
 
 
 def _from_gbnf(text: str) -> str:
+    if len(text) > MAX_EMBEDDED_GBNF_CHARACTERS:
+        raise InvalidRequest(
+            f"With reasoning or tools, ebnf may hold at most {MAX_EMBEDDED_GBNF_CHARACTERS} "
+            f"characters, not {len(text)}.",
+            "ebnf",
+        )
     try:
         return any_to_lark(text)
     except Exception as error:  # the converter raises plain Exception
