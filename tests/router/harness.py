@@ -14,7 +14,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvrelay.errors import Busy, Unavailable
 from kvrelay.sampling.params import SampledToken
 from kvrelay.settings import ModelSettings, RouterSettings
-from kvrelay_router.cluster import Limits, Pages, Route, TokenRequest, TokenUpdate, WorkerInfo
+from kvrelay_router.cluster import (
+    Limits,
+    Pages,
+    Route,
+    ScoreRequest,
+    Scores,
+    TokenRequest,
+    TokenUpdate,
+    WorkerInfo,
+)
 from kvrelay_router.fronts import serve_fronts
 
 MODEL_NAME = "smol"
@@ -44,8 +53,17 @@ def logprob_of(token_id: int) -> float:
     return -(token_id % 64) / 8
 
 
+def _with_logprobs(token_ids, params) -> list[SampledToken]:
+    top = tuple((100 + rank, -1.0 - rank) for rank in range(params.top_logprobs))
+    asked = tuple((each, logprob_of(each)) for each in params.logprob_token_ids)
+    return [SampledToken(each, logprob_of(each), top, asked) for each in token_ids]
+
+
 class ScriptedCluster:
-    """`script` holds one item for each update: token ids, an exception to raise, or `STALL`."""
+    """`script` holds one item for each update: token ids, an exception to raise, or `STALL`.
+
+    It may also be a function that gives such a list for a request.
+    """
 
     def __init__(self) -> None:
         self.admin = self
@@ -54,7 +72,9 @@ class ScriptedCluster:
     def reset(self) -> None:
         self.is_ready = True
         self.current_limits = LIMITS
-        self.script: list = [[EOS]]
+        self.script = [[EOS]]
+        self.route = ROUTE
+        self.scored: list[ScoreRequest] = []
         self.requests: list[TokenRequest] = []
         self.running = 0
         self.flushes = 0
@@ -67,11 +87,10 @@ class ScriptedCluster:
     async def generate(self, request: TokenRequest):
         self.requests.append(request)
         sampling = request.sampling
-        top = tuple((100 + rank, -1.0 - rank) for rank in range(sampling.top_logprobs))
         left = sampling.max_new_tokens
         self.running += 1
         try:
-            for step in self.script:
+            for step in self.script(request) if callable(self.script) else self.script:
                 await asyncio.sleep(0)
                 if step is STALL:
                     await asyncio.Event().wait()
@@ -82,11 +101,20 @@ class ScriptedCluster:
                 finish = None if left else "length"
                 if ids[-1] in sampling.stop_token_ids:
                     finish = "stop"
-                yield TokenUpdate([SampledToken(i, logprob_of(i), top) for i in ids], finish, ROUTE)
+                yield TokenUpdate(_with_logprobs(ids, sampling), finish, self.route)
                 if finish:
                     return
         finally:
             self.running -= 1
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        start = request.scoring.start
+        assert 1 <= start < len(request.prompt)
+        self.scored.append(request)
+        await asyncio.sleep(0)
+        return Scores(
+            _with_logprobs(request.prompt[start:], request.scoring), "prefill-1", start - 1
+        )
 
     async def workers(self) -> list[WorkerInfo]:
         return [WORKER]
@@ -147,10 +175,10 @@ async def clients_of(cluster: ScriptedCluster, settings: RouterSettings):
 
 
 @asynccontextmanager
-async def running_router(folder: Path, **overrides):
+async def running_router(folder: Path, tokenizer_path: str | None = None, **overrides):
     cluster, settings = ScriptedCluster(), router_settings(**overrides)
     async with (
-        serve_fronts(cluster, ModelSettings(str(folder)), settings),
+        serve_fronts(cluster, ModelSettings(str(folder), tokenizer_path=tokenizer_path), settings),
         clients_of(cluster, settings) as router,
     ):
         yield router

@@ -72,6 +72,8 @@ async def test_the_last_response_says_why(router, inference, oracle, sampling, f
         {"seed": 0},
         {"seed": 2**64 - 1, "temperature": 0, "top_k": 3, "top_p": 0.9, "min_p": 0.1},
         {"seed": 1, "ignore_eos": True, "stop_token_ids": [9]},
+        {"seed": 1, "frequency_penalty": 1, "presence_penalty": 2, "repetition_penalty": 3},
+        {"seed": 1, "logit_bias": {7: -100, 5: 0.5}},
     ],
 )
 async def test_grpc_and_http_ask_the_cluster_for_the_same(router, inference, options):
@@ -85,13 +87,75 @@ async def test_grpc_and_http_ask_the_cluster_for_the_same(router, inference, opt
 
 
 @pytest.mark.parametrize(
+    ("kind", "value"),
+    [("json_schema", "{}"), ("regex", "a+"), ("ebnf", 'root ::= "a"'), ("choices", ["a", "b"])],
+)
+async def test_grpc_and_http_constrain_and_process_alike(router, inference, kind, value):
+    processor = {"name": "ban", "parameters_json": '{"id": 5}'}
+    await responses_to(
+        inference,
+        text="Hi",
+        sampling={
+            "seed": 1,
+            "max_new_tokens": 4,
+            "min_new_tokens": 2,
+            "logit_processor": processor,
+        },
+        constraint={kind: {"values": value} if kind == "choices" else value},
+    )
+    options = {"custom_logit_processor": "ban", "custom_params": {"id": 5}, kind: value}
+    await router.post("/v1/completions", prompt="Hi", seed=1, max_tokens=4, min_tokens=2, **options)
+    over_grpc, over_http = router.cluster.requests
+    assert over_grpc.sampling == over_http.sampling
+
+
+async def test_text_options_keep_special_tokens_and_the_stop(router, inference):
+    router.cluster.script = [[1, EOS]]
+    options = pb.TextOptions(
+        keep_special_tokens=True, keep_stop=True, spaces_between_special_tokens=True
+    )
+    [response] = await responses_to(inference, text="Hi", text_options=options)
+    assert response.text == "<|im_start|> <|im_end|>"
+
+
+async def test_prompt_logprobs_come_once_for_all_the_choices(router, inference):
+    router.cluster.script = [[8], [EOS]]
+    responses = await responses_to(
+        inference,
+        input_ids={"ids": [5, 6, 7]},
+        sampling={"n": 2},
+        logprobs={"prompt_start": 0, "token_ids": [9]},
+    )
+    assert sorted(each.index for each in responses if each.HasField("finish")) == [0, 1]
+    [first] = [each for each in responses if each.HasField("prompt_logprobs")]
+    scores = first.prompt_logprobs
+    assert (first.index, first.output_ids, scores.start) == (0, [8], 1)
+    assert [position.chosen.token_id for position in scores.positions] == [6, 7]
+    assert scores.normalized_logprob == (logprob_of(6) + logprob_of(7)) / 2
+    for position in (*scores.positions, *first.output_logprobs):
+        assert [(each.token_id, each.logprob) for each in position.requested] == [
+            (9, logprob_of(9))
+        ]
+
+
+@pytest.mark.parametrize(
     ("fields", "code", "words"),
     [
         ({}, Code.INVALID_ARGUMENT, "no prompt"),
         ({"input_ids": {}}, Code.INVALID_ARGUMENT, "input_ids must not be empty"),
         ({"input_ids": {"ids": [2**32 - 1]}}, Code.INVALID_ARGUMENT, "token ids from 0"),
         ({"text": "Hi", "sampling": {"top_p": math.nan}}, Code.INVALID_ARGUMENT, "top_p"),
-        ({"text": "Hi", "sampling": {"max_new_tokens": 0}}, Code.INVALID_ARGUMENT, "at least 1"),
+        ({"text": "Hi", "sampling": {"n": 0}}, Code.INVALID_ARGUMENT, "n must be from 1"),
+        (
+            {"text": "Hi", "constraint": {"json_schema": "{"}},
+            Code.INVALID_ARGUMENT,
+            "constraint.json_schema",
+        ),
+        (
+            {"text": "Hi", "logprobs": {"prompt_start": 9}},
+            Code.INVALID_ARGUMENT,
+            "logprobs.prompt_start",
+        ),
         (
             {"chat": {"messages": HELLO, "template_kwargs": {"x": math.nan}}},
             Code.INVALID_ARGUMENT,

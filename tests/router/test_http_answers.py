@@ -47,6 +47,9 @@ async def test_generate_answers_in_sglangs_shape(router, oracle):
         "decode_worker": "decode-1",
         "migrations": 3,
         "num_retractions": 0,
+        "input_token_logprobs": [[None, oracle.encode(" a")[0], " a"]],
+        "input_top_logprobs": [None],
+        "normalized_prompt_logprob": None,
         "output_token_logprobs": [[logprob_of(i), i, oracle.decode([i])] for i in ids],
         "output_top_logprobs": [[[-1.0, 100, oracle.decode([100])]]] * 3,
     }

@@ -20,6 +20,7 @@ VALID = {
     COMPLETE: {"prompt": "Hi"},
     CHAT: {"messages": [{"role": "user", "content": "Hi"}]},
 }
+LOGPROBS = {"return_logprob": True}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 # The route, what is wrong, the field to blame, and words that the message must hold.
@@ -35,10 +36,16 @@ BAD_REQUESTS = [
     (COMPLETE, {"prompt": [5] * 512}, "prompt", "context length of 512"),
     (COMPLETE, {"prompt": "word " * 600}, "prompt", "context length of 512"),
     (COMPLETE, {"prompt": "word " * 10**6}, "prompt", "characters, too many for the context"),
-    (COMPLETE, {"prompt": ["a", "b"]}, "prompt", "batch of 2"),
+    (COMPLETE, {"prompt": ["a"] * 1025}, "prompt", "at most 1024 prompts"),
+    (COMPLETE, {"prompt": [[5], [VOCAB_SIZE]]}, "prompt", "0 to"),
+    (COMPLETE, {"prompt": [5] * 513, "max_tokens": 0}, "prompt", "context length of 512"),
+    (COMPLETE, {"prompt": [[5] * 400] * 32, "n": 128, "echo": True}, "prompt", "1000512 tokens"),
     (COMPLETE, {"max_tokens": 512}, "max_tokens", "at most 511"),
     (COMPLETE, {"max_tokens": 10**400}, "max_tokens", "at most 511"),
-    (COMPLETE, {"max_tokens": 0}, "max_tokens", "at least 1"),
+    (COMPLETE, {"max_tokens": -1}, "max_tokens", "at least 0"),
+    (COMPLETE, {"min_tokens": -1}, "min_tokens", "at least 0"),
+    (COMPLETE, {"min_tokens": 5, "max_tokens": 4}, "min_tokens", "length of 4"),
+    (COMPLETE, {"min_tokens": 512}, "min_tokens", "length of 511"),
     (COMPLETE, {"max_tokens": math.inf}, "max_tokens", "finite"),
     (COMPLETE, {"temperature": math.nan}, "temperature", "0 to 1000"),
     (COMPLETE, {"temperature": math.inf}, "temperature", "0 to 1000"),
@@ -57,31 +64,69 @@ BAD_REQUESTS = [
     (COMPLETE, {"stop_token_ids": [VOCAB_SIZE]}, "stop_token_ids", "0 to"),
     (COMPLETE, {"cache_salt": "x" * 1025}, "cache_salt", "at most 1024"),
     (COMPLETE, {"rid": "two\nlines"}, "rid", "printable"),
-    (COMPLETE, {"n": 2}, "n", "not supported"),
-    (COMPLETE, {"echo": True}, "echo", "send false"),
-    (COMPLETE, {"frequency_penalty": 0.5}, "frequency_penalty", "not supported"),
+    (COMPLETE, {"n": 0}, "n", "1 to 128"),
+    (COMPLETE, {"n": 129}, "n", "1 to 128"),
+    (COMPLETE, {"n": 128, "prompt": ["a"] * 33}, "n", "at most 4096"),
+    (COMPLETE, {"n": 128, "max_tokens": 500, "logprobs": 64}, "logprobs", "at most 2000000"),
+    (COMPLETE, {"frequency_penalty": 2.5}, "frequency_penalty", "-2 to 2"),
+    (COMPLETE, {"presence_penalty": math.nan}, "presence_penalty", "-2 to 2"),
+    (COMPLETE, {"repetition_penalty": 0}, "repetition_penalty", "0.01 to 100"),
+    (COMPLETE, {"logit_bias": {5: 101}}, "logit_bias", "-100 to 100"),
+    (COMPLETE, {"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias", "0 to"),
+    (COMPLETE, {"logit_bias": {"1.5": 1}}, "logit_bias", "integer"),
+    (COMPLETE, {"logit_bias": dict.fromkeys(range(4097), "x")}, "logit_bias", "at most 4096"),
+    (COMPLETE, {"regex": "a", "ebnf": "b"}, "ebnf", "combined with regex"),
+    (COMPLETE, {"regex": "a" * (2**18 + 1)}, "regex", "at most 262144"),
+    (COMPLETE, {"regex": "(" * 101}, "regex", "at most 100 levels"),
+    (COMPLETE, {"ebnf": "root ::= " + '(")"' * 101}, "ebnf", "at most 100 levels"),
+    (COMPLETE, {"json_schema": '{"]":' * 5000}, "json_schema", "at most 100 levels"),
+    (COMPLETE, {"json_schema": "{"}, "json_schema", "not valid JSON"),
+    (COMPLETE, {"json_schema": "[]"}, "json_schema", "JSON object"),
+    (COMPLETE, {"json_schema": {"minimum": math.inf}}, "json_schema", "finite"),
+    (COMPLETE, {"choices": []}, "choices", "empty"),
+    (COMPLETE, {"choices": ["a"] * 10_001}, "choices", "at most 10000"),
+    (COMPLETE, {"custom_params": {"a": 1}}, "custom_params", "needs custom_logit_processor"),
+    (COMPLETE, {"custom_logit_processor": "80" * 200}, "custom_logit_processor", "never run"),
+    (
+        COMPLETE,
+        {"custom_logit_processor": "a", "custom_params": {"a": "x" * 2**16}},
+        "custom_params",
+        "at most 65536",
+    ),
+    (COMPLETE, {"best_of": 2}, "best_of", "send 1"),
     (COMPLETE, {"temprature": 0}, "temprature", "not supported"),
     (COMPLETE, {"max_new_tokens": 5}, "max_new_tokens", "as max_tokens"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages", "no content"),
     (CHAT, {"messages": []}, "messages", "empty"),
     (CHAT, {"messages": VALID[CHAT]["messages"] * 10_001}, "messages", "at most 10000"),
     (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0].role", "required"),
-    (CHAT, {"messages": [{"role": "tool", "content": "Hi"}]}, "messages", "role"),
+    (CHAT, {"messages": [{"role": "narrator", "content": "Hi"}]}, "messages", "role"),
     (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content", "string"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "image_url"),
     (CHAT, {"max_completion_tokens": 512}, "max_completion_tokens", "context length of 512"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools", "not supported"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format", "must hold"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format.type", "json_object"),
+    (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "regex", "combined"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "not set"),
     (GENERATE, {"text": None}, "text", "exactly one"),
     (GENERATE, {"temperature": 0}, "temperature", "as sampling_params.temperature"),
     (GENERATE, {"sampling_params": {"seed": 1}}, "seed", "as sampling_params.sampling_seed"),
     (GENERATE, {"input_ids": [5]}, "text", "exactly one"),
-    (GENERATE, {"logprob_start_len": 0}, "logprob_start_len", "not supported"),
-    (GENERATE, {"sampling_params": {"regex": "a"}}, "regex", "not supported"),
+    (GENERATE, {"logprob_start_len": 0}, "logprob_start_len", "needs return_logprob"),
+    (GENERATE, {**LOGPROBS, "logprob_start_len": 2}, "logprob_start_len", "beyond the prompt"),
+    (GENERATE, {**LOGPROBS, "logprob_start_len": -2}, "logprob_start_len", "at least -1"),
+    (GENERATE, {**LOGPROBS, "token_ids_logprob": [VOCAB_SIZE]}, "token_ids_logprob", "0 to"),
+    (GENERATE, {**LOGPROBS, "token_ids_logprob": [5] * 1025}, "token_ids_logprob", "at most 1024"),
+    (GENERATE, {"sampling_params": [{}, {}]}, "sampling_params", "each of 1 prompts, not 2"),
+    (GENERATE, {"sampling_params": [{}] * 1025}, "sampling_params", "at most 1024"),
+    (GENERATE, {"sampling_params": [{"top_k": "all"}]}, "sampling_params[0].top_k", "integer"),
+    (GENERATE, {"return_hidden_states": True}, "return_hidden_states", "not supported"),
+    (GENERATE, {"input_embeds": [[0.5]]}, "input_embeds", "not supported"),
+    (GENERATE, {"lora_path": "mine"}, "lora_path", "not supported"),
     (GENERATE, {"sampling_params": {"top_k": "all"}}, "top_k", "integer"),
-    (GENERATE, {"sampling_params": {"max_new_tokens": -1}}, "max_new_tokens", "at least 1"),
+    (GENERATE, {"sampling_params": {"max_new_tokens": -1}}, "max_new_tokens", "at least 0"),
 ]
 
 
@@ -120,11 +165,37 @@ async def test_openais_labels_are_accepted(router):
     await router.post(CHAT, **VALID[CHAT], prompt_cache_key="a", safety_identifier="b")
 
 
-@pytest.mark.parametrize("item", [5, [], {}, "", "\\"])
-async def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(router, item):
-    unfinished = json.dumps({"prompt": [item] * 500_000})[:-1]
+@pytest.mark.parametrize(
+    ("item", "count", "limit"),
+    [
+        (5, 1_200_000, "1100512 JSON values"),
+        ([], 100_001, "100000 JSON arrays and objects"),
+        ({}, 100_001, "100000 JSON arrays and objects"),
+        ("", 200_001, "200000 JSON strings"),
+        ("\\", 200_001, "200000 JSON strings"),
+    ],
+)
+async def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(router, item, count, limit):
+    unfinished = json.dumps({"prompt": [item] * count})[:-1]
     error = error_of(await router.http.post(COMPLETE, content=unfinished), 400)
-    assert "more than 100512 JSON values" in error["message"]
+    assert f"more than {limit}" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("options", "blamed_by_worker", "field"),
+    [
+        ({"regex": "("}, None, "regex"),
+        ({"response_format": {"type": "json_object"}}, None, "response_format"),
+        ({"custom_logit_processor": "x"}, None, "custom_logit_processor"),
+        ({"custom_logit_processor": "x", "regex": "("}, None, "regex"),
+        ({"custom_logit_processor": "x", "regex": "a"}, *["custom_logit_processor"] * 2),
+    ],
+)
+async def test_a_workers_refusal_names_the_callers_field(router, options, blamed_by_worker, field):
+    router.cluster.script = [errors.InvalidRequest("No good.", blamed_by_worker)]
+    response = await router.http.post(CHAT, json={**VALID[CHAT], **options, "n": 2, "stream": True})
+    error = error_of(response, 400)
+    assert (error["param"], error["message"]) == (field, f"{field}: No good.")
 
 
 async def test_json_inside_a_string_is_one_value(router):

@@ -1,13 +1,23 @@
 """Builds an answer's text from the cluster's tokens, and decides where it ends."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple, TypeVar
 
 from kvrelay.sampling.params import FinishReason, SampledToken
 from kvrelay.text.detokenizer import Detokenizer
 from kvrelay.text.stops import StopStrings
 from kvrelay.text.vocabulary import Vocabulary
 from kvrelay_router.cluster import Route, TokenUpdate
+from kvrelay_router.echo import Echo
+from kvrelay_router.options import TextOptions
+from kvrelay_router.request import GenerationRequest
+
+# A few milliseconds of wording.
+_INLINE_ENTRIES = 2000
+
+Wording = TypeVar("Wording")
 
 
 class Finish(NamedTuple):
@@ -15,12 +25,29 @@ class Finish(NamedTuple):
     matched: str | int | None = None  # the stop string or stop token
 
 
+class PromptReport(NamedTuple):
+    """What a reply may say about the prompt."""
+
+    token_ids: list[int]
+    scored_from: int
+    scores: list[SampledToken]  # of `token_ids[scored_from:]`
+    echo: Echo | None
+
+    @property
+    def normalized_logprob(self) -> float | None:
+        return fmean(token.logprob for token in self.scores) if self.scores else None
+
+
 class Delta(NamedTuple):
     """What is new in an answer, and its totals so far."""
 
+    request: GenerationRequest
+    answer_index: int  # among the answers of the call: prompt by prompt, then choice by choice
+    choice: int  # among the answers to its prompt
+    prompt: PromptReport | None  # in an answer's first delta only
     text: str
     tokens: list[SampledToken]
-    text_offsets: list[int]  # for each token, the characters that came before it in the answer
+    text_offsets: list[int]  # for each token, the characters before it, with those of an echo
     finish: Finish | None
     prompt_tokens: int
     completion_tokens: int
@@ -30,32 +57,51 @@ class Delta(NamedTuple):
 class Answer:
     """Goes token by token, so the result does not depend on how tokens were grouped."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt: list[int], stop: Sequence[str]) -> None:
-        self._detokenizer = Detokenizer(vocabulary, prompt)
-        self._stops = StopStrings(stop)
-        self._prompt_tokens = len(prompt)
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        request: GenerationRequest,
+        prompt: PromptReport,
+        answer_index: int,
+        choice: int,
+    ) -> None:
+        self._request = request
+        self._answer_index = answer_index
+        self._choice = choice
+        self._unreported_prompt: PromptReport | None = prompt
+        self._detokenizer = detokenizer_for(request.text, vocabulary, prompt.token_ids)
+        self._stops = StopStrings(request.stops.strings, keep_match=request.text.keep_stop)
+        self._prompt_tokens = len(prompt.token_ids)
         self._completion_tokens = 0
-        self._characters = 0
+        self._characters = len(prompt.echo.text) if prompt.echo else 0
 
     def extend(self, update: TokenUpdate) -> Delta:
-        text = ""
+        text = ending = ""
         offsets: list[int] = []
         finish = Finish(update.finish) if update.finish else None
+        unstoppable = self._request.length.least - self._completion_tokens
         for count, token in enumerate(update.tokens, 1):
             offsets.append(self._characters)
             if update.finish == "stop" and count == len(update.tokens):
                 finish = Finish("stop", token.id)
+                if self._request.text.keep_stop:
+                    ending = self._detokenizer.add(token.id)
                 break
             piece = self._detokenizer.add(token.id)
             self._characters += len(piece)
-            text += self._stops.feed(piece)
+            text += self._stops.feed(piece, may_stop=count > unstoppable)
             if self._stops.matched is not None:
                 finish = Finish("stop", self._stops.matched)
                 break
         if finish:
-            text += self._stops.release()
+            text += self._stops.release() + ending
         self._completion_tokens += len(offsets)
+        prompt, self._unreported_prompt = self._unreported_prompt, None
         return Delta(
+            self._request,
+            self._answer_index,
+            self._choice,
+            prompt,
             text,
             update.tokens[: len(offsets)],
             offsets,
@@ -66,10 +112,40 @@ class Answer:
         )
 
 
-def join_deltas(deltas: Sequence[Delta]) -> Delta:
-    """The same answer as one delta."""
-    return deltas[-1]._replace(
-        text="".join(delta.text for delta in deltas),
-        tokens=[token for delta in deltas for token in delta.tokens],
-        text_offsets=[offset for delta in deltas for offset in delta.text_offsets],
+def detokenizer_for(
+    options: TextOptions, vocabulary: Vocabulary, before: Sequence[int]
+) -> Detokenizer:
+    return Detokenizer(
+        vocabulary,
+        before,
+        keep_special_tokens=options.keep_special_tokens,
+        spaces_between_special_tokens=options.spaces_between_special_tokens,
     )
+
+
+def whole_answers(deltas: Iterable[Delta]) -> list[Delta]:
+    """Each answer as one delta, in the order of their indices."""
+    by_index: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_index.setdefault(delta.answer_index, []).append(delta)
+    return [
+        parts[-1]._replace(
+            prompt=parts[0].prompt,
+            text="".join(part.text for part in parts),
+            tokens=[token for part in parts for token in part.tokens],
+            text_offsets=[offset for part in parts for offset in part.text_offsets],
+        )
+        for _, parts in sorted(by_index.items())
+    ]
+
+
+def count_entries(delta: Delta) -> int:
+    """How much a reply has to say about a delta."""
+    positions = len(delta.tokens) + (len(delta.prompt.scores) + 1 if delta.prompt else 0)
+    logprobs = delta.request.logprobs
+    return positions * logprobs.entries_per_position if logprobs else positions
+
+
+async def word_without_stalling(entries: int, word: Callable[[], Wording]) -> Wording:
+    """A large reply is worded in a thread, where other streams can take turns with it."""
+    return word() if entries <= _INLINE_ENTRIES else await asyncio.to_thread(word)

@@ -18,7 +18,9 @@ from kvrelay_router.cluster import Cluster
 from kvrelay_router.generation import Generations, ServedModel
 from kvrelay_router.http.app import build_app
 from kvrelay_router.http.server import serve_http
+from kvrelay_router.options import Sampling
 from kvrelay_router.request import MAX_BODY_BYTES
+from kvrelay_router.sampling_defaults import read_sampling_defaults
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +65,11 @@ def _load_model(model: ModelSettings, settings: RouterSettings) -> ServedModel:
             folder,
             trust_remote_code=settings.trust_remote_code,
         )
+    follows_model = settings.sampling_defaults == "model"
     return ServedModel(
         name=settings.served_model_name or model.model,
         path=model.model,
         tokenizer_path=own or model.model,
         tokenizer=tokenizer,
+        sampling_defaults=read_sampling_defaults(folder) if follows_model else Sampling(),
     )

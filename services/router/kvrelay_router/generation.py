@@ -1,19 +1,26 @@
-"""The one request path behind HTTP and gRPC: prompt in, deltas out."""
+"""The one request path behind HTTP and gRPC: prompts in, deltas out."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.errors import Aborted, NotFound, TimedOut, Unavailable
+from kvrelay.errors import NotFound, TimedOut, Unavailable
 from kvrelay.text.chat import Chat
 from kvrelay.text.tokenizer import Tokenizer
-from kvrelay_router.answer import Answer, Delta
+from kvrelay_router.answer import Delta
 from kvrelay_router.cluster import Cluster
+from kvrelay_router.interleaving import interleave
 from kvrelay_router.metrics import Api, RequestMeter, RouterMetrics
+from kvrelay_router.options import Sampling
+from kvrelay_router.planning import Planner
+from kvrelay_router.prompt_run import PromptRun
 from kvrelay_router.prompts import PromptEncoder
-from kvrelay_router.request import GenerationRequest
+from kvrelay_router.request import GenerationRequest, count_answers
+
+# The rest of a batch waits in the router, so that one call cannot fill the workers' queues.
+MAX_ANSWERS_AT_ONCE = 128
 
 # What SGLang's clients send when they mean whichever model is served.
 _ANY_MODEL = "default"
@@ -26,6 +33,7 @@ class ServedModel:
     path: str
     tokenizer_path: str
     tokenizer: Tokenizer
+    sampling_defaults: Sampling
 
     def check_name(self, name: str | None) -> None:
         if name and name not in (self.name, _ANY_MODEL):
@@ -38,7 +46,7 @@ class Generations:
     """A front reads, generates and replies inside one `admit` block:
 
     async with generations.admit(api) as meter:
-        async with generations.generate(request, meter) as deltas: ...
+        async with generations.generate(requests, meter) as deltas: ...
     """
 
     def __init__(self, cluster: Cluster, model: ServedModel, request_timeout: float) -> None:
@@ -73,10 +81,13 @@ class Generations:
                 self._deadlines.discard(deadline)
 
     def generate(
-        self, request: GenerationRequest, meter: RequestMeter
+        self, requests: Sequence[GenerationRequest], meter: RequestMeter
     ) -> aclosing[AsyncGenerator[Delta, None]]:
-        """The answer's deltas, the last with a `finish`. Leaving the block aborts the work."""
-        return aclosing(self._deltas(request, meter))
+        """The deltas of every answer, each one's last with a `finish`.
+
+        Leaving the block aborts the work, and so does the failure of any answer.
+        """
+        return aclosing(self._deltas(requests, meter))
 
     async def tokenize(self, prompt: str | Chat, field: str) -> list[int]:
         return await self._prompts.encode(prompt, field, self.cluster.limits())
@@ -104,23 +115,36 @@ class Generations:
         self._prompts.close()
 
     async def _deltas(
-        self, request: GenerationRequest, meter: RequestMeter
+        self, requests: Sequence[GenerationRequest], meter: RequestMeter
     ) -> AsyncGenerator[Delta, None]:
-        self.model.check_name(request.model)
-        tokenizer = self.model.tokenizer
-        prompt = request.prompt
-        if isinstance(prompt, str | Chat):
-            prompt = await self.tokenize(prompt, request.names.prompt)
-        token_request = request.for_cluster(prompt, self.cluster.limits(), tokenizer.eos_ids)
-        answer = Answer(tokenizer.vocabulary, token_request.prompt, request.stop)
-        async with aclosing(self.cluster.generate(token_request)) as updates:
-            async for update in updates:
-                delta = answer.extend(update)
+        answers = await self._unstarted_answers(requests)
+        meter.expect(len(answers))
+        merged = answers[0] if len(answers) == 1 else interleave(answers, MAX_ANSWERS_AT_ONCE)
+        async with aclosing(merged) as deltas:
+            async for delta in deltas:
                 meter.record(delta)
-                if delta.finish:
-                    break
                 yield delta
-            else:
-                raise Aborted("The worker ended the answer before it was complete.")
-        # After a stop string the workers are told first, however slowly the client reads.
-        yield delta
+
+    async def _unstarted_answers(
+        self, requests: Sequence[GenerationRequest]
+    ) -> list[AsyncGenerator[Delta, None]]:
+        """Every prompt is checked before any work starts."""
+        model, tokenizer = self.model, self.model.tokenizer
+        for request in requests:
+            model.check_name(request.model)
+        planner = Planner(
+            self.cluster.limits(),
+            tokenizer.eos_ids,
+            model.sampling_defaults,
+            count_answers(requests),
+        )
+        answers: list[AsyncGenerator[Delta, None]] = []
+        for request in requests:
+            if answers:
+                await asyncio.sleep(0)  # short prompts are tokenized on the loop
+            prompt = request.prompt
+            if isinstance(prompt, str | Chat):
+                prompt = await self.tokenize(prompt, request.names.prompt)
+            run = PromptRun(planner.plan(request, prompt), self.cluster, tokenizer.vocabulary)
+            answers += [run.answer(len(answers) + choice, choice) for choice in range(request.n)]
+        return answers

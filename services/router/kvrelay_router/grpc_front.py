@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,6 +13,7 @@ from kvrelay import errors
 from kvrelay.serving import GrpcServer
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from kvrelay_router import grpc_messages
+from kvrelay_router.answer import count_entries, word_without_stalling
 from kvrelay_router.cluster import Cluster, ProfileRequest
 from kvrelay_router.generation import Generations
 
@@ -44,9 +46,10 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
         vocabulary = generations.model.tokenizer.vocabulary
         async with _errors_as_status(context), generations.admit("grpc") as meter:
             request = grpc_messages.read_request(message)
-            async with generations.generate(request, meter) as deltas:
+            async with generations.generate([request], meter) as deltas:
                 async for delta in deltas:
-                    await context.write(grpc_messages.write_delta(delta, request, vocabulary))
+                    write = partial(grpc_messages.write_delta, delta, vocabulary)
+                    await context.write(await word_without_stalling(count_entries(delta), write))
 
     async def Tokenize(
         self, message: inference_pb2.TokenizeRequest, context: _Context

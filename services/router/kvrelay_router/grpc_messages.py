@@ -11,8 +11,11 @@ from kvrelay.sampling.params import SampledToken
 from kvrelay.text.chat import Chat, Message
 from kvrelay.text.vocabulary import Vocabulary
 from kvrelay.v1 import admin_pb2, inference_pb2
-from kvrelay_router.answer import Delta, Finish
+from kvrelay_router import constraints
+from kvrelay_router.answer import Delta, Finish, PromptReport
 from kvrelay_router.cluster import WorkerInfo
+from kvrelay_router.constraints import Constraint
+from kvrelay_router.options import Length, LogprobOptions, Sampling, Stops, TextOptions
 from kvrelay_router.request import (
     MAX_MESSAGES,
     FieldNames,
@@ -33,23 +36,36 @@ def read_request(message: inference_pb2.GenerateRequest) -> GenerationRequest:
         field, prompt = "input_ids", message.input_ids.ids
     else:
         field, prompt = read_text_prompt(message)
-    sampling = message.sampling
+    sampling, text = message.sampling, message.text_options
     return GenerationRequest(
-        names=FieldNames(field, "max_new_tokens", "logprobs.top", "request_id"),
+        names=FieldNames(
+            prompt=field,
+            max_new_tokens="max_new_tokens",
+            min_new_tokens="min_new_tokens",
+            logprobs="logprobs",
+            top_logprobs="logprobs.top",
+            logprob_token_ids="logprobs.token_ids",
+            prompt_start="logprobs.prompt_start",
+            processor="logit_processor",
+            id="request_id",
+        ),
         prompt=prompt,
         id=message.request_id or new_request_id(),
         model=message.model,
         cache_salt=message.cache_salt,
-        max_new_tokens=_if_set(sampling, "max_new_tokens"),
-        temperature=_if_set(sampling, "temperature"),
-        top_k=_if_set(sampling, "top_k"),
-        top_p=_if_set(sampling, "top_p"),
-        min_p=_if_set(sampling, "min_p"),
-        seed=_if_set(sampling, "seed"),
-        stop=sampling.stop,
-        stop_token_ids=sampling.stop_token_ids,
-        ignore_eos=sampling.ignore_eos,
-        top_logprobs=message.logprobs.top if message.HasField("logprobs") else None,
+        n=sampling.n if sampling.HasField("n") else 1,
+        length=Length(most=_if_set(sampling, "max_new_tokens"), least=sampling.min_new_tokens),
+        sampling=_read_sampling(sampling),
+        stops=Stops(
+            strings=sampling.stop, token_ids=sampling.stop_token_ids, ignore_eos=sampling.ignore_eos
+        ),
+        text=TextOptions(
+            keep_special_tokens=text.keep_special_tokens,
+            spaces_between_special_tokens=text.spaces_between_special_tokens,
+            keep_stop=text.keep_stop,
+        ),
+        constraint=_read_constraint(message.constraint),
+        logprobs=_read_logprobs(message.logprobs) if message.HasField("logprobs") else None,
     )
 
 
@@ -78,12 +94,11 @@ def read_text_prompt(
     return "chat", Chat(turns, template_kwargs)
 
 
-def write_delta(
-    delta: Delta, request: GenerationRequest, vocabulary: Vocabulary
-) -> inference_pb2.GenerateResponse:
+def write_delta(delta: Delta, vocabulary: Vocabulary) -> inference_pb2.GenerateResponse:
     route = delta.route
     response = inference_pb2.GenerateResponse(
-        request_id=request.id,
+        request_id=delta.request.id,
+        index=delta.answer_index,
         text=delta.text,
         output_ids=[token.id for token in delta.tokens],
         finish=_write_finish(delta.finish) if delta.finish else None,
@@ -100,12 +115,15 @@ def write_delta(
             retractions=route.retractions,
             queue_seconds=route.queue_seconds,
             pull_seconds=route.pull_seconds,
+            verify_steps=route.verify_steps,
         ),
     )
-    if request.top_logprobs is not None:
+    if logprobs := delta.request.logprobs:
         response.output_logprobs.extend(
             _write_logprobs(token, vocabulary) for token in delta.tokens
         )
+        if delta.prompt and delta.choice == 0 and logprobs.prompt_start:
+            _write_prompt_logprobs(delta.prompt, vocabulary, response.prompt_logprobs)
     return response
 
 
@@ -114,6 +132,54 @@ def write_worker(worker: WorkerInfo) -> admin_pb2.WorkerInfo:
     fields["role"] = f"ROLE_{worker.role.upper()}"
     fields["state"] = f"STATE_{worker.state.upper()}"
     return admin_pb2.WorkerInfo(**fields)
+
+
+def _read_sampling(message: inference_pb2.SamplingParams) -> Sampling:
+    processor = message.logit_processor
+    return Sampling(
+        temperature=_if_set(message, "temperature"),
+        top_k=_if_set(message, "top_k"),
+        top_p=_if_set(message, "top_p"),
+        min_p=_if_set(message, "min_p"),
+        seed=_if_set(message, "seed"),
+        frequency_penalty=message.frequency_penalty,
+        presence_penalty=message.presence_penalty,
+        repetition_penalty=_if_set(message, "repetition_penalty"),
+        logit_bias=message.logit_bias,
+        processor=constraints.processor_call(
+            "logit_processor.name",
+            processor.name,
+            "logit_processor.parameters_json",
+            processor.parameters_json,
+        ),
+    )
+
+
+def _read_constraint(message: inference_pb2.Constraint) -> Constraint | None:
+    match message.WhichOneof("kind"):
+        case "json_schema":
+            return constraints.schema_constraint("constraint.json_schema", message.json_schema)
+        case "regex":
+            return constraints.regex_constraint("constraint.regex", message.regex)
+        case "ebnf":
+            return constraints.ebnf_constraint("constraint.ebnf", message.ebnf)
+        case "choices":
+            return constraints.choices_constraint("constraint.choices", message.choices.values)
+    return None
+
+
+def _read_logprobs(message: inference_pb2.LogprobOptions) -> LogprobOptions:
+    start = max(message.prompt_start, 1) if message.HasField("prompt_start") else None
+    return LogprobOptions(top=message.top, token_ids=message.token_ids, prompt_start=start)
+
+
+def _write_prompt_logprobs(
+    prompt: PromptReport, vocabulary: Vocabulary, message: inference_pb2.PromptLogprobs
+) -> None:
+    message.start = prompt.scored_from
+    message.positions.extend(_write_logprobs(token, vocabulary) for token in prompt.scores)
+    if (normalized := prompt.normalized_logprob) is not None:
+        message.normalized_logprob = normalized
 
 
 def _write_finish(finish: Finish) -> inference_pb2.Finish:
@@ -132,7 +198,9 @@ def _write_logprobs(token: SampledToken, vocabulary: Vocabulary) -> inference_pb
         )
 
     return inference_pb2.PositionLogprobs(
-        chosen=entry(token.id, token.logprob), top=[entry(*top) for top in token.top_logprobs]
+        chosen=entry(token.id, token.logprob),
+        top=[entry(*top) for top in token.top_logprobs],
+        requested=[entry(*asked) for asked in token.asked_logprobs],
     )
 
 

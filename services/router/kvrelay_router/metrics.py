@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from kvrelay import errors
+from kvrelay.sampling.params import FinishReason
 from kvrelay_router.answer import Delta
 
 Api = Literal["generate", "completions", "chat", "grpc"]
@@ -88,37 +89,55 @@ class RouterMetrics:
         finally:
             self.in_flight.dec()
             # A client may hang up as soon as it has the last token, and that is no failure.
-            if meter.latest and meter.latest.finish:
-                outcome = meter.latest.finish.reason
-            self.requests.labels(api, outcome).inc()
-            if meter.latest:
-                route = meter.latest.route
-                self.cached_tokens.inc(route.cached_tokens)
-                self.transferred_tokens.inc(route.transferred_tokens)
-                self.migrations.inc(route.migrations)
+            self.requests.labels(api, meter.finish_reason() or outcome).inc()
+            for latest, _, _ in meter.progress.values():
+                if latest.choice == 0:
+                    self.cached_tokens.inc(latest.route.cached_tokens)
+                self.transferred_tokens.inc(latest.route.transferred_tokens)
+                self.migrations.inc(latest.route.migrations)
+
+
+class Progress(NamedTuple):
+    """Of one answer. Times are in seconds since the request arrived."""
+
+    latest: Delta
+    first_seconds: float
+    latest_seconds: float
 
 
 class RequestMeter:
-    """One request's clock. Times are in seconds since it arrived."""
+    """One request's clock, for all of its answers."""
 
     def __init__(self, metrics: RouterMetrics) -> None:
         self._metrics = metrics
         self._arrived = time.monotonic()
-        self.latest: Delta | None = None
-        self.first_token_seconds = 0.0
-        self.latest_token_seconds = 0.0
+        self._answers: int | None = None
+        self.progress: dict[int, Progress] = {}  # by the answer's index
+
+    def expect(self, answers: int) -> None:
+        self._answers = answers
 
     def record(self, delta: Delta) -> None:
         metrics = self._metrics
-        elapsed = time.monotonic() - self._arrived
-        if self.latest is None:
-            self.first_token_seconds = elapsed
-            metrics.first_token.observe(elapsed)
-            metrics.prompt_tokens.inc(delta.prompt_tokens)
+        first_seconds = elapsed = time.monotonic() - self._arrived
+        if before := self.progress.get(delta.answer_index):
+            first_seconds = before.first_seconds
+            metrics.inter_token.observe(elapsed - before.latest_seconds)
         else:
-            metrics.inter_token.observe(elapsed - self.latest_token_seconds)
+            if delta.tokens:
+                metrics.first_token.observe(elapsed)
+            if delta.choice == 0:
+                metrics.prompt_tokens.inc(delta.prompt_tokens)
         if delta.finish:
             metrics.duration.observe(elapsed)
         metrics.generated_tokens.inc(len(delta.tokens))
-        self.latest = delta
-        self.latest_token_seconds = elapsed
+        self.progress[delta.answer_index] = Progress(delta, first_seconds, elapsed)
+
+    def finish_reason(self) -> FinishReason | None:
+        """Set once every answer is complete: "length" if any was cut short."""
+        reasons = [
+            each.latest.finish.reason for each in self.progress.values() if each.latest.finish
+        ]
+        if len(reasons) != self._answers:
+            return None
+        return "length" if "length" in reasons else "stop"

@@ -13,10 +13,20 @@ _TOKENS_IN_UNFINISHED_CHARACTER = 3
 class Detokenizer:
     """A character comes out with the token that completes it, and an unfinished one never does.
 
-    Special tokens give no text. Bytes that can be part of no character become U+FFFD.
+    Special tokens give no text unless kept. Bytes that can be part of no character become U+FFFD.
     """
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        *,
+        keep_special_tokens: bool = False,
+        spaces_between_special_tokens: bool = False,
+    ) -> None:
+        self._keep_special_tokens = keep_special_tokens
+        self._between_special_tokens = b" " if spaces_between_special_tokens else b""
+        self._follows_special_token = False
         self._vocabulary = vocabulary
         self._decoder = _Utf8Decoder(errors="replace")
         for token_id in prompt[-_TOKENS_IN_UNFINISHED_CHARACTER:]:
@@ -24,9 +34,13 @@ class Detokenizer:
         self._at_start = True
 
     def add(self, token_id: int) -> str:
-        if token_id in self._vocabulary.special_ids:
+        is_special = token_id in self._vocabulary.special_ids
+        if is_special and not self._keep_special_tokens:
             return ""
         spelling = self._vocabulary.bytes_of(token_id)
+        if is_special and self._follows_special_token:
+            spelling = self._between_special_tokens + spelling
+        self._follows_special_token = is_special
         if self._at_start and spelling:
             self._at_start = False
             if not _continues_character(spelling[0]):

@@ -6,29 +6,35 @@ from collections.abc import Sequence
 class StopStrings:
     """Passes text on, except for an ending that may yet become a stop string.
 
-    What is held is shorter than the longest stop string, so the time is linear in the text.
+    What is held is no longer than the longest stop string, so the time is linear in the text.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, keep_match: bool = False) -> None:
         self._stops = stops
+        self._keep_match = keep_match
         self._first_characters = {stop[0] for stop in stops}
         self._held = ""
         self.matched: str | None = None
 
-    def feed(self, piece: str) -> str:
-        """The text that is now safe to send. Once `matched` is set, the text is complete."""
+    def feed(self, piece: str, *, may_stop: bool = True) -> str:
+        """The text that is now safe to send. Once `matched` is set, the text is complete.
+
+        Without `may_stop`, a stop string that ends in this piece is ordinary text.
+        """
         if not self._stops:
             return piece
         text = self._held + piece
         found = [
-            (start, len(stop), stop) for stop in self._stops if (start := text.find(stop)) >= 0
+            (start, len(stop), stop)
+            for stop in self._stops
+            if (start := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
         ]
-        if found:
-            start, _, self.matched = min(found)
+        if found and may_stop:
+            start, length, self.matched = min(found)
             self._held = ""
-        else:
-            start = self._start_of_possible_stop(text)
-            self._held = text[start:]
+            return text[: start + length if self._keep_match else start]
+        start = self._start_of_possible_stop(text)
+        self._held = text[start:]
         return text[:start]
 
     def release(self) -> str:

@@ -11,7 +11,9 @@ from starlette.requests import Request
 
 from kvrelay.errors import InvalidRequest, TooLarge
 from kvrelay_router.cluster import Cluster, Limits
-from kvrelay_router.request import MAX_BODY_BYTES, describe_length_limit, longest_sequence
+from kvrelay_router.field_checks import check_size
+from kvrelay_router.planning import MAX_BATCH_TOKENS
+from kvrelay_router.request import MAX_BATCH_PROMPTS, MAX_BODY_BYTES, longest_sequence
 
 Item = TypeVar("Item")
 # Otherwise a million wrong items would make a million errors.
@@ -22,7 +24,7 @@ TokenIds = Items[StrictInt]
 _INLINE_BYTES = 128 * 2**10
 _VALUES_BESIDE_TOKEN_IDS = 100_000  # ten for each message of the longest chat
 _MAX_QUOTED_CHARACTERS = 100
-_TYPE_NAMES = {"str", "int"}
+_TYPE_NAMES = {"str", "int", "bool"}
 
 
 class Fields(BaseModel):
@@ -79,39 +81,41 @@ def is_batch(prompt: str | Sequence[object]) -> bool:
     return not isinstance(prompt, str) and bool(prompt) and not isinstance(prompt[0], int)
 
 
-def single_prompt(field: str, prompt: str | Sequence[Any]) -> str | list[int]:
-    """The prompt itself, or the one prompt of a batch."""
+def listed_prompts(field: str, prompt: str | Sequence[Any]) -> Sequence[str | list[int]]:
+    """The prompts of a batch, or a lone prompt as a list of one."""
     prompts: Sequence[Any] = prompt if is_batch(prompt) else [prompt]
-    if len(prompts) > 1:
-        raise InvalidRequest(
-            f"{field} is a batch of {len(prompts)} prompts, and the limit is 1.", field
-        )
-    only: str | list[int] = prompts[0]
-    return only
+    check_size(field, prompts, MAX_BATCH_PROMPTS, "prompts")
+    return prompts
 
 
 def _parse_large(raw: bytearray, shape: type[Body], limits: Limits) -> Body:
-    # The parser holds the GIL, so even in a thread millions of values would pause every stream.
-    most = longest_sequence(limits) + _VALUES_BESIDE_TOKEN_IDS
-    if _holds_more_values(raw, most):
-        raise InvalidRequest(
-            f"The body holds more than {most} JSON values, too many for "
-            f"{describe_length_limit(limits)}."
-        )
+    """The parser holds the GIL, so even in a thread millions of values would pause every stream.
+
+    Numbers are the quickest to parse, and only token ids come in such quantity.
+    """
+    most_strings = 2 * _VALUES_BESIDE_TOKEN_IDS  # a key and a string for every value
+    pieces = raw.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"', 2 * most_strings + 1)
+    _check_count(len(pieces) // 2, most_strings, "strings")
+    between_strings = b"".join(pieces[::2])
+    containers = between_strings.count(b"[") + between_strings.count(b"{")
+    _check_count(containers, _VALUES_BESIDE_TOKEN_IDS, "arrays and objects")
+    # Each value follows a comma or an opening bracket.
+    most_values = MAX_BATCH_TOKENS + longest_sequence(limits) + _VALUES_BESIDE_TOKEN_IDS
+    _check_count(containers + between_strings.count(b","), most_values, "values")
     return shape.model_validate_json(raw)
 
 
-def _holds_more_values(raw: bytearray, most: int) -> bool:
-    """Each value follows a comma or an opening bracket that is not inside a string."""
-    most_quotes = 4 * most  # a key and a string for every value
-    pieces = raw.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"', most_quotes)
-    between_strings = b"".join(pieces[::2])
-    return len(pieces) > most_quotes or sum(map(between_strings.count, b",[{")) > most
+def _check_count(count: int, most: int, kind: str) -> None:
+    if count > most:
+        raise InvalidRequest(f"The body holds more than {most} JSON {kind}.")
 
 
 def _explain(error: ValidationError) -> InvalidRequest:
-    # Of a union's complaints, the one that got deepest is about what the caller meant.
-    problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+    # Of a union's complaints, the one that got furthest is about what the caller meant.
+    problem = max(
+        error.errors(include_input=False),
+        key=lambda problem: (len(problem["loc"]), problem["type"] == "too_long"),
+    )
     if not problem["loc"]:
         return InvalidRequest(f"The body must be a JSON object. {problem['msg']}.")
     path = ""

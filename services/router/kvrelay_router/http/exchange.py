@@ -2,8 +2,9 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import orjson
@@ -11,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvrelay_router.answer import Delta, join_deltas
+from kvrelay_router.answer import Delta, count_entries, whole_answers, word_without_stalling
 from kvrelay_router.generation import Generations, ServedModel
 from kvrelay_router.http.body import Fields, read_body
 from kvrelay_router.http.errors import error_body, error_response, json_response
@@ -30,12 +31,12 @@ Result = TypeVar("Result")
 
 
 class Reply(Protocol):
-    """Words one answer in an API's shapes."""
+    """Words one call's answers in an API's shapes."""
 
     def events(self, delta: Delta) -> list[dict[str, Any]]:
         """The stream's events for the next delta."""
 
-    def whole(self, answer: Delta) -> Any:
+    def whole(self, answers: Sequence[Delta]) -> Any:
         """The body of an unstreamed response."""
 
 
@@ -44,12 +45,17 @@ class GenerationBody(Fields):
 
     stream: bool | None = None
 
+    @property
+    def holds_batch(self) -> bool:
+        return False
+
     @abstractmethod
-    def to_request(self) -> GenerationRequest: ...
+    def to_requests(self) -> list[GenerationRequest]:
+        """One for each prompt."""
 
     @abstractmethod
     def reply(
-        self, request: GenerationRequest, model: ServedModel, meter: RequestMeter
+        self, requests: Sequence[GenerationRequest], model: ServedModel, meter: RequestMeter
     ) -> Reply: ...
 
 
@@ -87,13 +93,17 @@ class Exchange(Response):
         self, body: GenerationBody, meter: RequestMeter, send: Send
     ) -> Response | bytes:
         """Returns what is left to send: the whole response, or the end of the stream."""
-        request = body.to_request()
-        reply = body.reply(request, self._generations.model, meter)
-        async with self._generations.generate(request, meter) as deltas:
+        # Each prompt of a batch may bring a grammar of its own to check.
+        requests = (
+            await asyncio.to_thread(body.to_requests) if body.holds_batch else body.to_requests()
+        )
+        reply = body.reply(requests, self._generations.model, meter)
+        async with self._generations.generate(requests, meter) as deltas:
             if not body.stream:
-                return json_response(reply.whole(join_deltas([delta async for delta in deltas])))
+                return await _whole_response(reply, deltas)
             async for delta in deltas:
-                events = b"".join(map(_event, reply.events(delta)))
+                word = partial(_events, reply, delta)
+                events = await word_without_stalling(count_entries(delta), word)
                 if not self._is_streaming:
                     await send(
                         {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
@@ -101,6 +111,16 @@ class Exchange(Response):
                     self._is_streaming = True
                 await send({"type": "http.response.body", "body": events, "more_body": True})
         return _DONE
+
+
+async def _whole_response(reply: Reply, deltas: AsyncIterator[Delta]) -> Response:
+    received, entries = [], 0
+    async for delta in deltas:
+        received.append(delta)
+        entries += count_entries(delta)
+    return await word_without_stalling(
+        entries, lambda: json_response(reply.whole(whole_answers(received)))
+    )
 
 
 async def _unless_hung_up(work: Coroutine[Any, Any, Result], receive: Receive) -> Result:
@@ -116,6 +136,10 @@ async def _unless_hung_up(work: Coroutine[Any, Any, Result], receive: Receive) -
     if working.cancelled():
         raise ClientDisconnect
     return working.result()
+
+
+def _events(reply: Reply, delta: Delta) -> bytes:
+    return b"".join(map(_event, reply.events(delta)))
 
 
 def _event(content: dict[str, Any]) -> bytes:

@@ -1,11 +1,13 @@
 """The replies of `/v1/completions` and `/v1/chat/completions`."""
 
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kvrelay_router.answer import Delta
 from kvrelay_router.generation import ServedModel
-from kvrelay_router.request import GenerationRequest
+from kvrelay_router.http.json_array import JsonArray
+from kvrelay_router.request import GenerationRequest, count_answers
 
 _Json = dict[str, Any]
 
@@ -17,97 +19,134 @@ class UsageEvents(NamedTuple):
     in_every_event: bool
 
 
+class _Usage:
+    """Of all the answers. A prompt counts once, however many choices it has."""
+
+    def __init__(self) -> None:
+        self._prompt_tokens = self._completion_tokens = self._cached_tokens = 0
+        self._cached_by_answer: dict[int, int] = {}
+
+    def add(self, delta: Delta) -> None:
+        self._completion_tokens += len(delta.tokens)
+        if delta.choice == 0:
+            if delta.prompt:
+                self._prompt_tokens += delta.prompt_tokens
+            cached = delta.route.cached_tokens
+            self._cached_tokens += cached - self._cached_by_answer.get(delta.answer_index, 0)
+            self._cached_by_answer[delta.answer_index] = cached
+
+    def so_far(self) -> _Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+
 class _Envelope:
-    """What surrounds a choice, in both APIs."""
+    """What surrounds the choices, in both APIs."""
 
-    def __init__(self, request_id: str, model_name: str, usage_events: UsageEvents) -> None:
-        self._head = {"id": request_id, "created": int(time.time()), "model": model_name}
+    def __init__(
+        self, requests: Sequence[GenerationRequest], model_name: str, usage_events: UsageEvents
+    ) -> None:
+        self._head = {"id": requests[0].id, "created": int(time.time()), "model": model_name}
         self._usage_events = usage_events
+        self._usage = _Usage()
+        self._unfinished = count_answers(requests)
 
-    def whole(self, kind: str, choice: _Json, answer: Delta) -> _Json:
-        return {**self._head, "object": kind, "choices": [choice], "usage": _usage(answer)}
+    def whole(self, kind: str, choices: list[_Json], answers: Sequence[Delta]) -> _Json:
+        for answer in answers:
+            self._usage.add(answer)
+        return self._around(kind, choices, self._usage.so_far())
 
     def events(self, kind: str, choices: list[_Json], delta: Delta) -> list[_Json]:
-        usage = _usage(delta) if self._usage_events.in_every_event else None
-        events = [
-            {**self._head, "object": kind, "choices": [choice], "usage": usage}
-            for choice in choices
-        ]
-        if delta.finish and self._usage_events.at_end:
-            events.append({**self._head, "object": kind, "choices": [], "usage": _usage(delta)})
+        self._usage.add(delta)
+        usage = self._usage.so_far() if self._usage_events.in_every_event else None
+        events = [self._around(kind, [choice], usage) for choice in choices]
+        if delta.finish:
+            self._unfinished -= 1
+            if self._usage_events.at_end and not self._unfinished:
+                events.append(self._around(kind, [], self._usage.so_far()))
         return events
+
+    def _around(self, kind: str, choices: list[_Json], usage: _Json | None) -> _Json:
+        return {**self._head, "object": kind, "choices": choices, "usage": usage}
 
 
 class CompletionReply:
     def __init__(
-        self, request: GenerationRequest, model: ServedModel, usage_events: UsageEvents
+        self, requests: Sequence[GenerationRequest], model: ServedModel, usage_events: UsageEvents
     ) -> None:
-        self._envelope = _Envelope(request.id, model.name, usage_events)
+        self._envelope = _Envelope(requests, model.name, usage_events)
         self._vocabulary = model.tokenizer.vocabulary
-        self._has_logprobs = request.top_logprobs is not None
 
     def events(self, delta: Delta) -> list[_Json]:
         return self._envelope.events("text_completion", [self._choice(delta)], delta)
 
-    def whole(self, answer: Delta) -> _Json:
-        return self._envelope.whole("text_completion", self._choice(answer), answer)
+    def whole(self, answers: Sequence[Delta]) -> _Json:
+        return self._envelope.whole("text_completion", list(map(self._choice, answers)), answers)
 
     def _choice(self, delta: Delta) -> _Json:
-        return _choice("text", delta.text, self._logprobs(delta), delta)
+        echoed = delta.prompt.echo.text if delta.prompt and delta.prompt.echo else ""
+        logprobs = self._logprobs(delta) if delta.request.logprobs else None
+        return _choice("text", echoed + delta.text, logprobs, delta)
 
-    def _logprobs(self, delta: Delta) -> _Json | None:
-        if not self._has_logprobs:
-            return None
+    def _logprobs(self, delta: Delta) -> _Json:
         label_of = self._vocabulary.label_of
-        top_logprobs = []
-        for token in delta.tokens:
+        labels, logprobs, top_logprobs = JsonArray(), JsonArray(), JsonArray()
+        tokens, offsets = delta.tokens, delta.text_offsets
+        if delta.prompt and delta.prompt.echo:
+            labels.append(label_of(delta.prompt.token_ids[0]))
+            logprobs.append(None)
+            top_logprobs.append(None)
+            tokens, offsets = delta.prompt.scores + tokens, delta.prompt.echo.text_offsets + offsets
+        for token in tokens:
+            labels.append(label_of(token.id))
+            logprobs.append(token.logprob)
             # OpenAI always lists the chosen token. Of two tokens spelled alike, the likelier stays.
             by_label: dict[str, float] = {}
             for token_id, logprob in (*token.top_logprobs, (token.id, token.logprob)):
                 by_label.setdefault(label_of(token_id), logprob)
             top_logprobs.append(by_label)
         return {
-            "tokens": [label_of(token.id) for token in delta.tokens],
-            "token_logprobs": [token.logprob for token in delta.tokens],
-            "top_logprobs": top_logprobs,
-            "text_offset": delta.text_offsets,
+            "tokens": labels.encoded(),
+            "token_logprobs": logprobs.encoded(),
+            "top_logprobs": top_logprobs.encoded(),
+            "text_offset": offsets,
         }
 
 
 class ChatReply:
     def __init__(
-        self, request: GenerationRequest, model: ServedModel, usage_events: UsageEvents
+        self, requests: Sequence[GenerationRequest], model: ServedModel, usage_events: UsageEvents
     ) -> None:
-        self._envelope = _Envelope(request.id, model.name, usage_events)
+        self._envelope = _Envelope(requests, model.name, usage_events)
         self._vocabulary = model.tokenizer.vocabulary
-        self._has_logprobs = request.top_logprobs is not None
-        self._has_sent_role = False
 
     def events(self, delta: Delta) -> list[_Json]:
         choices = [_choice("delta", {"content": delta.text}, self._logprobs(delta), delta)]
-        if not self._has_sent_role:
+        if delta.prompt:
             # OpenAI opens with the role alone, and some clients skip that event's content.
-            self._has_sent_role = True
             opening = {"role": "assistant", "content": ""}
             choices.insert(0, _choice("delta", opening, None, delta._replace(finish=None)))
         return self._envelope.events("chat.completion.chunk", choices, delta)
 
-    def whole(self, answer: Delta) -> _Json:
+    def whole(self, answers: Sequence[Delta]) -> _Json:
+        return self._envelope.whole("chat.completion", list(map(self._message, answers)), answers)
+
+    def _message(self, answer: Delta) -> _Json:
         message = {"role": "assistant", "content": answer.text}
-        choice = _choice("message", message, self._logprobs(answer), answer)
-        return self._envelope.whole("chat.completion", choice, answer)
+        return _choice("message", message, self._logprobs(answer), answer)
 
     def _logprobs(self, delta: Delta) -> _Json | None:
-        if not self._has_logprobs:
+        if not delta.request.logprobs:
             return None
-        content = [
-            {
-                **self._logprob(token.id, token.logprob),
-                "top_logprobs": [self._logprob(*top) for top in token.top_logprobs],
-            }
-            for token in delta.tokens
-        ]
-        return {"content": content}
+        content = JsonArray()
+        for token in delta.tokens:
+            alternatives = [self._logprob(*top) for top in token.top_logprobs]
+            content.append({**self._logprob(token.id, token.logprob), "top_logprobs": alternatives})
+        return {"content": content.encoded()}
 
     def _logprob(self, token_id: int, logprob: float) -> _Json:
         return {
@@ -120,18 +159,9 @@ class ChatReply:
 def _choice(content_key: str, content: Any, logprobs: _Json | None, delta: Delta) -> _Json:
     reason, matched = delta.finish or (None, None)
     return {
-        "index": 0,
+        "index": delta.answer_index,
         content_key: content,
         "logprobs": logprobs,
         "finish_reason": reason,
         "matched_stop": matched,
-    }
-
-
-def _usage(delta: Delta) -> _Json:
-    return {
-        "prompt_tokens": delta.prompt_tokens,
-        "completion_tokens": delta.completion_tokens,
-        "total_tokens": delta.prompt_tokens + delta.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": delta.route.cached_tokens},
     }

@@ -1,18 +1,22 @@
 """The requests of `/v1/completions` and `/v1/chat/completions`, with SGLang's extra fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field, model_validator
 
 from kvrelay.errors import InvalidRequest
 from kvrelay.text.chat import Chat, Message
+from kvrelay_router.constraints import Constraint, only_constraint
 from kvrelay_router.generation import ServedModel
-from kvrelay_router.http.body import Fields, Items, TokenIds, single_prompt
+from kvrelay_router.http.body import Fields, Items, TokenIds, is_batch, listed_prompts
 from kvrelay_router.http.exchange import GenerationBody, Reply
 from kvrelay_router.http.openai_replies import ChatReply, CompletionReply, UsageEvents
+from kvrelay_router.http.response_format import ResponseFormat
 from kvrelay_router.http.sampling_fields import SamplingFields
 from kvrelay_router.metrics import RequestMeter
+from kvrelay_router.options import Length, LogprobOptions, TextOptions
 from kvrelay_router.request import MAX_MESSAGES, FieldNames, GenerationRequest, new_request_id
 
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -29,33 +33,49 @@ class _OpenAIBody(GenerationBody, SamplingFields):
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SamplingFields.neutral,
         "best_of": (1,),
-        "min_tokens": (0,),
-        "response_format": ({"type": "text"},),
-        "include_stop_str_in_output": (False,),
         "return_hidden_states": (False,),
         "lora_path": ("",),
         "priority": (0,),
     }
     elsewhere: ClassVar[Mapping[str, str]] = {
         "max_new_tokens": "max_tokens",
+        "min_new_tokens": "min_tokens",
         "sampling_seed": "seed",
     }
 
     model: str | None = Field(None, description="Default: the served model.")
     max_tokens: int | None = None
+    min_tokens: int | None = Field(None, description="No stop ends an answer this short.")
+    include_stop_str_in_output: bool | None = Field(None, description="The same as no_stop_trim.")
+    response_format: ResponseFormat | None = None
+    custom_logit_processor: str | None = Field(
+        None, description="A name registered with --logit-processor."
+    )
     seed: int | None = Field(None, description="Default: a random one.")
     stream_options: StreamOptions | None = None
     rid: str | None = Field(None, description="Names the request in replies and logs.")
     cache_salt: str | None = Field(None, description="Cached KV is shared only within a salt.")
     user: str | None = Field(None, description="A label that has no effect on the answer.")
 
+    def to_text_options(self) -> TextOptions:
+        options = super().to_text_options()
+        return replace(options, keep_stop=True) if self.include_stop_str_in_output else options
+
+    def to_constraints(self) -> list[Constraint]:
+        formats = self.response_format.to_constraints() if self.response_format else []
+        return formats + super().to_constraints()
+
     def _shared_options(self, id_prefix: str) -> dict[str, Any]:
+        """As keyword arguments of `GenerationRequest`."""
         return {
             "id": self.rid or new_request_id(id_prefix),
             "model": self.model,
             "cache_salt": self.cache_salt,
-            "seed": self.seed,
-            **self.sampling_options(),
+            "n": self.answers_per_prompt(),
+            "sampling": self.to_sampling(self.seed, self.custom_logit_processor),
+            "stops": self.to_stops(),
+            "text": self.to_text_options(),
+            "constraint": only_constraint(self.to_constraints()),
         }
 
     def _usage_events(self) -> UsageEvents:
@@ -67,25 +87,42 @@ class CompletionBody(_OpenAIBody):
     api = "completions"
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **_OpenAIBody.neutral,
-        "echo": (False,),
         "suffix": ("",),
     }
 
     prompt: str | TokenIds | Items[str] | Items[TokenIds]
     logprobs: int | None = Field(None, description="Return logprobs, with this many alternatives.")
+    echo: bool | None = Field(None, description="Start with the prompt, and its logprobs if asked.")
 
-    def to_request(self) -> GenerationRequest:
-        return GenerationRequest(
-            names=FieldNames("prompt", "max_tokens", "logprobs"),
-            prompt=single_prompt("prompt", self.prompt),
-            max_new_tokens=self.max_tokens,
-            default_max_new_tokens=_DEFAULT_COMPLETION_TOKENS,
-            top_logprobs=self.logprobs,
-            **self._shared_options("cmpl-"),
+    @property
+    def holds_batch(self) -> bool:
+        return is_batch(self.prompt)
+
+    def to_text_options(self) -> TextOptions:
+        return replace(super().to_text_options(), echo=bool(self.echo))
+
+    def to_requests(self) -> list[GenerationRequest]:
+        names = FieldNames("prompt", "max_tokens", "min_tokens", "logprobs", "logprobs")
+        length = Length(
+            most=self.max_tokens,
+            default_most=_DEFAULT_COMPLETION_TOKENS,
+            least=self.min_tokens or 0,
         )
+        logprobs = None
+        if self.logprobs is not None:
+            logprobs = LogprobOptions(top=self.logprobs, prompt_start=1 if self.echo else None)
+        shared = self._shared_options("cmpl-")
+        return [
+            GenerationRequest(
+                names=names, prompt=prompt, length=length, logprobs=logprobs, **shared
+            )
+            for prompt in listed_prompts("prompt", self.prompt)
+        ]
 
-    def reply(self, request: GenerationRequest, model: ServedModel, meter: RequestMeter) -> Reply:
-        return CompletionReply(request, model, self._usage_events())
+    def reply(
+        self, requests: Sequence[GenerationRequest], model: ServedModel, meter: RequestMeter
+    ) -> Reply:
+        return CompletionReply(requests, model, self._usage_events())
 
 
 class TextPart(Fields):
@@ -157,20 +194,23 @@ class ChatBody(_OpenAIBody):
     prompt_cache_key: str | None = Field(None, description="Has no effect; see cache_salt.")
     safety_identifier: str | None = Field(None, description="OpenAI's newer name for user.")
 
-    def to_request(self) -> GenerationRequest:
+    def to_requests(self) -> list[GenerationRequest]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         length_field, length = "max_completion_tokens", self.max_completion_tokens
         if length is None:
             length_field, length = "max_tokens", self.max_tokens
         messages = [message.to_message() for message in self.messages]
-        return GenerationRequest(
-            names=FieldNames("messages", length_field, "top_logprobs"),
+        request = GenerationRequest(
+            names=FieldNames("messages", length_field, "min_tokens", "logprobs", "top_logprobs"),
             prompt=Chat(messages, self.chat_template_kwargs or {}),
-            max_new_tokens=length,
-            top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            length=Length(most=length, least=self.min_tokens or 0),
+            logprobs=LogprobOptions(top=self.top_logprobs or 0) if self.logprobs else None,
             **self._shared_options("chatcmpl-"),
         )
+        return [request]
 
-    def reply(self, request: GenerationRequest, model: ServedModel, meter: RequestMeter) -> Reply:
-        return ChatReply(request, model, self._usage_events())
+    def reply(
+        self, requests: Sequence[GenerationRequest], model: ServedModel, meter: RequestMeter
+    ) -> Reply:
+        return ChatReply(requests, model, self._usage_events())

@@ -1,46 +1,64 @@
-"""SGLang's `/generate`: its request and its cumulative replies."""
+"""The request of SGLang's `/generate`."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import Field
 
 from kvrelay.errors import InvalidRequest
-from kvrelay.text.vocabulary import Vocabulary
-from kvrelay_router.answer import Delta
+from kvrelay_router.constraints import only_constraint
+from kvrelay_router.field_checks import invalid
 from kvrelay_router.generation import ServedModel
-from kvrelay_router.http.body import Items, TokenIds, is_batch, single_prompt
+from kvrelay_router.http.body import Items, TokenIds, is_batch, listed_prompts
 from kvrelay_router.http.exchange import GenerationBody, Reply
 from kvrelay_router.http.sampling_fields import SamplingFields
+from kvrelay_router.http.sglang_replies import GenerateReply
 from kvrelay_router.metrics import RequestMeter
-from kvrelay_router.request import FieldNames, GenerationRequest, new_request_id
+from kvrelay_router.options import Length, LogprobOptions
+from kvrelay_router.request import MAX_BATCH_PROMPTS, FieldNames, GenerationRequest, new_request_id
 
 _DEFAULT_MAX_NEW_TOKENS = 128
 
-_Logprob = tuple[float, int, str | None]
+Value = TypeVar("Value")
+# One for each prompt of a batch.
+Each = Annotated[list[Value | None], Field(fail_fast=True, max_length=MAX_BATCH_PROMPTS)]
 
 
 class GenerateSampling(SamplingFields):
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **SamplingFields.neutral,
-        "min_new_tokens": (0,),
-    }
     elsewhere: ClassVar[Mapping[str, str]] = {
         "max_tokens": "sampling_params.max_new_tokens",
+        "min_tokens": "sampling_params.min_new_tokens",
         "seed": "sampling_params.sampling_seed",
+        "include_stop_str_in_output": "sampling_params.no_stop_trim",
     }
 
     max_new_tokens: int | None = Field(None, description="Default: 128, or as many as fit.")
+    min_new_tokens: int | None = Field(None, description="No stop ends an answer this short.")
     sampling_seed: int | None = Field(None, description="Default: a random one.")
+
+    def request_options(self, processor: str | None) -> dict[str, Any]:
+        """As keyword arguments of `GenerationRequest`."""
+        return {
+            "n": self.answers_per_prompt(),
+            "length": Length(
+                most=self.max_new_tokens,
+                default_most=_DEFAULT_MAX_NEW_TOKENS,
+                least=self.min_new_tokens or 0,
+            ),
+            "sampling": self.to_sampling(self.sampling_seed, processor),
+            "stops": self.to_stops(),
+            "text": self.to_text_options(),
+            "constraint": only_constraint(self.to_constraints()),
+        }
 
 
 class GenerateBody(GenerationBody):
     api = "generate"
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "logprob_start_len": (-1,),
-        "token_ids_logprob": ([],),
         "return_hidden_states": (False,),
         "return_routed_experts": (False,),
+        "temp_scaled_logprobs": (False,),
+        "top_p_normalized_logprobs": (False,),
         "image_data": ([],),
         "video_data": ([],),
         "audio_data": ([],),
@@ -56,33 +74,56 @@ class GenerateBody(GenerationBody):
 
     text: str | Items[str] | None = Field(None, description="The prompt. Or send input_ids.")
     input_ids: TokenIds | Items[TokenIds] | None = None
-    sampling_params: GenerateSampling | None = None
-    return_logprob: bool | None = None
-    top_logprobs_num: int | None = Field(None, description="Alternatives at each position.")
+    sampling_params: GenerateSampling | Each[GenerateSampling] | None = None
+    custom_logit_processor: str | Each[str] | None = Field(
+        None, description="A name registered with --logit-processor."
+    )
+    return_logprob: bool | Each[bool] | None = None
+    logprob_start_len: int | Each[int] | None = Field(
+        None, description="List the prompt's logprobs from this position. Default, or -1: its last."
+    )
+    top_logprobs_num: int | Each[int] | None = Field(
+        None, description="Alternatives at each position."
+    )
+    token_ids_logprob: TokenIds | Each[TokenIds] | None = Field(
+        None, description="Tokens to list at each position."
+    )
     return_text_in_logprobs: bool | None = None
-    rid: str | None = Field(None, description="Names the request in replies and logs.")
-    cache_salt: str | None = Field(None, description="Cached KV is shared only within a salt.")
+    rid: str | Each[str] | None = Field(None, description="Names the request in replies and logs.")
+    cache_salt: str | Each[str] | None = Field(
+        None, description="Cached KV is shared only within a salt."
+    )
 
-    def to_request(self) -> GenerationRequest:
+    @property
+    def holds_batch(self) -> bool:
+        return is_batch(self._prompt()[1])
+
+    def to_requests(self) -> list[GenerationRequest]:
         field, prompt = self._prompt()
-        sampling = self.sampling_params or GenerateSampling.model_construct()
-        if self.top_logprobs_num and not self.return_logprob:
-            raise InvalidRequest("top_logprobs_num needs return_logprob.", "top_logprobs_num")
-        return GenerationRequest(
-            names=FieldNames(field, "max_new_tokens", "top_logprobs_num"),
-            prompt=single_prompt(field, prompt),
-            id=self.rid or new_request_id(),
-            cache_salt=self.cache_salt,
-            max_new_tokens=sampling.max_new_tokens,
-            default_max_new_tokens=_DEFAULT_MAX_NEW_TOKENS,
-            seed=sampling.sampling_seed,
-            top_logprobs=(self.top_logprobs_num or 0) if self.return_logprob else None,
-            **sampling.sampling_options(),
+        prompts = listed_prompts(field, prompt)
+        count = len(prompts)
+        names = FieldNames(
+            field, "max_new_tokens", "min_new_tokens", "return_logprob", "top_logprobs_num"
         )
+        return [
+            GenerationRequest(
+                names=names, prompt=each, id=rid, cache_salt=salt, logprobs=logprobs, **options
+            )
+            for each, rid, salt, logprobs, options in zip(
+                prompts,
+                self._ids(count),
+                self._for_each("cache_salt", count),
+                self._logprob_options(count),
+                self._request_options(count),
+                strict=True,
+            )
+        ]
 
-    def reply(self, request: GenerationRequest, model: ServedModel, meter: RequestMeter) -> Reply:
+    def reply(
+        self, requests: Sequence[GenerationRequest], model: ServedModel, meter: RequestMeter
+    ) -> Reply:
         labels = model.tokenizer.vocabulary if self.return_text_in_logprobs else None
-        return _GenerateReply(request, meter, labels, in_batch=is_batch(self._prompt()[1]))
+        return GenerateReply(meter, labels, is_list=self.holds_batch or requests[0].n > 1)
 
     def _prompt(self) -> tuple[str, str | list[Any]]:
         if self.text is not None and self.input_ids is None:
@@ -91,77 +132,57 @@ class GenerateBody(GenerationBody):
             return "input_ids", self.input_ids
         raise InvalidRequest("Send exactly one of text and input_ids.", "text")
 
+    def _for_each(self, field: str, count: int) -> list[Any]:
+        """A field that holds one value for all the prompts, or a list with one for each."""
+        value = getattr(self, field)
+        if not isinstance(value, list) or (field == "token_ids_logprob" and not is_batch(value)):
+            return [value] * count
+        if len(value) != count:
+            raise invalid(
+                field, f"must list one value for each of {count} prompts, not {len(value)}"
+            )
+        return value
 
-class _GenerateReply:
-    def __init__(
-        self,
-        request: GenerationRequest,
-        meter: RequestMeter,
-        labels: Vocabulary | None,
-        *,
-        in_batch: bool,
-    ) -> None:
-        self._request = request
-        self._meter = meter
-        self._labels = labels
-        self._in_batch = in_batch
-        self._text = ""
-        self._output_ids: list[int] = []
-        self._logprobs: list[_Logprob] = []
-        self._top_logprobs: list[list[_Logprob]] = []
+    def _ids(self, count: int) -> list[str]:
+        if self.rid and isinstance(self.rid, str) and self.holds_batch:
+            return [f"{self.rid}_{item}" for item in range(count)]
+        return [rid or new_request_id() for rid in self._for_each("rid", count)]
 
-    def events(self, delta: Delta) -> list[dict[str, Any]]:
-        event = self._so_far(delta)
-        if self._in_batch:
-            event["index"] = 0
-        return [event]
+    def _request_options(self, count: int) -> list[dict[str, Any]]:
+        defaults = GenerateSampling.model_construct()
+        # Parameters that the prompts share, a large grammar perhaps, are checked only once.
+        checked: dict[tuple[int, str | None], dict[str, Any]] = {}
+        options = []
+        for params, processor in zip(
+            self._for_each("sampling_params", count),
+            self._for_each("custom_logit_processor", count),
+            strict=True,
+        ):
+            key = id(params), processor
+            if key not in checked:
+                checked[key] = (params or defaults).request_options(processor)
+            options.append(checked[key])
+        return options
 
-    def whole(self, answer: Delta) -> Any:
-        body = self._so_far(answer)
-        return [body] if self._in_batch else body
-
-    def _so_far(self, delta: Delta) -> dict[str, Any]:
-        self._text += delta.text
-        self._output_ids += [token.id for token in delta.tokens]
-        meta_info = self._meta_info(delta)
-        if self._request.top_logprobs is not None:
-            self._logprobs += [self._logprob(token.id, token.logprob) for token in delta.tokens]
-            meta_info["output_token_logprobs"] = self._logprobs
-        if self._request.top_logprobs:
-            for token in delta.tokens:
-                self._top_logprobs.append([self._logprob(*top) for top in token.top_logprobs])
-            meta_info["output_top_logprobs"] = self._top_logprobs
-        return {"text": self._text, "output_ids": self._output_ids, "meta_info": meta_info}
-
-    def _logprob(self, token_id: int, logprob: float) -> _Logprob:
-        return logprob, token_id, self._labels.label_of(token_id) if self._labels else None
-
-    def _meta_info(self, delta: Delta) -> dict[str, Any]:
-        route = delta.route
-        return {
-            "id": self._request.id,
-            "finish_reason": _finish_reason(delta),
-            "prompt_tokens": delta.prompt_tokens,
-            "completion_tokens": delta.completion_tokens,
-            "cached_tokens": route.cached_tokens,
-            "transferred_tokens": route.transferred_tokens,
-            "prefill_worker": route.prefill_worker,
-            "decode_worker": route.decode_worker,
-            "migrations": route.migrations,
-            "num_retractions": route.retractions,
-            "e2e_latency": self._meter.latest_token_seconds,
-            "time_stats": {
-                "queue_seconds": route.queue_seconds,
-                "pull_seconds": route.pull_seconds,
-                "first_token_seconds": self._meter.first_token_seconds,
-                "total_seconds": self._meter.latest_token_seconds,
-            },
-        }
-
-
-def _finish_reason(delta: Delta) -> dict[str, Any] | None:
-    if delta.finish is None:
-        return None
-    if delta.finish.reason == "length":
-        return {"type": "length", "length": delta.completion_tokens}
-    return {"type": "stop", "matched": delta.finish.matched}
+    def _logprob_options(self, count: int) -> list[LogprobOptions | None]:
+        wanted = self._for_each("return_logprob", count)
+        tops = self._for_each("top_logprobs_num", count)
+        token_ids = self._for_each("token_ids_logprob", count)
+        starts = [
+            -1 if each is None else each for each in self._for_each("logprob_start_len", count)
+        ]
+        if min(starts) < -1:
+            raise invalid("logprob_start_len", "must be at least -1")
+        # The position that SGLang lists first has no logprob, so scoring starts at the next.
+        scored_from = [start + 1 or None for start in starts]
+        for field, values in (
+            ("top_logprobs_num", tops),
+            ("token_ids_logprob", token_ids),
+            ("logprob_start_len", scored_from),
+        ):
+            if any(values) and not any(wanted):
+                raise invalid(field, "needs return_logprob")
+        return [
+            LogprobOptions(top=top or 0, token_ids=ids or (), prompt_start=start) if wants else None
+            for wants, top, ids, start in zip(wanted, tops, token_ids, scored_from, strict=True)
+        ]
