@@ -1,0 +1,1 @@
+"""The Python clients, the local `Engine`, and programs. Import their names from `kvrelay`."""

@@ -1,0 +1,165 @@
+"""The asyncio client."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Awaitable, Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvrelay.client import calls, responses
+from kvrelay.client.concurrency import DEFAULT_CONCURRENCY, map_in_tasks
+from kvrelay.client.options import Messages, Options, Prompt, PromptOptions, ScoreOptions, merged
+from kvrelay.client.results import Completion, ModelInfo, PromptLogprobs, Worker
+from kvrelay.client.status import statuses_as_errors
+from kvrelay.errors import Aborted
+
+
+class AsyncStream:
+    """The parts of an answer, as they arrive. Closing or dropping it stops the work."""
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+        self._closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Completion:
+        try:
+            response = await _outcome(self._call.read())
+        except Aborted:
+            if self._closed:
+                raise StopAsyncIteration from None
+            raise
+        if response is grpc.aio.EOF:
+            raise StopAsyncIteration
+        return responses.read_part(response)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        self._call.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        self._call.cancel()  # unlike a blocking call, this one is kept alive by gRPC itself
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same methods. It belongs to the loop that first uses it.
+
+    Cancelling a task stops the work that it waits for.
+    """
+
+    def __init__(
+        self, target: str = calls.DEFAULT_TARGET, *, timeout: float = calls.DEFAULT_TIMEOUT
+    ) -> None:
+        self.target = calls.checked_target(target)
+        self._timeout = timeout
+        self._channel: grpc.aio.Channel | None = None
+
+    @functools.cached_property
+    def _calls(self) -> calls.Calls:
+        # Not sooner: a channel is tied to the loop that runs when it is made.
+        self._channel = grpc.aio.insecure_channel(self.target, calls.CHANNEL_OPTIONS)
+        return calls.Calls(self._channel, self._timeout)
+
+    async def generate(
+        self, prompt: Prompt, sampling_params: Options | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        return (await self.sample(prompt, sampling_params, n=1, **options))[0]
+
+    async def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+        return await self.generate(messages, **options)
+
+    async def sample(
+        self,
+        prompt: Prompt,
+        sampling_params: Options | None = None,
+        *,
+        n: int,
+        **options: Unpack[Options],
+    ) -> list[Completion]:
+        async with self.stream(prompt, sampling_params, n=n, **options) as parts:
+            return responses.whole_answers([part async for part in parts])
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling_params: Options | None = None,
+        *,
+        n: int = 1,
+        **options: Unpack[Options],
+    ) -> AsyncStream:
+        call = self._calls.start_generating(prompt, n, merged(options, sampling_params))
+        return AsyncStream(call)
+
+    async def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        sampling_params: Options | Sequence[Options] | None = None,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        **options: Unpack[Options],
+    ) -> list[Completion]:
+        items = calls.batch_items(prompts, sampling_params, options)
+        return await map_in_tasks(lambda item: self.generate(*item), items, concurrency)
+
+    async def score(self, prompt: Prompt, **options: Unpack[ScoreOptions]) -> PromptLogprobs:
+        return responses.prompt_logprobs_of(await self.generate(prompt, calls.scoring(options)))
+
+    async def tokenize(self, prompt: str | Messages, **options: Unpack[PromptOptions]) -> list[int]:
+        return await _wait_for(self._calls.tokenize(prompt, options))
+
+    async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        return await _wait_for(self._calls.model_info(timeout))
+
+    async def workers(self, *, timeout: float | None = None) -> list[Worker]:
+        return await _wait_for(self._calls.workers(timeout))
+
+    async def flush_cache(self, *, timeout: float | None = None) -> None:
+        await _wait_for(self._calls.flush_cache(timeout))
+
+    async def start_profile(
+        self,
+        output_dir: str | os.PathLike[str] = "",
+        *,
+        num_steps: int | None = None,
+        record_shapes: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        await _wait_for(self._calls.start_profile(output_dir, num_steps, record_shapes, timeout))
+
+    async def stop_profile(self, *, timeout: float | None = None) -> dict[str, str]:
+        return await _wait_for(self._calls.stop_profile(timeout))
+
+    async def close(self) -> None:
+        if self._channel is not None:
+            await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+async def _wait_for(call: calls.UnaryCall[calls.Result]) -> calls.Result:
+    return call.read(await _outcome(call.start()))
+
+
+async def _outcome(pending: Awaitable[Any]) -> Any:
+    try:
+        with statuses_as_errors():
+            return await pending
+    except asyncio.CancelledError:
+        # gRPC raises this for a call that was closed, too, in a task that nobody cancelled.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise Aborted("The call was cancelled, because its client was closed.") from None

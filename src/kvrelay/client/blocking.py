@@ -1,0 +1,154 @@
+"""The blocking client."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvrelay.client import calls, responses
+from kvrelay.client.concurrency import DEFAULT_CONCURRENCY, cancel_with_batch, map_in_threads
+from kvrelay.client.options import Messages, Options, Prompt, PromptOptions, ScoreOptions, merged
+from kvrelay.client.results import Completion, ModelInfo, PromptLogprobs, Worker
+from kvrelay.client.status import statuses_as_errors
+
+
+class Stream:
+    """The parts of an answer, as they arrive. Closing or dropping it stops the work."""
+
+    def __init__(self, call: Any, client: "Client") -> None:
+        self._call = call
+        self._client = client  # an `Engine` stops once nothing refers to it
+        self._closed = False
+        cancel_with_batch(call)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Completion:
+        with statuses_as_errors():
+            try:
+                return responses.read_part(next(self._call))
+            except grpc.RpcError:
+                if self._closed:
+                    raise StopIteration from None
+                raise
+
+    def close(self) -> None:
+        self._closed = True
+        self._call.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Client:
+    """Calls a router's gRPC port. Threads may share one.
+
+    `timeout` is the deadline in seconds of each call that states none. A call that fails raises a
+    `kvrelay.errors.RequestError`.
+    """
+
+    def __init__(
+        self, target: str = calls.DEFAULT_TARGET, *, timeout: float = calls.DEFAULT_TIMEOUT
+    ) -> None:
+        self.target = calls.checked_target(target)
+        self._channel = grpc.insecure_channel(target, calls.CHANNEL_OPTIONS)
+        self._calls = calls.Calls(self._channel, timeout)
+
+    def generate(
+        self, prompt: Prompt, sampling_params: Options | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        """Continues text or token ids, or answers messages. `sampling_params` holds options too."""
+        return self.sample(prompt, sampling_params, n=1, **options)[0]
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+        """The assistant's next turn."""
+        return self.generate(messages, **options)
+
+    def sample(
+        self,
+        prompt: Prompt,
+        sampling_params: Options | None = None,
+        *,
+        n: int,
+        **options: Unpack[Options],
+    ) -> list[Completion]:
+        """`n` answers, which share the work on the prompt."""
+        with self.stream(prompt, sampling_params, n=n, **options) as parts:
+            return responses.whole_answers(parts)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling_params: Options | None = None,
+        *,
+        n: int = 1,
+        **options: Unpack[Options],
+    ) -> Stream:
+        """Starts the request at once. The parts of `n` answers interleave."""
+        call = self._calls.start_generating(prompt, n, merged(options, sampling_params))
+        return Stream(call, self)
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        sampling_params: Options | Sequence[Options] | None = None,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        **options: Unpack[Options],
+    ) -> list[Completion]:
+        """An answer to each prompt, in order. The first failure cancels the rest."""
+        items = calls.batch_items(prompts, sampling_params, options)
+        return map_in_threads(lambda item: self.generate(*item), items, concurrency)
+
+    def score(self, prompt: Prompt, **options: Unpack[ScoreOptions]) -> PromptLogprobs:
+        """The logprobs of the prompt's own tokens, from `logprob_start_len` on."""
+        return responses.prompt_logprobs_of(self.generate(prompt, calls.scoring(options)))
+
+    def tokenize(self, prompt: str | Messages, **options: Unpack[PromptOptions]) -> list[int]:
+        """The token ids that `generate` would run, with special tokens and chat template."""
+        return _wait_for(self._calls.tokenize(prompt, options))
+
+    def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        return _wait_for(self._calls.model_info(timeout))
+
+    def workers(self, *, timeout: float | None = None) -> list[Worker]:
+        return _wait_for(self._calls.workers(timeout))
+
+    def flush_cache(self, *, timeout: float | None = None) -> None:
+        """Empties every worker's prefix cache. Raises `Busy` while any request runs."""
+        _wait_for(self._calls.flush_cache(timeout))
+
+    def start_profile(
+        self,
+        output_dir: str | os.PathLike[str] = "",
+        *,
+        num_steps: int | None = None,
+        record_shapes: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """Starts torch's profiler on every worker. `output_dir` is a folder on their hosts."""
+        _wait_for(self._calls.start_profile(output_dir, num_steps, record_shapes, timeout))
+
+    def stop_profile(self, *, timeout: float | None = None) -> dict[str, str]:
+        """The path of each worker's trace, by worker id."""
+        return _wait_for(self._calls.stop_profile(timeout))
+
+    def close(self) -> None:
+        """Cancels the calls in progress."""
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _wait_for(call: calls.UnaryCall[calls.Result]) -> calls.Result:
+    with statuses_as_errors():
+        return call.read(call.start())

@@ -1,0 +1,71 @@
+"""What a caller can ask for. The names are SGLang's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, cast
+
+Messages = Sequence[Mapping[str, Any]]  # as OpenAI's: {"role": "user", "content": "Hello"}
+Prompt = str | Sequence[int] | Messages
+
+_ALIASES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
+
+
+class PromptOptions(TypedDict, total=False):
+    """For every call that takes a prompt. `None` always means the default."""
+
+    timeout: float | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
+
+class ScoreOptions(PromptOptions, total=False):
+    """For every call that runs the model."""
+
+    model: str | None
+    rid: str | None
+    cache_salt: str | None
+    logprob_start_len: int | None
+    top_logprobs_num: int | None
+    token_ids_logprob: Sequence[int] | None
+
+
+class Options(ScoreOptions, total=False):
+    """For every call that generates."""
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    sampling_seed: int | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    custom_logit_processor: str | None
+    custom_params: Mapping[str, Any] | None
+
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    ebnf: str | None
+    choices: Sequence[str] | None
+
+    return_logprob: bool | None
+    skip_special_tokens: bool | None
+    spaces_between_special_tokens: bool | None
+    no_stop_trim: bool | None
+
+    # OpenAI's names for three of the above.
+    max_tokens: int | None
+    min_tokens: int | None
+    seed: int | None
+
+
+def merged(*layers: Mapping[str, Any] | None) -> Options:
+    """Later layers win. The result has no alias and no `None`."""
+    stated = (item for layer in layers if layer for item in layer.items() if item[1] is not None)
+    return cast(Options, {_ALIASES.get(name, name): value for name, value in stated})

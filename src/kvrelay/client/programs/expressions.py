@@ -1,0 +1,105 @@
+"""What a program can append to its state: text, roles, `gen` and `select`."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+from kvrelay.client.blocking import Client
+from kvrelay.client.options import Options, merged
+from kvrelay.client.programs.selection import score_choices
+from kvrelay.client.programs.transcript import Transcript
+from kvrelay.errors import InvalidRequest
+
+# The client and the options are those of the run.
+Step = Callable[[Transcript, Client, Options], Transcript]
+
+_GEN_DEFAULTS: Options = {"max_new_tokens": 128}  # as in SGLang
+
+
+@dataclass(frozen=True)
+class Expression:
+    """Does nothing until it is appended to a state. `+` joins it to text or to another."""
+
+    steps: tuple[Step, ...]
+
+    def __add__(self, other: "str | Expression") -> "Expression":
+        return Expression(self.steps + as_expression(other).steps)
+
+    def __radd__(self, other: str) -> "Expression":
+        return as_expression(other) + self
+
+    def __format__(self, spec: str) -> str:
+        raise TypeError("An expression has no text yet: join it with +, not in an f-string.")
+
+
+def as_expression(part: str | Expression) -> Expression:
+    if isinstance(part, Expression):
+        return part
+    if not isinstance(part, str):
+        raise TypeError(f"A program takes text and expressions, not {type(part).__name__}.")
+    return _edit(lambda transcript: transcript.with_text(part))
+
+
+def begin_turn(role: str) -> Expression:
+    return _edit(lambda transcript: transcript.with_turn_begun(role))
+
+
+def end_turn() -> Expression:
+    return _edit(Transcript.with_turn_ended)
+
+
+def system(content: str | Expression) -> Expression:
+    return begin_turn("system") + content + end_turn()
+
+
+def user(content: str | Expression) -> Expression:
+    return begin_turn("user") + content + end_turn()
+
+
+def assistant(content: str | Expression) -> Expression:
+    return begin_turn("assistant") + content + end_turn()
+
+
+def gen(name: str | None = None, **options: Unpack[Options]) -> Expression:
+    """Text from the model, kept as the variable `name`. With `choices`, this is `select`."""
+    if (choices := options.get("choices")) is not None:
+        return select(name, choices)
+    return Expression((functools.partial(_generate, name, options),))
+
+
+def select(name: str | None = None, choices: Sequence[str] = ()) -> Expression:
+    """The choice whose tokens have the highest mean logprob, kept as the variable `name`."""
+    if isinstance(choices, str) or not choices or not all(choices):
+        raise InvalidRequest("choices must be a list of one or more non-empty texts.", "choices")
+    return Expression((functools.partial(_select, name, list(choices)),))
+
+
+def _edit(change: Callable[[Transcript], Transcript]) -> Expression:
+    return Expression((lambda transcript, _client, _options: change(transcript),))
+
+
+def _generate(
+    name: str | None, own: Options, transcript: Transcript, client: Client, of_run: Options
+) -> Transcript:
+    prompt, of_prompt = transcript.prompt()
+    answer = client.generate(prompt, merged(_GEN_DEFAULTS, of_run, own, of_prompt))
+    meta_info = {
+        "id": answer.rid,
+        "finish_reason": answer.finish_reason,
+        "output_token_logprobs": answer.logprobs,
+        **dataclasses.asdict(answer.usage),
+        **dataclasses.asdict(answer.route),
+    }
+    return transcript.with_answer(name, answer.text, meta_info)
+
+
+def _select(
+    name: str | None, choices: list[str], transcript: Transcript, client: Client, of_run: Options
+) -> Transcript:
+    scores = score_choices(transcript, choices, client, of_run)
+    means = [statistics.fmean(token.logprob for token in tokens) for tokens in scores]
+    meta_info = {"normalized_prompt_logprobs": means, "input_token_logprobs": scores}
+    return transcript.with_answer(name, choices[means.index(max(means))], meta_info)

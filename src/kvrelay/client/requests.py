@@ -1,0 +1,125 @@
+"""Writes prompts and options as protobuf requests. Ranges are left to the server to check."""
+
+import contextlib
+import json
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from kvrelay.client.options import Prompt
+from kvrelay.errors import InvalidRequest
+from kvrelay.v1.inference_pb2 import GenerateRequest, TokenizeRequest
+
+_CONSTRAINTS = ("json_schema", "regex", "ebnf", "choices")
+_SAMPLING_FIELDS = (
+    "max_new_tokens",
+    "min_new_tokens",
+    "stop_token_ids",
+    "ignore_eos",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _strings(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+# For each option: its field in a GenerateRequest, and the field's value. `None` sets nothing.
+FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    **{name: (f"sampling.{name}", _unchanged) for name in _SAMPLING_FIELDS},
+    "stop": ("sampling.stop", _strings),
+    "sampling_seed": ("sampling.seed", lambda seed: operator.index(seed) % 2**64),
+    "logit_bias": (
+        "sampling.logit_bias",
+        lambda bias: {int(id): by for id, by in dict(bias).items()},
+    ),
+    "custom_logit_processor": ("sampling.logit_processor.name", _unchanged),
+    "custom_params": ("sampling.logit_processor.parameters_json", _json_text),
+    "json_schema": ("constraint.json_schema", _json_text),
+    "regex": ("constraint.regex", _unchanged),
+    "ebnf": ("constraint.ebnf", _unchanged),
+    "choices": ("constraint.choices.values", _strings),
+    "return_logprob": ("logprobs", lambda wanted: {} if wanted else None),
+    "top_logprobs_num": ("logprobs.top", lambda count: count or None),
+    "token_ids_logprob": ("logprobs.token_ids", lambda ids: list(ids) or None),
+    "logprob_start_len": ("logprobs.prompt_start", lambda start: None if start == -1 else start),
+    "skip_special_tokens": ("text_options.keep_special_tokens", lambda skip: not skip),
+    "spaces_between_special_tokens": ("text_options.spaces_between_special_tokens", _unchanged),
+    "no_stop_trim": ("text_options.keep_stop", _unchanged),
+    "chat_template_kwargs": ("chat.template_kwargs", dict),
+    "continue_final_message": ("chat.continue_final_message", _unchanged),
+    "model": ("model", _unchanged),
+    "rid": ("request_id", _unchanged),
+    "cache_salt": ("cache_salt", _unchanged),
+}
+
+
+def generate_request(prompt: Prompt, options: Mapping[str, Any], n: int = 1) -> GenerateRequest:
+    """`options` come from `merged`."""
+    with blaming("prompt"):
+        request = GenerateRequest(**_prompt_field(prompt))
+    if len(constraints := [name for name in _CONSTRAINTS if name in options]) > 1:
+        raise InvalidRequest(f"Set only one of {' and '.join(constraints)}.", constraints[1])
+    with blaming("n"):
+        request.sampling.n = n
+    for name, value in options.items():
+        if name != "timeout":
+            _set_option(request, name, value)
+    return request
+
+
+def tokenize_request(prompt: Prompt, options: Mapping[str, Any]) -> TokenizeRequest:
+    request = generate_request(prompt, options)
+    if request.HasField("input_ids"):
+        raise InvalidRequest("Only text and messages can be tokenized.", "prompt")
+    if request.HasField("chat"):
+        return TokenizeRequest(chat=request.chat)
+    return TokenizeRequest(text=request.text)
+
+
+def _prompt_field(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    is_list = isinstance(prompt, Sequence) and not isinstance(prompt, bytes)
+    if not is_list or (prompt and isinstance(prompt[0], str | list)):
+        raise TypeError("give text, a list of token ids or of messages, or use generate_batch")
+    if prompt and isinstance(prompt[0], Mapping):
+        return {"chat": {"messages": prompt}}
+    return {"input_ids": {"ids": prompt}}
+
+
+def _set_option(request: GenerateRequest, name: str, value: Any) -> None:
+    if name == "n":
+        raise InvalidRequest("n is not an option: for several answers, call sample().", name)
+    if name not in FIELDS:
+        raise InvalidRequest(f"There is no option {name}.", name)
+    path, convert = FIELDS[name]
+    if path.startswith("chat.") and not request.HasField("chat"):
+        raise InvalidRequest(f"{name} needs a prompt of messages.", name)
+    with blaming(name):
+        if (nested := convert(value)) is not None:
+            for field in reversed(path.split(".")):
+                nested = {field: nested}
+            request.MergeFrom(GenerateRequest(**nested))
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"{name} is not valid: {error}", name) from None

@@ -1,0 +1,110 @@
+"""Reads protobuf responses into plain results."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar
+
+from kvrelay.client.results import (
+    Completion,
+    ModelInfo,
+    Pages,
+    PositionLogprobs,
+    PromptLogprobs,
+    Route,
+    TokenLogprob,
+    Usage,
+    Worker,
+)
+from kvrelay.errors import RequestError
+from kvrelay.v1 import admin_pb2, inference_pb2
+
+Result = TypeVar("Result")
+
+_FINISH_REASONS: dict[int, Literal["stop", "length"]] = {
+    inference_pb2.Finish.REASON_STOP: "stop",
+    inference_pb2.Finish.REASON_LENGTH: "length",
+}
+
+
+def read_part(response: inference_pb2.GenerateResponse) -> Completion:
+    finish, route = response.finish, response.route
+    matched = finish.WhichOneof("matched")
+    scored = response.HasField("prompt_logprobs")
+    return Completion(
+        text=response.text,
+        output_ids=list(response.output_ids),
+        logprobs=[_read_position(position) for position in response.output_logprobs],
+        prompt_logprobs=_read_prompt_logprobs(response.prompt_logprobs) if scored else None,
+        finish_reason=_FINISH_REASONS.get(finish.reason),
+        matched_stop=getattr(finish, matched) if matched else None,
+        index=response.index,
+        rid=response.request_id,
+        usage=_copy(Usage, response.usage),
+        route=_copy(Route, route, prefill_worker=route.prefill_worker or None),
+    )
+
+
+def whole_answers(parts: Iterable[Completion]) -> list[Completion]:
+    """Joins all the parts of a stream, in the order of the answers' indexes."""
+    answers = defaultdict(list)
+    for part in parts:
+        answers[part.index].append(part)
+    return [_joined(answers[index]) for index in sorted(answers)]
+
+
+def prompt_logprobs_of(answer: Completion) -> PromptLogprobs:
+    if answer.prompt_logprobs is None:
+        raise RequestError("No prompt logprobs came back: logprob_start_len must be 0 or more.")
+    return answer.prompt_logprobs
+
+
+def read_model_info(response: inference_pb2.GetModelInfoResponse) -> ModelInfo:
+    return _copy(ModelInfo, response, eos_token_ids=list(response.eos_token_ids))
+
+
+def read_workers(response: admin_pb2.ListWorkersResponse) -> list[Worker]:
+    return [
+        _copy(
+            Worker,
+            worker,
+            role=admin_pb2.WorkerInfo.Role.Name(worker.role).removeprefix("ROLE_").lower(),
+            state=admin_pb2.WorkerInfo.State.Name(worker.state).removeprefix("STATE_").lower(),
+            pages=_copy(Pages, worker.pages),
+        )
+        for worker in response.workers
+    ]
+
+
+def _joined(parts: list[Completion]) -> Completion:
+    return dataclasses.replace(
+        parts[-1],
+        text="".join(part.text for part in parts),
+        output_ids=[token_id for part in parts for token_id in part.output_ids],
+        logprobs=[position for part in parts for position in part.logprobs],
+        prompt_logprobs=parts[0].prompt_logprobs,
+    )
+
+
+def _read_prompt_logprobs(message: inference_pb2.PromptLogprobs) -> PromptLogprobs:
+    return PromptLogprobs(
+        start=message.start,
+        positions=[_read_position(position) for position in message.positions],
+        normalized_logprob=message.normalized_logprob if message.positions else None,
+    )
+
+
+def _read_position(position: inference_pb2.PositionLogprobs) -> PositionLogprobs:
+    return _copy(
+        PositionLogprobs,
+        position.chosen,
+        top=[_copy(TokenLogprob, token) for token in position.top],
+        requested=[_copy(TokenLogprob, token) for token in position.requested],
+    )
+
+
+def _copy(result: type[Result], message: object, **converted: Any) -> Result:
+    """Fields that are not `converted` have the same name and value in the message."""
+    names = result.__dataclass_fields__  # type: ignore[attr-defined]
+    copied = {name: getattr(message, name) for name in names if name not in converted}
+    return result(**copied, **converted)

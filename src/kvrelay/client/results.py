@@ -1,0 +1,106 @@
+"""What the clients return. Fields are added over time, so none is positional."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TokenLogprob:
+    token_id: int
+    logprob: float
+    token_bytes: bytes  # UTF-8, but perhaps only part of a character
+
+    @property
+    def text(self) -> str:
+        return self.token_bytes.decode(errors="backslashreplace")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PositionLogprobs(TokenLogprob):
+    """The token at one position, and others that could have been there."""
+
+    top: list[TokenLogprob]  # likeliest first
+    requested: list[TokenLogprob]  # those of `token_ids_logprob`, in their order
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PromptLogprobs:
+    start: int  # the position in the prompt of the first of `positions`
+    positions: list[PositionLogprobs]
+    normalized_logprob: float | None  # their mean, if there are any
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # prompt tokens that no worker had to compute
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Route:
+    """A request's way through the cluster."""
+
+    decode_worker: str
+    prefill_worker: str | None
+    transferred_tokens: int
+    migrations: int
+    retractions: int
+    queue_seconds: float
+    pull_seconds: float
+    verify_steps: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    """An answer. In a stream, `text`, `output_ids` and `logprobs` hold only what is new."""
+
+    text: str
+    output_ids: list[int]
+    logprobs: list[PositionLogprobs]  # one for each of `output_ids`, if asked for
+    prompt_logprobs: PromptLogprobs | None  # with `logprob_start_len`, in answer 0
+    finish_reason: Literal["stop", "length"] | None  # None while a stream goes on
+    matched_stop: str | int | None  # the stop string or token
+    index: int  # among the request's `n` answers
+    rid: str
+    usage: Usage
+    route: Route
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelInfo:
+    served_model_name: str
+    model_path: str
+    tokenizer_path: str
+    vocab_size: int
+    context_length: int
+    max_total_tokens: int
+    eos_token_ids: list[int]
+    has_chat_template: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pages:
+    """A worker's KV pool. The last four add up to the first."""
+
+    total: int
+    free: int
+    cached: int
+    in_use: int
+    quarantined: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Worker:
+    id: str
+    role: Literal["prefill", "decode"]
+    address: str
+    pid: int
+    state: Literal["starting", "ready", "draining", "down"]
+    backend: str
+    transport: str
+    running: int
+    waiting: int
+    pages: Pages
+    prompt_rows: int  # run since it started, to fill the KV of known tokens
+    decode_rows: int  # run since it started, each to sample a token
