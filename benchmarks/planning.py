@@ -23,7 +23,8 @@ import torch
 from benchmarks.servers import describe_machine
 from kvrelay.cache.pages import PageCache
 from kvrelay.engine.buffers import StepBuffers, host_batch
-from kvrelay.engine.loop import EngineLimits, Observer, StepLoop
+from kvrelay.engine.limits import EngineLimits
+from kvrelay.engine.loop import Observer, StepLoop
 from kvrelay.kernels.interface import Sampled
 from kvrelay.sampling.params import SampledToken, SamplingParams
 from kvrelay.sampling.sampler import sample
@@ -126,7 +127,8 @@ async def turnover_steps(sequences: int, context: int, steps: int) -> list[float
 
 async def event_steps(step: Step, steps: int) -> list[float]:
     """The decode service's events for the tokens of `step`, up to the bytes of their message."""
-    worker: Any = SimpleNamespace(engine=SimpleNamespace(loop=None), puller=None, root=str.encode)
+    engine = SimpleNamespace(loop=None, sampling=SimpleNamespace(speculates=False))
+    worker: Any = SimpleNamespace(engine=engine, puller=None, root=str.encode)
     outbox, jobs = Outbox(), []
     for key, draw in enumerate(step.draws):
         start = pb.SequenceStart(sampling=encode_sampling(draw.sampling))
@@ -135,7 +137,7 @@ async def event_steps(step: Step, steps: int) -> list[float]:
     for _ in range(1 + steps):  # a first token also carries its sequence's history
         started = time.thread_time()
         for job in jobs:
-            job.sampled(_TOKEN)
+            job.sampled([_TOKEN])
         (await outbox.take()).SerializeToString()
         seconds.append(time.thread_time() - started)
     return seconds[1:]
@@ -150,7 +152,7 @@ def runner_work(step: Step) -> dict[str, Callable[[], object]]:
     logits = torch.empty(rows, 1)
 
     def sampled() -> Any:
-        return sample(kernels, logits, [draw[1:] for draw in step.draws])
+        return sample(kernels, logits, step.draws)
 
     return {
         "host batch and buffers": lambda: buffers.write(host_batch(step, 0)),

@@ -96,7 +96,7 @@ class _Progress(Observer):
     def filled(self) -> None:
         self._changed.set()
 
-    def sampled(self, token: SampledToken) -> None:
+    def sampled(self, tokens: list[SampledToken]) -> None:
         self.times.append(time.perf_counter())
         self._changed.set()
 

@@ -1,5 +1,6 @@
 """The benchmark counts the work that the engine really does."""
 
+import asyncio
 import json
 from dataclasses import replace
 
@@ -14,7 +15,6 @@ from kvrelay.models.families import decoder_spec
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import Step
 from kvrelay.settings import EngineSettings
-from tests.support.routing import in_background
 
 
 def test_a_decode_step_reads_all_of_llama_but_its_embedding_and_norms():
@@ -44,12 +44,14 @@ async def test_decode_counts_the_kv_that_its_steps_read(tiny_model):
     def note(step, tokens):
         if len(step.draws) == 3 and len(loop.scheduler.active) == 3:
             read.append(sum(step.kv_lengths))
-        commit(step, tokens)
+        return commit(step, tokens)
 
     loop.scheduler.commit = note
     workload = replace(REHEARSAL.workload, decode_context=30, decode_steps=10)
-    async with in_background(loop.run()):
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(loop.run())
         _, kv_tokens = await time_decode(loop, workload, rows=3)
+        running.cancel()
     timed = read[WARM_UP_STEPS:]
     # One more step may have been committed before the clock was started.
     assert kv_tokens in (sum(timed) / len(timed), sum(timed[1:]) / len(timed[1:]))
