@@ -52,7 +52,7 @@ def _transformers_model(folder: Path) -> Any:
 
 
 @torch.no_grad()
-def transformers_logits(folder, tokens):
+def transformers_logits(folder: Path, tokens: list[int]) -> Any:
     return _transformers_model(folder)(torch.tensor([tokens])).logits[0]
 
 
