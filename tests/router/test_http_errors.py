@@ -105,7 +105,7 @@ BAD_REQUESTS = [
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "image_url"),
     (CHAT, {"max_completion_tokens": 512}, "max_completion_tokens", "context length of 512"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools", "not supported"),
+    (CHAT, {"functions": [{"name": "f"}]}, "functions", "as tools"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format", "must hold"),
     (CHAT, {"response_format": {"type": "xml"}}, "response_format.type", "json_object"),
     (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "regex", "combined"),

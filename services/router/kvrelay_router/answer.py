@@ -1,12 +1,15 @@
 """Builds an answer's text from the cluster's tokens, and decides where it ends."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import fmean
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from kvrelay.sampling.params import FinishReason, SampledToken
 from kvrelay.text.detokenizer import Detokenizer
+from kvrelay.text.reply.parser import ReplyParser
+from kvrelay.text.reply.parts import CallPart, ReplyParts, join_calls, join_parts
+from kvrelay.text.reply.plan import ReplyPlan
 from kvrelay.text.stops import StopStrings
 from kvrelay.text.vocabulary import Vocabulary
 from kvrelay_router.cluster import Route, TokenUpdate
@@ -21,7 +24,7 @@ Wording = TypeVar("Wording")
 
 
 class Finish(NamedTuple):
-    reason: FinishReason
+    reason: FinishReason | Literal["tool_calls"]
     matched: str | int | None = None  # the stop string or stop token
 
 
@@ -45,7 +48,9 @@ class Delta(NamedTuple):
     answer_index: int  # among the answers of the call: prompt by prompt, then choice by choice
     choice: int  # among the answers to its prompt
     prompt: PromptReport | None  # in an answer's first delta only
-    text: str
+    text: str  # of a chat reply, only the content
+    reasoning: str
+    calls: tuple[CallPart, ...]
     tokens: list[SampledToken]
     text_offsets: list[int]  # for each token, the characters before it, with those of an echo
     finish: Finish | None
@@ -62,6 +67,7 @@ class Answer:
         vocabulary: Vocabulary,
         request: GenerationRequest,
         prompt: PromptReport,
+        reply: ReplyPlan | None,
         answer_index: int,
         choice: int,
     ) -> None:
@@ -69,14 +75,18 @@ class Answer:
         self._answer_index = answer_index
         self._choice = choice
         self._unreported_prompt: PromptReport | None = prompt
-        self._detokenizer = detokenizer_for(request.text, vocabulary, prompt.token_ids)
+        self._detokenizer = detokenizer_for(
+            request.text, vocabulary, prompt.token_ids, reply.marker_ids if reply else ()
+        )
+        self._parser = ReplyParser(reply.shape) if reply and reply.shape.markers else None
         self._stops = StopStrings(request.stops.strings, keep_match=request.text.keep_stop)
         self._prompt_tokens = len(prompt.token_ids)
         self._completion_tokens = 0
         self._characters = len(prompt.echo.text) if prompt.echo else 0
 
     def extend(self, update: TokenUpdate) -> Delta:
-        text = ending = ""
+        parts: list[ReplyParts] = []
+        ending = ""
         offsets: list[int] = []
         finish = Finish(update.finish) if update.finish else None
         unstoppable = self._request.length.least - self._completion_tokens
@@ -89,12 +99,17 @@ class Answer:
                 break
             piece = self._detokenizer.add(token.id)
             self._characters += len(piece)
-            text += self._stops.feed(piece, may_stop=count > unstoppable)
+            parts.append(self._parse(self._stops.feed(piece, may_stop=count > unstoppable)))
             if self._stops.matched is not None:
                 finish = Finish("stop", self._stops.matched)
                 break
+            if self._parser and self._parser.is_complete:
+                finish = Finish("stop")
+                break
         if finish:
-            text += self._stops.release() + ending
+            parts.append(self._parse(self._stops.release() + ending, is_last=True))
+            if finish.reason == "stop" and self._parser and self._parser.made_whole_calls:
+                finish = finish._replace(reason="tool_calls")
         self._completion_tokens += len(offsets)
         prompt, self._unreported_prompt = self._unreported_prompt, None
         return Delta(
@@ -102,7 +117,7 @@ class Answer:
             self._answer_index,
             self._choice,
             prompt,
-            text,
+            *join_parts(parts),
             update.tokens[: len(offsets)],
             offsets,
             finish,
@@ -111,15 +126,22 @@ class Answer:
             update.route,
         )
 
+    def _parse(self, text: str, *, is_last: bool = False) -> ReplyParts:
+        return self._parser.feed(text, is_last=is_last) if self._parser else ReplyParts(text)
+
 
 def detokenizer_for(
-    options: TextOptions, vocabulary: Vocabulary, before: Sequence[int]
+    options: TextOptions,
+    vocabulary: Vocabulary,
+    before: Sequence[int],
+    marker_ids: Collection[int] = (),
 ) -> Detokenizer:
     return Detokenizer(
         vocabulary,
         before,
         keep_special_tokens=options.keep_special_tokens,
         spaces_between_special_tokens=options.spaces_between_special_tokens,
+        marker_ids=marker_ids,
     )
 
 
@@ -132,6 +154,8 @@ def whole_answers(deltas: Iterable[Delta]) -> list[Delta]:
         parts[-1]._replace(
             prompt=parts[0].prompt,
             text="".join(part.text for part in parts),
+            reasoning="".join(part.reasoning for part in parts),
+            calls=join_calls(call for part in parts for call in part.calls),
             tokens=[token for part in parts for token in part.tokens],
             text_offsets=[offset for part in parts for offset in part.text_offsets],
         )

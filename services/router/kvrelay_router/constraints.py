@@ -81,8 +81,7 @@ def processor_call(
     return ProcessorCall(name, text)
 
 
-def _json_object_text(field: str, value: JsonObject, most_characters: int) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def parsed_json_object(field: str, text: str, most_characters: int) -> dict[str, Any]:
     _check_source(field, text, most_characters, _FLAT_JSON)
     try:
         parsed = json.loads(text, parse_constant=_refuse_constant)
@@ -90,6 +89,12 @@ def _json_object_text(field: str, value: JsonObject, most_characters: int) -> st
         raise invalid(field, f"is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise invalid(field, "must be a JSON object")
+    return parsed
+
+
+def _json_object_text(field: str, value: JsonObject, most_characters: int) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    parsed_json_object(field, text, most_characters)
     return text
 
 

@@ -12,7 +12,7 @@ from kvrelay.addresses import bind_port, join_address
 from kvrelay.hub import model_folder
 from kvrelay.serving import GrpcServer
 from kvrelay.settings import FetchedModel, ModelSettings, RouterSettings, handed_over
-from kvrelay.text.tokenizer import Tokenizer
+from kvrelay.text.tokenizer import ChatOptions, Tokenizer
 from kvrelay_router import grpc_front
 from kvrelay_router.cluster import Cluster
 from kvrelay_router.generation import Generations, ServedModel
@@ -57,13 +57,15 @@ def _load_model(model: ModelSettings, settings: RouterSettings) -> ServedModel:
     where = handed_over(FetchedModel).folder or model.model
     folder = model_folder(where, model.revision, weights=False)
     own = model.tokenizer_path
+    chat = ChatOptions(settings.chat_template, settings.tool_call_parser, settings.reasoning_parser)
     if model.load_format == "dummy" and not own and not any(folder.glob("tokenizer*")):
-        tokenizer = Tokenizer.numbered(folder)
+        tokenizer = Tokenizer.numbered(folder, chat)
     else:
         tokenizer = Tokenizer.load(
             model_folder(own, weights=False) if own else folder,
             folder,
             trust_remote_code=settings.trust_remote_code,
+            chat=chat,
         )
     follows_model = settings.sampling_defaults == "model"
     return ServedModel(

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvrelay.errors import NotFound, TimedOut, Unavailable
 from kvrelay.text.chat import Chat
+from kvrelay.text.reply.plan import ReplyPlan, plan_reply
 from kvrelay.text.tokenizer import Tokenizer
 from kvrelay_router.answer import Delta
 from kvrelay_router.cluster import Cluster
@@ -145,6 +147,17 @@ class Generations:
             prompt = request.prompt
             if isinstance(prompt, str | Chat):
                 prompt = await self.tokenize(prompt, request.names.prompt)
-            run = PromptRun(planner.plan(request, prompt), self.cluster, tokenizer.vocabulary)
+            plan = planner.plan(request, prompt, await self._plan_reply(request, prompt))
+            run = PromptRun(plan, self.cluster, tokenizer.vocabulary)
             answers += [run.answer(len(answers) + choice, choice) for choice in range(request.n)]
         return answers
+
+    async def _plan_reply(
+        self, request: GenerationRequest, token_ids: Sequence[int]
+    ) -> ReplyPlan | None:
+        chat = request.prompt
+        if not isinstance(chat, Chat):
+            return None
+        plan = partial(plan_reply, self.model.tokenizer, chat, token_ids, request.grammar)
+        may_write_grammar = request.grammar or chat.tool_use.shown
+        return await asyncio.to_thread(plan) if may_write_grammar else plan()

@@ -3,29 +3,25 @@
 import dataclasses
 from typing import Any
 
-from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message as ProtoMessage
 
 from kvrelay.errors import InvalidRequest
 from kvrelay.sampling.params import SampledToken
-from kvrelay.text.chat import Chat, Message
+from kvrelay.text.chat import Chat
 from kvrelay.text.vocabulary import Vocabulary
 from kvrelay.v1 import admin_pb2, inference_pb2
 from kvrelay_router import constraints
 from kvrelay_router.answer import Delta, Finish, PromptReport
 from kvrelay_router.cluster import WorkerInfo
 from kvrelay_router.constraints import Constraint
+from kvrelay_router.grpc_chat import read_chat
 from kvrelay_router.options import Length, LogprobOptions, Sampling, Stops, TextOptions
 from kvrelay_router.request import (
-    MAX_MESSAGES,
     FieldNames,
     GenerationRequest,
     Prompt,
     new_request_id,
 )
-
-# A Struct is converted value by value in Python, on the event loop.
-MAX_TEMPLATE_KWARGS_BYTES = 128 * 2**10
 
 
 def read_request(message: inference_pb2.GenerateRequest) -> GenerationRequest:
@@ -77,21 +73,7 @@ def read_text_prompt(
         return "text", message.text
     if not message.HasField("chat"):
         raise InvalidRequest("The request has no prompt.", "prompt")
-    if len(message.chat.messages) > MAX_MESSAGES:
-        raise InvalidRequest(f"chat may hold at most {MAX_MESSAGES} messages.", "chat")
-    if message.chat.template_kwargs.ByteSize() > MAX_TEMPLATE_KWARGS_BYTES:
-        raise InvalidRequest(
-            f"template_kwargs may hold at most {MAX_TEMPLATE_KWARGS_BYTES} bytes.",
-            "template_kwargs",
-        )
-    try:
-        template_kwargs = MessageToDict(message.chat.template_kwargs)
-    except ValueError as error:
-        raise InvalidRequest(
-            "template_kwargs may hold only finite numbers.", "template_kwargs"
-        ) from error
-    turns = [Message(turn.role, turn.content, turn.name) for turn in message.chat.messages]
-    return "chat", Chat(turns, template_kwargs)
+    return "chat", read_chat(message.chat)
 
 
 def write_delta(delta: Delta, vocabulary: Vocabulary) -> inference_pb2.GenerateResponse:
@@ -100,6 +82,13 @@ def write_delta(delta: Delta, vocabulary: Vocabulary) -> inference_pb2.GenerateR
         request_id=delta.request.id,
         index=delta.answer_index,
         text=delta.text,
+        reasoning_content=delta.reasoning,
+        tool_calls=[
+            inference_pb2.ToolCallDelta(
+                index=part.position, id=part.id, name=part.name, arguments_json=part.arguments
+            )
+            for part in delta.calls
+        ],
         output_ids=[token.id for token in delta.tokens],
         finish=_write_finish(delta.finish) if delta.finish else None,
         usage=inference_pb2.Usage(
@@ -183,12 +172,10 @@ def _write_prompt_logprobs(
 
 
 def _write_finish(finish: Finish) -> inference_pb2.Finish:
-    if finish.reason == "length":
-        return inference_pb2.Finish(reason=inference_pb2.Finish.REASON_LENGTH)
-    stopped = inference_pb2.Finish.REASON_STOP
+    reason = f"REASON_{finish.reason.upper()}"
     if isinstance(finish.matched, str):
-        return inference_pb2.Finish(reason=stopped, matched_text=finish.matched)
-    return inference_pb2.Finish(reason=stopped, matched_token_id=finish.matched)
+        return inference_pb2.Finish(reason=reason, matched_text=finish.matched)
+    return inference_pb2.Finish(reason=reason, matched_token_id=finish.matched)
 
 
 def _write_logprobs(token: SampledToken, vocabulary: Vocabulary) -> inference_pb2.PositionLogprobs:

@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from kvrelay.sampling.params import Penalties, SamplingParams, ScoringParams
+from kvrelay.sampling.params import Grammar, Penalties, SamplingParams, ScoringParams
+from kvrelay.text.reply.plan import ReplyPlan
 from kvrelay_router.cluster import Limits, ScoreRequest, TokenRequest
 from kvrelay_router.field_checks import check_range, check_token_ids, invalid
 from kvrelay_router.options import LogprobOptions, Sampling
@@ -34,6 +35,7 @@ class Plan:
     first_choice: TokenRequest
     score: ScoreRequest | None
     scored_from: int  # the caller wants the logprobs of `prompt[scored_from:]`
+    reply: ReplyPlan | None  # for a chat
 
     @property
     def prompt(self) -> list[int]:
@@ -42,6 +44,14 @@ class Plan:
     @property
     def generates(self) -> bool:
         return self.first_choice.sampling.max_new_tokens > 0
+
+    @property
+    def grammar_field(self) -> str | None:
+        """What to blame if a worker cannot compile the grammar."""
+        constraint = self.request.constraint
+        if self.reply and self.reply.grammar and not self.reply.shape.has_constrained_content:
+            return "tools"
+        return constraint.field if constraint else None
 
     def choice(self, number: int) -> TokenRequest:
         first = self.first_choice
@@ -65,7 +75,9 @@ class Planner:
         self._prompt_tokens = 0
         self._entries = 0
 
-    def plan(self, request: GenerationRequest, token_ids: Sequence[int]) -> Plan:
+    def plan(
+        self, request: GenerationRequest, token_ids: Sequence[int], reply: ReplyPlan | None
+    ) -> Plan:
         logprobs = request.logprobs or LogprobOptions()
         scored_from = logprobs.prompt_start or len(token_ids)
         scored = max(len(token_ids) - scored_from, 0)
@@ -85,9 +97,11 @@ class Planner:
         elif length == 0 and len(prompt) > 1:  # callers do this to put a prompt in the cache
             score = ScoreRequest(request.id, prompt, ScoringParams(len(prompt) - 1), salt)
         family = new_request_id() if request.n > 1 else None
-        sampling = self._sampling(request, length, logprobs)
+        sampling = self._sampling(
+            request, length, logprobs, reply.grammar if reply else request.grammar
+        )
         first_choice = TokenRequest(request.id, prompt, sampling, salt, family)
-        return Plan(request, first_choice, score, scored_from)
+        return Plan(request, first_choice, score, scored_from, reply)
 
     def _fit_answer(self, request: GenerationRequest, prompt_tokens: int, scored: int) -> int:
         names, length, limit = request.names, request.length, describe_length_limit(self._limits)
@@ -142,7 +156,11 @@ class Planner:
                 )
 
     def _sampling(
-        self, request: GenerationRequest, length: int, logprobs: LogprobOptions
+        self,
+        request: GenerationRequest,
+        length: int,
+        logprobs: LogprobOptions,
+        grammar: Grammar | None,
     ) -> SamplingParams:
         asked, stops = with_defaults(request.sampling, self._defaults), request.stops
         temperature = 1.0 if asked.temperature is None else asked.temperature
@@ -153,7 +171,7 @@ class Planner:
             asked.repetition_penalty or 1.0,
         )
         # Nothing but an end-of-sequence token may follow a complete grammar.
-        eos_ids = () if stops.ignore_eos and not request.constraint else self._eos_ids
+        eos_ids = () if stops.ignore_eos and not grammar else self._eos_ids
         return SamplingParams(
             max_new_tokens=length,
             temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
@@ -168,5 +186,5 @@ class Planner:
             logit_bias=tuple(sorted(asked.logit_bias.items())),
             penalties=None if penalties == Penalties() else penalties,
             processor=asked.processor,
-            grammar=request.constraint.grammar if request.constraint else None,
+            grammar=grammar,
         )

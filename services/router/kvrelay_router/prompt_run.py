@@ -33,7 +33,9 @@ class PromptRun:
         plan = self._plan
         async with self._reading:
             self._report = self._report or await self._read_prompt()
-        answer = Answer(self._vocabulary, plan.request, self._report, answer_index, choice)
+        answer = Answer(
+            self._vocabulary, plan.request, self._report, plan.reply, answer_index, choice
+        )
         scores = self._scores
         if not plan.generates:
             route = (
@@ -78,11 +80,12 @@ class PromptRun:
     def _in_callers_terms(self, refusal: InvalidRequest) -> InvalidRequest:
         """Only workers can check a grammar or a processor's name."""
         request = self._plan.request
-        is_about_processor = "processor" in (refusal.param or "") or not request.constraint
+        grammar_field = self._plan.grammar_field
+        is_about_processor = "processor" in (refusal.param or "") or not grammar_field
         if request.sampling.processor and is_about_processor:
             field = request.names.processor
-        elif request.constraint:
-            field = request.constraint.field
+        elif grammar_field:
+            field = grammar_field
         else:
             return refusal
         return InvalidRequest(f"{field}: {refusal.message}", field)

@@ -56,9 +56,13 @@ class PromptEncoder:
 def _is_short(prompt: str | Chat) -> bool:
     if isinstance(prompt, str):
         return len(prompt) <= _INLINE_CHARACTERS
+    messages = prompt.messages
+    # These can add any amount of text.
+    if prompt.template_kwargs or prompt.tool_use.shown or any(each.tool_calls for each in messages):
+        return False
     characters = sum(
-        len(message.content) + len(message.name or "") + _TEMPLATE_CHARACTERS_PER_MESSAGE
-        for message in prompt.messages
+        len(text or "")
+        for each in messages
+        for text in (each.content, each.name, each.reasoning, each.tool_call_id)
     )
-    # Template variables can add any amount of text.
-    return characters <= _INLINE_CHARACTERS and not prompt.template_kwargs
+    return characters + len(messages) * _TEMPLATE_CHARACTERS_PER_MESSAGE <= _INLINE_CHARACTERS

@@ -1,9 +1,10 @@
 """The request that every front builds for each prompt, and the limits that it must keep."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from kvrelay.sampling.params import Grammar
 from kvrelay.text.chat import Chat
 from kvrelay_router.cluster import Limits
 from kvrelay_router.constraints import Constraint
@@ -12,6 +13,7 @@ from kvrelay_router.options import Length, LogprobOptions, Sampling, Stops, Text
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_MESSAGES = 10_000
+MAX_EARLIER_CALLS = 10_000
 MAX_N = 128
 MAX_BATCH_PROMPTS = 1024
 MAX_BATCH_ANSWERS = 4096
@@ -72,6 +74,15 @@ class GenerationRequest:
         check_size(names.id, self.id, MAX_ID_CHARACTERS, "characters")
         if not self.id.isprintable():  # it goes into log lines
             raise invalid(names.id, "must hold only printable characters")
+
+    @property
+    def grammar(self) -> Grammar | None:
+        return self.constraint.grammar if self.constraint else None
+
+
+def check_earlier_calls(field: str, calls_per_message: Iterable[int]) -> None:
+    if (calls := sum(calls_per_message)) > MAX_EARLIER_CALLS:
+        raise invalid(field, f"may hold at most {MAX_EARLIER_CALLS} tool calls, not {calls}")
 
 
 def count_answers(requests: Sequence[GenerationRequest]) -> int:

@@ -1,7 +1,7 @@
 """Turns an answer's tokens into text as they arrive, in constant time for each."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from kvrelay.text.vocabulary import Vocabulary
 
@@ -23,7 +23,10 @@ class Detokenizer:
         *,
         keep_special_tokens: bool = False,
         spaces_between_special_tokens: bool = False,
+        marker_ids: Collection[int] = (),
     ) -> None:
+        """`marker_ids` are for a parser, and count as ordinary text."""
+        self._marker_ids = marker_ids
         self._keep_special_tokens = keep_special_tokens
         self._between_special_tokens = b" " if spaces_between_special_tokens else b""
         self._follows_special_token = False
@@ -34,7 +37,7 @@ class Detokenizer:
         self._at_start = True
 
     def add(self, token_id: int) -> str:
-        is_special = token_id in self._vocabulary.special_ids
+        is_special = token_id in self._vocabulary.special_ids and token_id not in self._marker_ids
         if is_special and not self._keep_special_tokens:
             return ""
         spelling = self._vocabulary.bytes_of(token_id)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kvrelay.text.reply.parts import CallPart
 from kvrelay_router.answer import Delta
 from kvrelay_router.generation import ServedModel
 from kvrelay_router.http.json_array import JsonArray
@@ -125,7 +126,8 @@ class ChatReply:
         self._vocabulary = model.tokenizer.vocabulary
 
     def events(self, delta: Delta) -> list[_Json]:
-        choices = [_choice("delta", {"content": delta.text}, self._logprobs(delta), delta)]
+        calls = [{"index": part.position, **_call(part)} for part in delta.calls]
+        choices = [_choice("delta", _message_fields(delta, calls), self._logprobs(delta), delta)]
         if delta.prompt:
             # OpenAI opens with the role alone, and some clients skip that event's content.
             opening = {"role": "assistant", "content": ""}
@@ -136,7 +138,7 @@ class ChatReply:
         return self._envelope.whole("chat.completion", list(map(self._message, answers)), answers)
 
     def _message(self, answer: Delta) -> _Json:
-        message = {"role": "assistant", "content": answer.text}
+        message = {"role": "assistant", **_message_fields(answer, list(map(_call, answer.calls)))}
         return _choice("message", message, self._logprobs(answer), answer)
 
     def _logprobs(self, delta: Delta) -> _Json | None:
@@ -154,6 +156,23 @@ class ChatReply:
             "logprob": logprob,
             "bytes": list(self._vocabulary.bytes_of(token_id)),
         }
+
+
+def _message_fields(delta: Delta, calls: list[_Json]) -> _Json:
+    fields: _Json = {"content": delta.text or (None if calls else "")}
+    if delta.reasoning:
+        fields["reasoning_content"] = delta.reasoning
+    if calls:
+        fields["tool_calls"] = calls
+    return fields
+
+
+def _call(part: CallPart) -> _Json:
+    """Clients append every string of a later part to the first, so it repeats nothing."""
+    if part.name is None:
+        return {"function": {"arguments": part.arguments}}
+    function = {"name": part.name, "arguments": part.arguments}
+    return {"id": part.id, "type": "function", "function": function}
 
 
 def _choice(content_key: str, content: Any, logprobs: _Json | None, delta: Delta) -> _Json:

@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from kvrelay.errors import InvalidRequest
-from kvrelay.text.chat import Chat, Message
 from kvrelay_router.constraints import Constraint, only_constraint
 from kvrelay_router.generation import ServedModel
 from kvrelay_router.http.body import Fields, Items, TokenIds, is_batch, listed_prompts
+from kvrelay_router.http.chat_fields import ChatFields
 from kvrelay_router.http.exchange import GenerationBody, Reply
 from kvrelay_router.http.openai_replies import ChatReply, CompletionReply, UsageEvents
 from kvrelay_router.http.response_format import ResponseFormat
 from kvrelay_router.http.sampling_fields import SamplingFields
 from kvrelay_router.metrics import RequestMeter
 from kvrelay_router.options import Length, LogprobOptions, TextOptions
-from kvrelay_router.request import MAX_MESSAGES, FieldNames, GenerationRequest, new_request_id
+from kvrelay_router.request import FieldNames, GenerationRequest, new_request_id
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
@@ -125,69 +125,28 @@ class CompletionBody(_OpenAIBody):
         return CompletionReply(requests, model, self._usage_events())
 
 
-class TextPart(Fields):
-    type: str = Field(description='Must be "text".')
-    text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_other_types(cls, part: Any) -> Any:
-        if isinstance(part, dict) and part.get("type", "text") != "text":
-            raise InvalidRequest(
-                f"messages may hold only text, not content of type {part['type']!r:.100}.",
-                "messages",
-            )
-        return part
-
-
-class ChatMessage(Fields):
-    # Clients send an earlier reply back as they got it.
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "tool_calls": ([],),
-        "annotations": ([],),
-        "reasoning_content": ("",),
-    }
-
-    role: str = Field(description="system, developer, user or assistant.")
-    content: str | Items[TextPart] | None = None
-    name: str | None = None
-
-    def to_message(self) -> Message:
-        if self.content is None and self.role != "assistant":
-            raise InvalidRequest("In messages, only the assistant may have no content.", "messages")
-        content = self.content or ""
-        text = content if isinstance(content, str) else "".join(part.text for part in content)
-        return Message(self.role, text, self.name)
-
-
-class ChatBody(_OpenAIBody):
+class ChatBody(_OpenAIBody, ChatFields):
     api = "chat"
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **_OpenAIBody.neutral,
-        "tools": ([],),
         "functions": ([],),
-        # With no tools to call, these choose between the same answers.
-        "tool_choice": ("none", "auto"),
+        # With no functions to call, these choose between the same answers.
         "function_call": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
         "modalities": (["text"],),
         "store": (False,),
         "service_tier": ("auto", "default"),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "separate_reasoning": (True, False),
-        "stream_reasoning": (True, False),
+    }
+    elsewhere: ClassVar[Mapping[str, str]] = {
+        **_OpenAIBody.elsewhere,
+        "functions": "tools",
+        "function_call": "tool_choice",
     }
 
-    messages: Items[ChatMessage] = Field(max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(
         None, description="Overrides max_tokens. Default: as many as fit."
     )
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, description="Alternatives at each position.")
-    chat_template_kwargs: dict[str, Any] | None = Field(
-        None, description="Extra variables for the chat template."
-    )
     metadata: dict[str, Any] | None = Field(
         None, description="Labels that have no effect on the answer."
     )
@@ -200,10 +159,9 @@ class ChatBody(_OpenAIBody):
         length_field, length = "max_completion_tokens", self.max_completion_tokens
         if length is None:
             length_field, length = "max_tokens", self.max_tokens
-        messages = [message.to_message() for message in self.messages]
         request = GenerationRequest(
             names=FieldNames("messages", length_field, "min_tokens", "logprobs", "top_logprobs"),
-            prompt=Chat(messages, self.chat_template_kwargs or {}),
+            prompt=self.to_chat(),
             length=Length(most=length, least=self.min_tokens or 0),
             logprobs=LogprobOptions(top=self.top_logprobs or 0) if self.logprobs else None,
             **self._shared_options("chatcmpl-"),

@@ -27,7 +27,7 @@ def join_parts(parts: Iterable[ReplyParts]) -> ReplyParts:
     return ReplyParts(
         "".join(each.content for each in listed),
         "".join(each.reasoning for each in listed),
-        _join_calls(call for each in listed for call in each.calls),
+        join_calls(call for each in listed for call in each.calls),
     )
 
 
@@ -46,13 +46,13 @@ class PartsCollector:
         self._calls.append(CallPart(self.call_count - 1, text))
 
     def drain(self) -> ReplyParts:
-        parts = ReplyParts("".join(self.content), "".join(self.reasoning), _join_calls(self._calls))
+        parts = ReplyParts("".join(self.content), "".join(self.reasoning), join_calls(self._calls))
         for collected in (self.content, self.reasoning, self._calls):
             collected.clear()
         return parts
 
 
-def _join_calls(parts: Iterable[CallPart]) -> tuple[CallPart, ...]:
+def join_calls(parts: Iterable[CallPart]) -> tuple[CallPart, ...]:
     calls = (list(group) for _, group in groupby(parts, lambda part: part.position))
     return tuple(
         call[0]._replace(arguments="".join(part.arguments for part in call)) for call in calls

@@ -1,0 +1,73 @@
+"""Reads the public protobuf `Chat`."""
+
+from typing import Any, Literal
+
+from google.protobuf.json_format import MessageToDict
+
+from kvrelay.errors import InvalidRequest
+from kvrelay.text.chat import Chat, Message, ToolCall
+from kvrelay.text.tools import MAX_TOOLS, MAX_TOOLS_CHARACTERS, Tool, ToolUse
+from kvrelay.v1 import inference_pb2
+from kvrelay_router.constraints import parsed_json_object
+from kvrelay_router.field_checks import check_size, invalid
+from kvrelay_router.request import MAX_MESSAGES, check_earlier_calls
+
+# A Struct is converted value by value in Python, on the event loop.
+MAX_TEMPLATE_KWARGS_BYTES = 128 * 2**10
+
+_MODES: dict[int, Literal["none", "auto", "required"]] = {
+    inference_pb2.ToolChoice.MODE_UNSPECIFIED: "auto",
+    inference_pb2.ToolChoice.MODE_AUTO: "auto",
+    inference_pb2.ToolChoice.MODE_NONE: "none",
+    inference_pb2.ToolChoice.MODE_REQUIRED: "required",
+}
+
+
+def read_chat(chat: inference_pb2.Chat) -> Chat:
+    if len(chat.messages) > MAX_MESSAGES:
+        raise InvalidRequest(f"chat may hold at most {MAX_MESSAGES} messages.", "chat")
+    check_earlier_calls("chat", (len(turn.tool_calls) for turn in chat.messages))
+    return Chat(
+        [_read_message(turn) for turn in chat.messages],
+        _read_template_kwargs(chat),
+        _read_tool_use(chat),
+        continue_final_message=chat.continue_final_message,
+        separate_reasoning=not chat.reasoning_in_text,
+    )
+
+
+def _read_message(turn: inference_pb2.ChatMessage) -> Message:
+    calls = [ToolCall(call.id, call.name, call.arguments_json) for call in turn.tool_calls]
+    return Message(
+        turn.role, turn.content, turn.name, turn.reasoning_content, calls, turn.tool_call_id
+    )
+
+
+def _read_template_kwargs(chat: inference_pb2.Chat) -> dict[str, Any]:
+    if chat.template_kwargs.ByteSize() > MAX_TEMPLATE_KWARGS_BYTES:
+        raise invalid("template_kwargs", f"may hold at most {MAX_TEMPLATE_KWARGS_BYTES} bytes")
+    try:
+        return MessageToDict(chat.template_kwargs)
+    except ValueError as error:
+        raise invalid("template_kwargs", "may hold only finite numbers") from error
+
+
+def _read_tool_use(chat: inference_pb2.Chat) -> ToolUse:
+    # Before any schema is parsed.
+    check_size("tools", chat.tools, MAX_TOOLS, "functions")
+    schemas = "".join(tool.parameters_json for tool in chat.tools)
+    check_size("tools", schemas, MAX_TOOLS_CHARACTERS, "characters of schemas")
+    tools = [_read_tool(tool) for tool in chat.tools]
+    choice = chat.tool_choice
+    if choice.HasField("name"):
+        return ToolUse(tools, "required", choice.name)
+    if choice.mode not in _MODES:
+        raise invalid("tool_choice", "has a mode that this version of kvrelay does not have")
+    return ToolUse(tools, _MODES[choice.mode], parallel=not chat.single_tool_call)
+
+
+def _read_tool(tool: inference_pb2.Tool) -> Tool:
+    parameters = None
+    if text := tool.parameters_json:
+        parameters = parsed_json_object("tools.parameters_json", text, MAX_TOOLS_CHARACTERS)
+    return Tool(tool.name, tool.description, parameters, tool.strict)
