@@ -22,6 +22,7 @@ _NAMES_BY_MODULE = {
         "PromptLogprobs",
         "Route",
         "TokenLogprob",
+        "ToolCall",
         "Usage",
         "Worker",
     ],
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from kvrelay.client.results import PromptLogprobs as PromptLogprobs
     from kvrelay.client.results import Route as Route
     from kvrelay.client.results import TokenLogprob as TokenLogprob
+    from kvrelay.client.results import ToolCall as ToolCall
     from kvrelay.client.results import Usage as Usage
     from kvrelay.client.results import Worker as Worker
 else:

@@ -60,6 +60,8 @@ async def test_a_failure_in_mid_answer_keeps_its_class_and_words(client, cluster
 async def test_refusals_keep_their_class(client):
     with pytest.raises(errors.InvalidRequest, match="top_p"):
         await client.generate("Hello", top_p=2)
+    with pytest.raises(errors.InvalidRequest, match="temperature"):
+        await client.tokenize("Hello", temperature=0)
     with pytest.raises(errors.NotFound):
         await client.generate("Hello", model="other")
     with pytest.raises(errors.TooLarge):

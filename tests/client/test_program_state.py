@@ -7,7 +7,7 @@ import pytest
 import kvrelay
 from kvrelay import assistant, gen, select, user
 from kvrelay.errors import InvalidRequest, SetupError, TimedOut
-from tests.router.harness import EOS, STALL, until
+from tests.router.harness import EOS, STALL, running_router, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -116,6 +116,7 @@ async def test_a_failed_append_leaves_the_state_as_it_was(backend):
         (user("Hi") + gen(), "inside assistant"),
         (user("Hi" + gen()), "inside assistant"),
         (user(assistant("Hi")), "do not nest"),
+        (user("Hi") + assistant(gen(tools=[{"name": "add"}])), "Client.chat"),
         (select("first", ["a", "b"]), "needs a token before it"),
     ],
 )
@@ -127,10 +128,30 @@ async def test_what_has_no_prompt_is_refused(backend, expression, words):
         await run(body)
 
 
+async def test_what_a_template_adds_to_a_written_turn_is_not_scored(real_model, tmp_path):
+    template = tmp_path / "thinking.jinja"
+    template.write_text(
+        "{% for turn in messages %}{{ turn.role }}\n"
+        "{% if turn.role == 'assistant' %}<think></think>\n{% endif %}{{ turn.content }}\n"
+        "{% endfor %}{% if add_generation_prompt %}assistant\n{% endif %}"
+    )
+
+    def body(s):
+        s += user("Hi") + assistant(select("reply", ["Hello", "Good day"]))
+
+    async with running_router(real_model, chat_template=str(template)) as router:
+        with kvrelay.Client(f"127.0.0.1:{router.settings.grpc_port}") as client:
+            state = await run(body, backend=client)
+    scored = state.get_meta_info("reply")["input_token_logprobs"]
+    assert [[token.text for token in each] for each in scored] == [["Hello"], ["Good", " day"]]
+
+
 async def test_common_slips_are_caught():
     with pytest.raises(TypeError, match="f-string"):
         f"The answer is {gen()}"
     with pytest.raises(InvalidRequest, match="choices"):
         select("answer", "yes")
+    with pytest.raises(InvalidRequest, match="regex"):
+        gen(choices=["a"], regex="b")
     with pytest.raises(SetupError, match="backend"):
         await run(lambda s: None)

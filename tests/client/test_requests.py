@@ -3,7 +3,7 @@ import pytest
 from kvrelay.client.options import Options, merged
 from kvrelay.client.requests import FIELDS, generate_request
 from kvrelay.errors import InvalidRequest
-from kvrelay.v1.inference_pb2 import GenerateRequest
+from kvrelay.v1.inference_pb2 import Chat, GenerateRequest
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
@@ -69,6 +69,34 @@ def test_each_option_reaches_its_field():
     )
 
 
+def test_openais_messages_and_tools_are_reshaped():
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    parts = [{"type": "text", "text": "Add"}, {"type": "text", "text": " one."}]
+    request = written(
+        [
+            {"role": "user", "content": parts},
+            {"role": "assistant", "content": None, "refusal": None, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": "2"},
+        ],
+        tools=[{"type": "function", "function": {"name": "add", "parameters": {}, "strict": True}}],
+        tool_choice={"type": "function", "function": {"name": "add"}},
+        parallel_tool_calls=False,
+        separate_reasoning=False,
+    )
+    sent_call = {"id": "1", "name": "add", "arguments_json": '{"a": 1}'}
+    assert request.chat == Chat(
+        messages=[
+            {"role": "user", "content": "Add one."},
+            {"role": "assistant", "tool_calls": [sent_call]},
+            {"role": "tool", "tool_call_id": "1", "content": "2"},
+        ],
+        tools=[{"name": "add", "parameters_json": "{}", "strict": True}],
+        tool_choice={"name": "add"},
+        single_tool_call=True,
+        reasoning_in_text=True,
+    )
+
+
 def test_every_declared_option_has_a_field():
     declared = merged(dict.fromkeys(Options.__optional_keys__, 1))
     assert declared.keys() - {"timeout"} == FIELDS.keys()
@@ -99,6 +127,10 @@ def test_later_options_win_under_either_name_unless_they_are_none():
         ("Hello", {"json_schema": {"enum": {1, 2}}}, "json_schema"),
         ("Hello", {"regex": "a", "ebnf": 'root ::= "a"'}, "ebnf"),
         ("Hello", {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
+        (MESSAGES, {"tool_choice": "add"}, "tool_choice"),
+        (MESSAGES, {"tools": [{"type": "web_search"}]}, "tools"),
+        (MESSAGES, {"tools": ["add"]}, "tools"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "prompt"),
         (["one", "two"], {}, "prompt"),
         ([-1], {}, "prompt"),
         (None, {}, "prompt"),

@@ -1,5 +1,6 @@
 """The Python clients against the real model."""
 
+import json
 import statistics
 from pathlib import Path
 
@@ -56,6 +57,24 @@ def test_scoring_an_answer_gives_the_logprobs_that_it_was_sampled_with(client):
     assert score.normalized_logprob == pytest.approx(statistics.fmean(sampled), abs=1e-4)
     assert [token.token_id for token in score.positions[0].requested] == [7]
     assert [token.token_id for token in client.score(prompt).positions] == prompt[1:]
+
+
+def test_a_tool_call_and_its_result_go_back_into_the_conversation(client):
+    city = {"properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    schema = {"type": "object", **city, "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    answer = client.chat(
+        QUESTION, tools=tools, tool_choice="required", parallel_tool_calls=False, temperature=0
+    )
+
+    [call] = answer.tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Paris"})
+    assert answer.finish_reason == "tool_calls"
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
+    without_call = [*QUESTION, {"role": "assistant", "content": ""}, result]
+    assert len(client.tokenize([*QUESTION, answer.message, result], tools=tools)) > len(
+        client.tokenize(without_call, tools=tools)
+    )
 
 
 def test_a_stream_holds_the_cluster_until_it_is_closed(served, client):

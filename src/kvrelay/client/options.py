@@ -15,6 +15,8 @@ class PromptOptions(TypedDict, total=False):
     timeout: float | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
 
 
 class ScoreOptions(PromptOptions, total=False):
@@ -58,6 +60,8 @@ class Options(ScoreOptions, total=False):
     skip_special_tokens: bool | None
     spaces_between_special_tokens: bool | None
     no_stop_trim: bool | None
+    parallel_tool_calls: bool | None
+    separate_reasoning: bool | None
 
     # OpenAI's names for three of the above.
     max_tokens: int | None

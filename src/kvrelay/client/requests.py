@@ -1,12 +1,12 @@
 """Writes prompts and options as protobuf requests. Ranges are left to the server to check."""
 
 import contextlib
-import json
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
-from kvrelay.client.options import Prompt
+from kvrelay.client.chat_fields import json_text, message_fields, tool_choice_fields, tool_fields
+from kvrelay.client.options import Messages, Prompt, PromptOptions
 from kvrelay.errors import InvalidRequest
 from kvrelay.v1.inference_pb2 import GenerateRequest, TokenizeRequest
 
@@ -34,10 +34,6 @@ def _strings(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _json_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
 # For each option: its field in a GenerateRequest, and the field's value. `None` sets nothing.
 FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     **{name: (f"sampling.{name}", _unchanged) for name in _SAMPLING_FIELDS},
@@ -48,8 +44,8 @@ FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
         lambda bias: {int(id): by for id, by in dict(bias).items()},
     ),
     "custom_logit_processor": ("sampling.logit_processor.name", _unchanged),
-    "custom_params": ("sampling.logit_processor.parameters_json", _json_text),
-    "json_schema": ("constraint.json_schema", _json_text),
+    "custom_params": ("sampling.logit_processor.parameters_json", json_text),
+    "json_schema": ("constraint.json_schema", json_text),
     "regex": ("constraint.regex", _unchanged),
     "ebnf": ("constraint.ebnf", _unchanged),
     "choices": ("constraint.choices.values", _strings),
@@ -57,11 +53,15 @@ FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "top_logprobs_num": ("logprobs.top", lambda count: count or None),
     "token_ids_logprob": ("logprobs.token_ids", lambda ids: list(ids) or None),
     "logprob_start_len": ("logprobs.prompt_start", lambda start: None if start == -1 else start),
-    "skip_special_tokens": ("text_options.keep_special_tokens", lambda skip: not skip),
+    "skip_special_tokens": ("text_options.keep_special_tokens", operator.not_),
     "spaces_between_special_tokens": ("text_options.spaces_between_special_tokens", _unchanged),
     "no_stop_trim": ("text_options.keep_stop", _unchanged),
     "chat_template_kwargs": ("chat.template_kwargs", dict),
     "continue_final_message": ("chat.continue_final_message", _unchanged),
+    "tools": ("chat.tools", lambda tools: [tool_fields(tool) for tool in tools]),
+    "tool_choice": ("chat.tool_choice", tool_choice_fields),
+    "parallel_tool_calls": ("chat.single_tool_call", operator.not_),
+    "separate_reasoning": ("chat.reasoning_in_text", operator.not_),
     "model": ("model", _unchanged),
     "rid": ("request_id", _unchanged),
     "cache_salt": ("cache_salt", _unchanged),
@@ -83,6 +83,8 @@ def generate_request(prompt: Prompt, options: Mapping[str, Any], n: int = 1) -> 
 
 
 def tokenize_request(prompt: Prompt, options: Mapping[str, Any]) -> TokenizeRequest:
+    if others := options.keys() - PromptOptions.__optional_keys__:
+        raise InvalidRequest(f"tokenize has no option {min(others)}.", min(others))
     request = generate_request(prompt, options)
     if request.HasField("input_ids"):
         raise InvalidRequest("Only text and messages can be tokenized.", "prompt")
@@ -98,7 +100,7 @@ def _prompt_field(prompt: Prompt) -> dict[str, Any]:
     if not is_list or (prompt and isinstance(prompt[0], str | list)):
         raise TypeError("give text, a list of token ids or of messages, or use generate_batch")
     if prompt and isinstance(prompt[0], Mapping):
-        return {"chat": {"messages": prompt}}
+        return {"chat": {"messages": [message_fields(turn) for turn in cast(Messages, prompt)]}}
     return {"input_ids": {"ids": prompt}}
 
 

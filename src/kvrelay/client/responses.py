@@ -3,16 +3,18 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from kvrelay.client.results import (
     Completion,
+    FinishReason,
     ModelInfo,
     Pages,
     PositionLogprobs,
     PromptLogprobs,
     Route,
     TokenLogprob,
+    ToolCall,
     Usage,
     Worker,
 )
@@ -20,10 +22,12 @@ from kvrelay.errors import RequestError
 from kvrelay.v1 import admin_pb2, inference_pb2
 
 Result = TypeVar("Result")
+Part = TypeVar("Part", Completion, ToolCall)
 
-_FINISH_REASONS: dict[int, Literal["stop", "length"]] = {
+_FINISH_REASONS: dict[int, FinishReason] = {
     inference_pb2.Finish.REASON_STOP: "stop",
     inference_pb2.Finish.REASON_LENGTH: "length",
+    inference_pb2.Finish.REASON_TOOL_CALLS: "tool_calls",
 }
 
 
@@ -33,6 +37,10 @@ def read_part(response: inference_pb2.GenerateResponse) -> Completion:
     scored = response.HasField("prompt_logprobs")
     return Completion(
         text=response.text,
+        reasoning_content=response.reasoning_content,
+        tool_calls=[
+            _copy(ToolCall, call, arguments=call.arguments_json) for call in response.tool_calls
+        ],
         output_ids=list(response.output_ids),
         logprobs=[_read_position(position) for position in response.output_logprobs],
         prompt_logprobs=_read_prompt_logprobs(response.prompt_logprobs) if scored else None,
@@ -47,10 +55,7 @@ def read_part(response: inference_pb2.GenerateResponse) -> Completion:
 
 def whole_answers(parts: Iterable[Completion]) -> list[Completion]:
     """Joins all the parts of a stream, in the order of the answers' indexes."""
-    answers = defaultdict(list)
-    for part in parts:
-        answers[part.index].append(part)
-    return [_joined(answers[index]) for index in sorted(answers)]
+    return [_joined(answer) for answer in _by_index(parts)]
 
 
 def prompt_logprobs_of(answer: Completion) -> PromptLogprobs:
@@ -76,10 +81,23 @@ def read_workers(response: admin_pb2.ListWorkersResponse) -> list[Worker]:
     ]
 
 
+def _by_index(parts: Iterable[Part]) -> list[list[Part]]:
+    groups = defaultdict(list)
+    for part in parts:
+        groups[part.index].append(part)
+    return [groups[index] for index in sorted(groups)]
+
+
 def _joined(parts: list[Completion]) -> Completion:
+    calls = [
+        dataclasses.replace(pieces[0], arguments="".join(piece.arguments for piece in pieces))
+        for pieces in _by_index(piece for part in parts for piece in part.tool_calls)
+    ]
     return dataclasses.replace(
         parts[-1],
         text="".join(part.text for part in parts),
+        reasoning_content="".join(part.reasoning_content for part in parts),
+        tool_calls=calls,
         output_ids=[token_id for part in parts for token_id in part.output_ids],
         logprobs=[position for part in parts for position in part.logprobs],
         prompt_logprobs=parts[0].prompt_logprobs,

@@ -1,7 +1,9 @@
 """What the clients return. Fields are added over time, so none is positional."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,19 +54,46 @@ class Route:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall:
+    """In a stream, `arguments` comes in pieces, and only the first has `id` and `name`."""
+
+    index: int  # among the answer's calls
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
-    """An answer. In a stream, `text`, `output_ids` and `logprobs` hold only what is new."""
+    """An answer. In a stream, the first five fields hold only what is new."""
 
     text: str
+    reasoning_content: str  # under --reasoning-parser
+    tool_calls: list[ToolCall]
     output_ids: list[int]
     logprobs: list[PositionLogprobs]  # one for each of `output_ids`, if asked for
     prompt_logprobs: PromptLogprobs | None  # with `logprob_start_len`, in answer 0
-    finish_reason: Literal["stop", "length"] | None  # None while a stream goes on
+    finish_reason: FinishReason | None  # None while a stream goes on
     matched_stop: str | int | None  # the stop string or token
     index: int  # among the request's `n` answers
     rid: str
     usage: Usage
     route: Route
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the messages of the next request."""
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning_content, "tool_calls": calls}
+        stated = {key: value for key, value in extras.items() if value}
+        return {"role": "assistant", "content": self.text, **stated}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

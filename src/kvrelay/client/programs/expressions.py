@@ -66,6 +66,8 @@ def assistant(content: str | Expression) -> Expression:
 def gen(name: str | None = None, **options: Unpack[Options]) -> Expression:
     """Text from the model, kept as the variable `name`. With `choices`, this is `select`."""
     if (choices := options.get("choices")) is not None:
+        if others := merged(options).keys() - {"choices"}:
+            raise InvalidRequest(f"{min(others)} has no effect beside choices.", min(others))
         return select(name, choices)
     return Expression((functools.partial(_generate, name, options),))
 
@@ -85,7 +87,10 @@ def _generate(
     name: str | None, own: Options, transcript: Transcript, client: Client, of_run: Options
 ) -> Transcript:
     prompt, of_prompt = transcript.prompt()
-    answer = client.generate(prompt, merged(_GEN_DEFAULTS, of_run, own, of_prompt))
+    options = merged(_GEN_DEFAULTS, of_prompt, of_run, own)
+    if "tools" in options:
+        raise InvalidRequest("A program holds only text: for tools, call Client.chat.", "tools")
+    answer = client.generate(prompt, options)
     meta_info = {
         "id": answer.rid,
         "finish_reason": answer.finish_reason,

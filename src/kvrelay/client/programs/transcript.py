@@ -63,6 +63,7 @@ class Transcript:
             return self.plain_text, {}
         if not self.in_turn or self.turns[-1].role != "assistant":
             raise InvalidRequest("In a program with roles, gen and select go inside assistant.")
+        # Reasoning stays in the text, or the next request would continue without it.
         if self.turns[-1].content:
-            return self.messages(), {"continue_final_message": True}
-        return self.messages()[:-1], {}
+            return self.messages(), {"separate_reasoning": False, "continue_final_message": True}
+        return self.messages()[:-1], {"separate_reasoning": False}

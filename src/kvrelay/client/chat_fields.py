@@ -1,0 +1,61 @@
+"""Reshapes OpenAI's messages and tools into the fields of a protobuf `Chat`.
+
+Keys that are not known here are passed on, for protobuf to refuse by name.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+
+def json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def message_fields(message: Mapping[str, Any]) -> dict[str, Any]:
+    fields = _stated(message)
+    if isinstance(parts := fields.get("content"), list):
+        fields["content"] = "".join(map(_text_of, parts))
+    fields["tool_calls"] = [
+        _function_fields(call, "arguments") for call in fields.get("tool_calls", ())
+    ]
+    return fields
+
+
+def tool_fields(tool: Mapping[str, Any]) -> dict[str, Any]:
+    return _function_fields(tool, "parameters")
+
+
+def tool_choice_fields(choice: str | Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(choice, str):
+        return _flattened(choice)
+    if choice not in ("auto", "none", "required"):
+        raise ValueError('give "auto", "none", "required" or {"function": {"name": ...}}')
+    return {"mode": f"MODE_{choice.upper()}"}
+
+
+def _function_fields(entry: Mapping[str, Any], json_key: str) -> dict[str, Any]:
+    fields = _flattened(entry)
+    if json_key in fields:
+        fields[f"{json_key}_json"] = json_text(fields.pop(json_key))
+    return fields
+
+
+def _flattened(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """{"type": "function", "function": {"name": "f"}} becomes {"name": "f"}."""
+    fields = _stated(entry)
+    if fields.pop("type", "function") != "function":
+        raise ValueError('the only type of tool is "function"')
+    function = _stated(fields.pop("function", {}))
+    return fields | function
+
+
+def _text_of(part: Mapping[str, Any]) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise ValueError('each part of a content must be {"type": "text", "text": ...}')
+
+
+def _stated(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in dict(entry).items() if value is not None}
