@@ -125,19 +125,22 @@ class World:
             for row in rows:
                 self.slots[step.slots[row]] = kv[step.positions[row]]
                 outputs.append(next_token(kv[step.positions[row]]))
+            assert len(table) == -(-len(tokens) // self.size)
             assert self.contents(table, step.kv_lengths[index]) == kv
         draws = [outputs[row] for row in step.draw_rows]
         self.last_draws = draws or self.last_draws
         config = self.scheduler.config
         assert len(draws) <= config.max_running + config.mixed_chunk_rows
         assert len(step.tokens) <= config.max_running + config.chunk_rows
-        counted = self.scheduler.commit(step, draws)
-        for index, (draw, row) in enumerate(zip(step.draws, step.draw_rows, strict=True)):
-            assert step.positions[row] == draw.position - 1
-            if draw.given is not None and index in counted:
-                assert self.unscored[step.drawn_for[index]].pop(0) == draw.position
-            elif step.drawn_for[index].drafter and step.most_rows > 1:
-                self.seen["draft taken" if index in counted else "draft dropped"] += 1
+        taken = self.scheduler.commit(step, draws)
+        for number, sequence in enumerate(step.sequences):
+            for index in range(step.draw_starts[number], step.draw_starts[number + 1]):
+                draw, counts = step.draws[index], index in taken[number]
+                assert step.positions[step.draw_rows[index]] == draw.position - 1
+                if draw.given is not None and counts:
+                    assert self.unscored[sequence].pop(0) == draw.position
+                elif sequence.drafter and step.most_rows > 1:
+                    self.seen["draft taken" if counts else "draft dropped"] += 1
 
     def start_read(self):
         sequence = self.pick(Phase.PULLING)
@@ -198,6 +201,8 @@ class World:
                 sequence.phase is Phase.ENDED and not sequence.steps_in_flight
             ):
                 assert not sequence.pages
+            if self.scheduler.config.reuse_prefixes:
+                assert len(sequence.names) >= sequence.filled // self.size
             kv = kv_of(sequence.root, sequence.tokens[: sequence.filled])
             assert self.contents(sequence.pages, sequence.filled) == kv
         self.sequences = [s for s in self.sequences if s.phase is not Phase.ENDED or s.pages]

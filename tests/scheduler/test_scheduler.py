@@ -65,8 +65,8 @@ def test_admission_leaves_each_stream_a_page_to_grow_into():
 def test_simultaneous_requests_compute_a_shared_prefix_once():
     scheduler = new_scheduler()
     for ending in range(5):
-        submit(scheduler, [*range(40), 100 + ending, 7])
-    assert sum(len(step.tokens) for step in run_all(scheduler)) == 40 + 5 * 2
+        submit(scheduler, [*range(40), 100 + ending, 7], new=4)
+    assert sum(len(step.tokens) for step in run_all(scheduler)) == 40 + 5 * (2 + 3)
 
 
 def test_a_request_waits_for_pages_that_another_is_pulling():

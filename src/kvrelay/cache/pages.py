@@ -63,6 +63,8 @@ class PageCache:
 
         Only for ordering: it may be off while a twin stands in for an evicted page.
         """
+        if not limit or names[0] not in self._page_named:
+            return 0
         return bisect_left(names, True, hi=limit, key=lambda name: name not in self._page_named)
 
     def reserve(self, matched: list[int], fresh: int, spare: int = 0) -> list[int] | None:

@@ -115,20 +115,19 @@ class StepLoop:
                 return
 
     def _commit(self, step: Step, tokens: list[SampledToken]) -> None:
-        sampling_rows = sum(draw.given is None for draw in step.draws)
+        sampling_rows = [draw.given for draw in step.draws].count(None)
         self.counters.steps += 1
         self.counters.decode_rows += sampling_rows
         self.counters.prompt_rows += len(step.tokens) - sampling_rows
-        news: dict[Sequence, list[SampledToken]] = {}
-        for index in self.scheduler.commit(step, [token.id for token in tokens]):
-            news.setdefault(step.drawn_for[index], []).append(tokens[index])
-        for sequence in step.sequences:
-            observer, new = self._observers.get(sequence), news.get(sequence)
+        taken = self.scheduler.commit(step, [token.id for token in tokens])
+        has_nan = math.isnan(sum([token.logprob for token in tokens]))
+        for sequence, draws in zip(step.sequences, taken, strict=True):
+            observer, new = self._observers.get(sequence), tokens[draws.start : draws.stop]
             if observer is None:
                 continue
-            if new is None:
+            if not new:
                 observer.filled()
-            elif error := _fault(sequence, new):
+            elif (has_nan or sequence.shaper) and (error := _fault(sequence, new)):
                 self.end(sequence)
                 observer.failed(error)
             else:
@@ -138,9 +137,9 @@ class StepLoop:
 
 
 def _fault(sequence: Sequence, tokens: list[SampledToken]) -> RequestError | None:
-    if isinstance(sequence.shaper, Shaper) and sequence.shaper.error:
-        return sequence.shaper.error
-    for token in tokens:
-        if math.isnan(token.logprob):
-            return RequestError("The logits are NaN, or the request rules out every token.")
+    shaper = sequence.shaper
+    if isinstance(shaper, Shaper) and shaper.error and shaper.error_position < len(sequence.tokens):
+        return shaper.error
+    if any(math.isnan(token.logprob) for token in tokens):
+        return RequestError("The logits are NaN, or the request rules out every token.")
     return None

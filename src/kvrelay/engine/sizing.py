@@ -19,7 +19,8 @@ from kvrelay.settings import EngineSettings
 
 _CPU_POOL_SHARE = 0.1
 _GPU_STATIC_SHARE = 0.9
-# What a profiling step does not show: the CUDA context; graphs' scratch, NCCL and fragmentation.
+# What a profiling step does not show: the CUDA context; then graphs' scratch, the logits of drafts,
+# NCCL and fragmentation.
 _CONTEXT_BYTES = 1 << 30
 _SLACK_BYTES = 1 << 30
 
@@ -87,7 +88,7 @@ def _gpu_room(
 
 
 def largest_step(config: SchedulerConfig, context_length: int) -> Step:
-    """As many rows and draws as a step can have. All of its KV goes to page 0."""
+    """As many rows and sequences as a step can have. All of its KV goes to page 0."""
     step, prompt_rows = Step(config.page_size), config.chunk_rows
     sampling = SamplingParams(max_new_tokens=1, temperature=1.0, top_p=0.9)
     for _ in range(config.max_running):

@@ -1,11 +1,13 @@
 """What the scheduler hands the sampler. Plain Python."""
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from kvrelay.sampling.params import SamplingParams
 
 
-class Draw(NamedTuple):
+@dataclass(slots=True)
+class Draw:
     """One token to take from one row of logits."""
 
     sampling: SamplingParams

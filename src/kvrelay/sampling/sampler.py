@@ -1,8 +1,8 @@
 """Takes a token, and its logprobs, from each row of logits."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,14 @@ from torch import Tensor
 from kvrelay.kernels.devices import downloaded, uploaded
 from kvrelay.kernels.interface import Kernels, Sampled, SamplingBatch
 from kvrelay.sampling.draws import Draw
-from kvrelay.sampling.params import Logprobs, SampledToken
-from kvrelay.sampling.randomness import uniform
+from kvrelay.sampling.params import Logprobs, SampledToken, SamplingParams
+from kvrelay.sampling.randomness import uniforms
 from kvrelay.sampling.shaping import Shaper, shape
 
 LastTokens = Callable[[], Sequence[SampledToken]]  # of the step before; may wait for them
 Others = dict[int, tuple[Tensor, Tensor]]  # for the rows that asked: ids, and their logprobs
 
-_GREEDY = (0.0, 1.0, 0.0, 0.0)
+_GREEDY = Draw(SamplingParams(1), 0)  # the cheapest way to a row's total
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ def sample(
 ) -> Samples:
     """Only a draw with a shaper waits for `last`, and by then its forward pass has been queued."""
     given, shapers = _decide(draws, last)
-    free = [None if row in given or row in shapers else draw for row, draw in enumerate(draws)]
+    free = [_GREEDY if row in given or row in shapers else draw for row, draw in enumerate(draws)]
     tokens, logprobs, log_totals = _draw(kernels, logits, free)
 
     def indices(values: Any) -> Tensor:
@@ -84,11 +84,12 @@ def sample(
 def _decide(draws: Sequence[Draw], last: LastTokens) -> tuple[dict[int, int], dict[int, Shaper]]:
     """The rows whose token is already settled, and those whose logits need shaping."""
     given, shapers = {}, {}
-    for row, (_, position, token, shaper, follows) in enumerate(draws):
-        if isinstance(shaper, Shaper):
-            newest = None if follows is None else functools.partial(_token_id, last, follows)
-            shaper.catch_up(position, newest)
-            if (token := shaper.forced(position)) is None:
+    for row, draw in enumerate(draws):
+        token = draw.given
+        if isinstance(shaper := draw.shaper, Shaper):
+            newest = None if draw.follows is None else partial(_token_id, last, draw.follows)
+            shaper.catch_up(draw.position, newest)
+            if (token := shaper.forced(draw.position)) is None:
                 shapers[row] = shaper
         if token is not None:
             given[row] = token
@@ -99,21 +100,18 @@ def _token_id(last: LastTokens, index: int) -> int:
     return last()[index].id
 
 
-def _draw(kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw | None]) -> Sampled:
-    """A row with no draw is greedy, which is the cheapest way to its total."""
-    settings = [
-        _settings(draw) if draw and draw.sampling.temperature else _GREEDY for draw in draws
-    ]
-    columns = torch.from_numpy(np.array(settings, dtype=np.float32).T.copy())
-    temperature, top_p, min_p, uniforms = uploaded(columns, kernels.device)
-    top_k = torch.tensor([draw.sampling.top_k if draw else 0 for draw in draws], dtype=torch.int32)
-    batch = SamplingBatch(temperature, uploaded(top_k, kernels.device), top_p, min_p, uniforms)
-    return kernels.sample(logits, batch)
-
-
-def _settings(draw: Draw) -> tuple[float, float, float, float]:
-    params = draw.sampling
-    return params.temperature, params.top_p, params.min_p, uniform(params.seed, draw.position)
+def _draw(kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw]) -> Sampled:
+    params = [draw.sampling for draw in draws]
+    columns = np.zeros((4, len(draws)), dtype=np.float32)
+    columns[0] = [each.temperature for each in params]
+    columns[1] = [each.top_p for each in params]
+    if columns[0].any():
+        columns[2] = [each.min_p for each in params]
+        columns[3] = uniforms([each.seed for each in params], [draw.position for draw in draws])
+    counts = np.array([each.top_k for each in params], dtype=np.int32)
+    temperature, top_p, min_p, uniform = uploaded(torch.from_numpy(columns), kernels.device)
+    top_k = uploaded(torch.from_numpy(counts), kernels.device)
+    return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, uniform))
 
 
 def _pairs(ids: Tensor, logprobs: Tensor) -> Logprobs:

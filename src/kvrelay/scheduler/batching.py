@@ -25,17 +25,23 @@ def build_step(
 ) -> Step:
     """A row for every decoding sequence, with its draft; then prompt chunks."""
     step = Step(config.page_size)
-    prompts = [s for s in active if s.planned < s.prefix_length and s.phase is Phase.RUNNING]
+    prompts = [s for s in active if s.planned < len(s.tokens) and _is_in_prompt(s)]
     budget = config.mixed_chunk_rows if decoding else config.chunk_rows
     kept_for_prompts = budget - budget // 2 if prompts else 0
+    undrafted = []
     for sequence in decoding:
         if sequence.drafter and (draft := _draft(sequence, budget - kept_for_prompts, step, cache)):
             step.add_draft(sequence, draft)
             budget -= len(draft)
         else:
-            step.add_decode_row(sequence)
+            undrafted.append(sequence)
+    step.add_decode_rows(undrafted)
     _add_chunks(step, prompts, budget, min(budget, config.mixed_chunk_rows))
     return step
+
+
+def _is_in_prompt(sequence: Sequence) -> bool:
+    return sequence.planned < sequence.prefix_length and sequence.phase is Phase.RUNNING
 
 
 def _draft(sequence: Sequence, most_rows: int, step: Step, cache: PageCache) -> list[int]:

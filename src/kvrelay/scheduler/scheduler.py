@@ -7,7 +7,7 @@ from kvrelay.cache.names import extend_names
 from kvrelay.cache.pages import PageCache
 from kvrelay.scheduler.batching import SchedulerConfig, build_step
 from kvrelay.scheduler.queue import WaitingQueue
-from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.scheduler.sequence import Phase, Sequence, wanting_decode_rows
 from kvrelay.scheduler.step import Step
 
 __all__ = ["Scheduler", "SchedulerConfig"]
@@ -69,28 +69,29 @@ class Scheduler:
         self.steps_in_flight += 1
         return step
 
-    def commit(self, step: Step, tokens: list[int]) -> list[int]:
-        """Record a completed step and the token of each draw. Returns the draws that count."""
+    def commit(self, step: Step, tokens: list[int]) -> list[range]:
+        """Record a completed step and the token of each draw.
+
+        Returns, for each sequence of the step, the draws that it took.
+        """
         self.steps_in_flight -= 1
-        counted = []
-        for index, (sequence, token) in enumerate(zip(step.drawn_for, tokens, strict=True)):
-            fed = step.tokens[step.draw_rows[index]]
-            if sequence.take(token, step.draws[index].position, fed):
-                counted.append(index)
-        size = self.config.page_size
-        for sequence, length in zip(step.sequences, step.kv_lengths, strict=True):
+        size, ended, taken = self.config.page_size, Phase.ENDED, []
+        bounds = zip(step.kv_lengths, step.draw_starts, step.draw_starts[1:], strict=False)
+        for sequence, (length, first, stop) in zip(step.sequences, bounds, strict=True):
             sequence.steps_in_flight -= 1
-            if len(sequence.tokens) // size > len(sequence.names):
-                self._name_pages(sequence)
-            # Rows past its accepted tokens were wrong guesses, or ran after it had ended.
-            self._fill(sequence, min(length, sequence.prefix_length))
-            if not sequence.steps_in_flight:
-                sequence.planned = sequence.filled
-                if sequence.phase is Phase.ENDED:
-                    self._release(sequence)
-            if sequence.finish:
-                self.end(sequence)
-        return counted
+            is_live, draw = sequence.phase is not ended, first
+            while is_live and draw < stop:
+                is_live = sequence.take(tokens[draw])
+                draw += 1
+                if draw < stop and sequence.sampling and step.fed(draw) != tokens[draw - 1]:
+                    break  # a wrong guess, and every later row has seen it
+            taken.append(range(first, draw))
+
+            if is_live and stop - first == 1 == length - sequence.filled and length % size:
+                sequence.filled = length  # one plain row, as nearly always, that completes no page
+            else:
+                self._settle(sequence, length)
+        return taken
 
     def record_pull(self, sequence: Sequence, length: int) -> None:
         """The KV of the first `length` tokens has arrived, and its holder has vouched for it."""
@@ -108,14 +109,26 @@ class Scheduler:
         sequence.phase = Phase.WAITING
         self.waiting.put_first(sequence)
 
+    def _settle(self, sequence: Sequence, length: int) -> None:
+        """Bring its pages in line with its tokens, after a step that ran it up to `length`."""
+        self._name_pages(sequence)
+        # Rows past its accepted tokens were wrong guesses, or ran after it had ended.
+        self._fill(sequence, min(length, sequence.prefix_length))
+        if not sequence.steps_in_flight:
+            sequence.planned = sequence.filled
+            needed = -(-len(sequence.tokens) // self.config.page_size)
+            self.cache.release(sequence.pages[needed:], ())  # those of wrong guesses
+            del sequence.pages[needed:]
+            if sequence.phase is Phase.ENDED:
+                self._release(sequence)
+        if sequence.finish:
+            self.end(sequence)
+
     def _next_waiting(self) -> Sequence | None:
         """The best waiting sequence, passing over those that have something else to wait for."""
         size, counts = self.config.page_size, self.cache.counts()
-        under_way = {
-            each.names[each.filled // size]
-            for each in self.active
-            if each.filled // size < len(each.names)
-        }
+        filling = (each for each in self.active if each.filled < len(each.names) * size)
+        under_way = {each.names[each.filled // size] for each in filling}
         for sequence in self.waiting.in_order(self._known_pages):
             known = self._known_pages(sequence)
             is_coming = (
@@ -147,7 +160,7 @@ class Scheduler:
         """The sequences to decode, each with a slot for its row. None: commit a step first."""
         size = self.config.page_size
         while True:
-            decoding = [each for each in self.active if each.wants_decode_row]
+            decoding = wanting_decode_rows(self.active)
             if self.steps_in_flight and any(each.drafter for each in decoding):
                 return None  # a draft follows from the newest token, which is not here yet
             full = [each for each in decoding if each.planned == len(each.pages) * size]

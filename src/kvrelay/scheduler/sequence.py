@@ -56,27 +56,29 @@ class Sequence:
     def unplanned_prefix(self) -> int:
         return max(0, self.prefix_length - self.planned)
 
-    @property
-    def wants_decode_row(self) -> bool:
-        """Whether its next row samples. That row's token may still be being sampled itself."""
-        if self.sampling is None or self.phase is not Phase.RUNNING:
-            return False
-        draws_in_flight = self.planned + 1 - len(self.tokens)
-        return 0 <= draws_in_flight < self.sampling.max_new_tokens - self.generated
-
-    def take(self, token: int, position: int, fed: int) -> bool:
-        """Take a drawn token, unless the sequence has ended or its row was `fed` a wrong guess."""
-        if self.phase is Phase.ENDED or self.finish:
-            return False
-        if self.sampling is None:
-            self.next_to_score = position + 1
+    def take(self, token: int) -> bool:
+        """Take the token of its next draw. Returns whether it wants more."""
+        sampling = self.sampling
+        if sampling is None:
+            self.next_to_score += 1
             return True
-        if position != len(self.tokens) or 0 <= fed != self.tokens[-1]:
-            return False
         self.tokens.append(token)
         self.generated += 1
-        if token in self.sampling.stop_token_ids:
+        if token in sampling.stop_token_ids:
             self.finish = "stop"
-        elif self.generated == self.sampling.max_new_tokens:
+        elif self.generated == sampling.max_new_tokens:
             self.finish = "length"
-        return True
+        return self.finish is None
+
+
+def wanting_decode_rows(sequences: list[Sequence]) -> list[Sequence]:
+    """Those whose next row samples. That row's token may still be being drawn itself."""
+    running = Phase.RUNNING
+    return [
+        each
+        for each in sequences
+        if each.sampling is not None
+        and each.phase is running
+        # The middle is its draws in flight, and is negative while it is still in its prompt.
+        and 0 <= each.planned + 1 - len(each.tokens) < each.sampling.max_new_tokens - each.generated
+    ]

@@ -1,6 +1,7 @@
 """One forward pass as flat integer arrays. Prompt chunks, decodes and drafts are all just rows."""
 
 from array import array
+from itertools import accumulate
 
 from kvrelay.sampling.draws import Draw
 from kvrelay.scheduler.sequence import Sequence
@@ -25,58 +26,75 @@ class Step:
         self.most_rows = 1
         self.draws: list[Draw] = []
         self.draw_rows = array("i")
-        self.drawn_for: list[Sequence] = []
+        self.draw_starts = [0]  # each sequence's range of `draws`
 
-    def add_decode_row(self, sequence: Sequence) -> None:
-        position = sequence.planned
-        follows = None if position < len(sequence.tokens) else sequence.draw_index
-        page, offset = divmod(position, self.page_size)
-        self.tokens.append(sequence.tokens[position] if follows is None else ~follows)
-        self.positions.append(position)
-        self.slots.append(sequence.pages[page] * self.page_size + offset)
-        self._close(sequence, position + 1)
-        self._add_draw(sequence, position + 1, follows)
+    def fed(self, draw: int) -> int:
+        """The token of the row that a draw samples from."""
+        return self.tokens[self.draw_rows[draw]]
+
+    def add_decode_rows(self, sequences: list[Sequence]) -> None:
+        """One row and one draw each. Most of most steps, so each array is extended only once."""
+        size, row, draw = self.page_size, len(self.tokens), len(self.draws)
+        tokens, positions, slots = [], [], []
+        for sequence in sequences:
+            position, known = sequence.planned, sequence.tokens
+            follows = None if position < len(known) else sequence.draw_index
+            tokens.append(known[position] if follows is None else ~follows)
+            positions.append(position)
+            slots.append(sequence.pages[-1] * size + position % size)
+            sequence.planned = position + 1
+            sequence.steps_in_flight += 1
+            sequence.draw_index = len(self.draws)
+            assert sequence.sampling is not None
+            self.draws.append(Draw(sequence.sampling, position + 1, None, sequence.shaper, follows))
+
+        tables = [sequence.pages for sequence in sequences]
+        self.sequences += sequences
+        self.tokens.fromlist(tokens)
+        self.positions.fromlist(positions)
+        self.slots.fromlist(slots)
+        self.row_starts.extend(range(row + 1, len(self.tokens) + 1))
+        self.kv_lengths.fromlist([position + 1 for position in positions])
+        self.page_starts.extend(accumulate(map(len, tables), initial=self.page_starts.pop()))
+        self.pages.frombytes(b"".join(tables))
+        self.draw_rows.extend(range(row, len(self.tokens)))
+        self.draw_starts.extend(range(draw + 1, len(self.draws) + 1))
 
     def add_chunk(self, sequence: Sequence, rows: int) -> None:
-        first = sequence.planned
-        self._add_rows(sequence, sequence.tokens[first : first + rows])
-        if sequence.sampling is not None and sequence.planned == len(sequence.tokens):
-            self._add_draw(sequence, sequence.planned)
+        tokens, first, stop = sequence.tokens, sequence.planned, sequence.planned + rows
+        draws = []
+        if sequence.sampling is not None and stop == len(tokens):
+            draws.append(Draw(sequence.sampling, stop, None, sequence.shaper))
         elif sequence.scoring is not None:
-            last = min(sequence.planned, len(sequence.tokens) - 1)
-            for position in range(max(first + 1, sequence.next_to_score), last + 1):
-                self._record(sequence, Draw(sequence.scoring, position, sequence.tokens[position]))
+            scored = range(max(first + 1, sequence.next_to_score), min(stop + 1, len(tokens)))
+            draws += (Draw(sequence.scoring, position, tokens[position]) for position in scored)
+        self._add(sequence, tokens[first:stop], draws)
 
     def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
         """A decode row, and one for each guess at the tokens that follow. Every row draws."""
-        self._add_rows(sequence, [sequence.tokens[-1], *draft])
-        for position in range(len(sequence.tokens), sequence.planned + 1):
-            self._add_draw(sequence, position)
-
-    def _add_rows(self, sequence: Sequence, tokens: list[int]) -> None:
-        size, pages = self.page_size, sequence.pages
-        positions = range(sequence.planned, sequence.planned + len(tokens))
-        self.tokens.extend(tokens)
-        self.positions.extend(positions)
-        self.slots.extend(pages[at // size] * size + at % size for at in positions)
-        self.most_rows = max(self.most_rows, len(tokens))
-        self._close(sequence, positions.stop)
-
-    def _close(self, sequence: Sequence, length: int) -> None:
-        self.sequences.append(sequence)
-        self.row_starts.append(len(self.tokens))
-        self.kv_lengths.append(length)
-        self.pages.extend(sequence.pages[: -(-length // self.page_size)])
-        self.page_starts.append(len(self.pages))
-        sequence.planned = length
-        sequence.steps_in_flight += 1
-
-    def _add_draw(self, sequence: Sequence, position: int, follows: int | None = None) -> None:
         assert sequence.sampling is not None
-        sequence.draw_index = len(self.draws)
-        self._record(sequence, Draw(sequence.sampling, position, None, sequence.shaper, follows))
+        positions = range(len(sequence.tokens), len(sequence.tokens) + len(draft) + 1)
+        draws = [Draw(sequence.sampling, at, None, sequence.shaper) for at in positions]
+        self._add(sequence, [sequence.tokens[-1], *draft], draws)
 
-    def _record(self, sequence: Sequence, draw: Draw) -> None:
-        self.draws.append(draw)
-        self.draw_rows.append(len(self.tokens) - 1 - (sequence.planned - draw.position))
-        self.drawn_for.append(sequence)
+    def _add(self, sequence: Sequence, tokens: list[int], draws: list[Draw]) -> None:
+        size, row = self.page_size, len(self.tokens)
+        first, stop = sequence.planned, sequence.planned + len(tokens)
+        table = sequence.pages[: -(-stop // size)]
+        for index in range(first // size, len(table)):
+            start, offset = index * size, (table[index] - index) * size
+            self.slots.extend(range(offset + max(first, start), offset + min(stop, start + size)))
+        self.sequences.append(sequence)
+        self.tokens.fromlist(tokens)
+        self.positions.extend(range(first, stop))
+        self.row_starts.append(len(self.tokens))
+        self.kv_lengths.append(stop)
+        self.pages.extend(table)
+        self.page_starts.append(len(self.pages))
+        self.most_rows = max(self.most_rows, len(tokens))
+        self.draws += draws
+        self.draw_rows.extend(row + draw.position - 1 - first for draw in draws)
+        self.draw_starts.append(len(self.draws))
+        sequence.planned = stop
+        sequence.steps_in_flight += 1
+        sequence.draw_index = len(self.draws) - 1
