@@ -118,6 +118,13 @@ async def test_a_worker_lost_inside_a_schema_is_resumed_there(real_model):
     assert 0 < counters(new).decode_rows < len(answer.tokens)
 
 
+async def test_a_long_chain_of_rules_does_not_overflow_the_stack(real_model, text_of):
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)} | {"5000": {"const": 1}}
+    chain = Grammar("json_schema", json.dumps({"$defs": links, "$ref": "#/$defs/0"}))
+    async with in_process_cluster(real_model, colocated=True) as cluster:
+        assert text_of(await constrained(cluster, chain)) == "1"
+
+
 async def test_a_broken_or_slow_grammar_fails_alone(real_model, monkeypatch):
     broken = {
         Grammar("regex", "(unclosed"): "unclosed",
@@ -125,6 +132,7 @@ async def test_a_broken_or_slow_grammar_fails_alone(real_model, monkeypatch):
         Grammar("json_schema", '{"type": "strnig"}'): "strnig",
         Grammar("json_schema", '{"type": "integer", "minimum": 5, "maximum": 1}'): "minimum",
         Grammar("ebnf", "root ::= missing"): "missing",
+        Grammar("regex", "a" * (grammars.MAX_CHARACTERS + 1)): "characters",
     }
     async with in_process_cluster(real_model, colocated=True) as cluster:
         for grammar, words in broken.items():

@@ -126,6 +126,32 @@ async def test_a_processor_is_chosen_by_name_and_its_faults_are_its_own(tiny_mod
     assert isinstance(unknown, InvalidRequest) and unknown.param == "custom_logit_processor"
 
 
+async def test_a_fault_in_the_step_after_the_last_fails_nothing(tiny_model):
+    async with in_process_cluster(
+        tiny_model, colocated=True, logit_processor=PROCESSORS
+    ) as cluster:
+        plain = await cluster.generate([10], 3)
+        runner = cluster.decode.engine.loop._runner
+        launch = runner.launch
+
+        def launch_and_wait(step):  # so that step n + 1 has run before step n is committed
+            result = launch(step)
+            result.result()
+            return result
+
+        runner.launch = launch_and_wait
+        stream = cluster.stream([10], 9, processor=ProcessorCall("crash"))
+        tokens = []
+        with pytest.raises(InvalidRequest):
+            async for update in stream:
+                tokens += update.tokens
+        last = frozenset([plain.tokens[-1].id])
+        stopped = await cluster.generate(
+            [10], 9, processor=ProcessorCall("crash"), stop_token_ids=last
+        )
+    assert tokens == stopped.tokens == plain.tokens
+
+
 @pytest.mark.parametrize("registration", ["nameless", "a=no_such_module:f", "a=json:no_such"])
 def test_a_processor_that_cannot_be_loaded_stops_the_start(registration):
     with pytest.raises(SetupError, match="--logit-processor"):

@@ -10,6 +10,7 @@ from kvrelay.sampling.params import Grammar, ProcessorCall
 from kvrelay_router.field_checks import check_size, invalid
 
 MAX_GRAMMAR_CHARACTERS = 256 * 2**10
+MAX_EBNF_CHARACTERS = 32 * 2**10  # llguidance converts it in Python, in quadratic time
 MAX_CHOICES = 10_000
 MAX_NESTING = 100
 MAX_PROCESSOR_NAME_CHARACTERS = 256
@@ -45,7 +46,7 @@ def regex_constraint(field: str, pattern: str) -> Constraint:
 
 
 def ebnf_constraint(field: str, rules: str) -> Constraint:
-    _check_source(field, rules, MAX_GRAMMAR_CHARACTERS, _FLAT_EBNF)
+    _check_source(field, rules, MAX_EBNF_CHARACTERS, _FLAT_EBNF)
     return Constraint(field, Grammar("ebnf", rules))
 
 

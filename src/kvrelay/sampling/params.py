@@ -1,7 +1,10 @@
 """What a request asks of the sampler, and what it gets back. Shared with the router."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+# With free whitespace nothing between two keys is forced, and a weak model can emit it for ever.
+JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 FinishReason = Literal["stop", "length"]
 Logprobs = tuple[tuple[int, float], ...]  # (token id, logprob)

@@ -36,6 +36,7 @@ def _failing_its_request(method: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return None if self.error else method(self, *arguments)
         except RequestError as error:
+            self.error_position = self._length  # first, since the event loop may be reading
             self.error = error
             return None
 
@@ -55,6 +56,7 @@ class Shaper:
         processor: Processor | None = None,
     ) -> None:
         self.error: RequestError | None = None
+        self.error_position = 0  # with overlap, it may lie past the end of the answer
         self.edits: TokenEdits | None = None
         self._params = params
         self._tokens = tokens
@@ -75,11 +77,11 @@ class Shaper:
         if self._length < position and last:
             self._accept(last())
 
-    @_failing_its_request
     def forced(self, position: int) -> int | None:
         if position < self._length:
             return self._output[position - len(self._prompt)]
-        return self._grammar.forced() if self._grammar else None
+        token: int | None = self._forced_by_grammar()
+        return token
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         """Jump-forward: what the grammar forces next, as a draft that cannot be wrong."""
@@ -94,7 +96,8 @@ class Shaper:
     @_failing_its_request
     def process(self, logits: Tensor) -> None:
         call = self._params.processor
-        if not (call and self._processor):
+        has_ended = not self._params.stop_token_ids.isdisjoint(self._output[-1:])
+        if not (call and self._processor) or has_ended:  # overlap runs one step too many
             return
         try:
             arguments = (tuple(self._prompt), tuple(self._output), json.loads(call.parameters))
@@ -103,7 +106,8 @@ class Shaper:
         except Exception as error:
             log.warning("The logit processor %r raised %s.", call.name, type(error).__name__)
             raise InvalidRequest(
-                f"The logit processor {call.name!r} failed: {error!r:.300}"
+                f"The logit processor {call.name!r} failed: {error!r:.300}",
+                "custom_logit_processor",
             ) from None
 
     @_failing_its_request
@@ -116,6 +120,10 @@ class Shaper:
         for token in self._params.stop_token_ids:
             going_on[token // 8] &= 0xFF ^ 1 << token % 8
         return going_on if going_on.any() else bits  # a finished grammar ends the answer anyway
+
+    @_failing_its_request
+    def _forced_by_grammar(self) -> int | None:
+        return self._grammar.forced() if self._grammar else None
 
     @property
     def _length(self) -> int:

@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from kvrelay.errors import InvalidRequest
-from kvrelay.sampling.params import Grammar
+from kvrelay.sampling.params import JSON_SPACING, Grammar
 from kvrelay.text.reply.formats import (
     ARGUMENTS_MARKER,
     ID_MARKER,
@@ -26,8 +26,6 @@ MAX_EMBEDDED_GBNF_CHARACTERS = 16 * 2**10
 _ANY_TEXT = "(?s:.*)"
 _TEXT_THAT_IS_NO_OBJECT = r"[ \t\r\n]*([^{ \t\r\n](?s:.*))?"
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
-# As templates write earlier calls, and as workers space a bare schema.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAX_QUOTED_CHARACTERS = 300
 
 
@@ -143,7 +141,7 @@ class _Rules:
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({"x-guidance": _SPACING, **schema})
+    return "%json " + json.dumps({"x-guidance": JSON_SPACING, **schema})
 
 
 def _without(text: str, marker: str) -> str:
