@@ -57,7 +57,7 @@ def test_more_ranks_than_kv_heads(small_model, tmp_path):
     assert max(logprob_errors(small_model, PROMPT, tokens)) < 0.005
 
 
-def test_over_grpc_and_through_the_death_of_a_rank(small_model, tmp_path):
+def test_over_grpc_and_through_the_death_and_the_freezing_of_a_rank(small_model, tmp_path):
     with split(tmp_path, small_model, 2, 2, "--dtype", "float32", "--transport", "grpc") as cluster:
         tokens = generate(cluster, PROMPT)
         before = cluster.worker("decode")
@@ -67,6 +67,12 @@ def test_over_grpc_and_through_the_death_of_a_rank(small_model, tmp_path):
         wait_for(lambda: not is_alive(leader), seconds=20)
         wait_for(lambda: cluster.worker("decode")["id"] != before["id"])
         assert generate(cluster, PROMPT) == tokens
+        cluster.wait_until_idle()
+
+        (follower,) = psutil.Process(cluster.worker("decode")["pid"]).children()
+        follower.suspend()
+        assert generate(cluster, PROMPT, "frozen") == tokens
+        assert not is_alive(follower)
         cluster.wait_until_idle()
     assert "Rank 1 ended" in cluster.log_path.read_text()
     assert max(logprob_errors(small_model, PROMPT, tokens)) < 0.005

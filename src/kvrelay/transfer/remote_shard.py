@@ -16,7 +16,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class RemoteShard:
-    """Calls have no deadline: a rank that dies or stalls takes its whole worker down."""
+    """Calls have no deadline: a rank that dies or freezes takes its whole worker down."""
 
     def __init__(self, rank: RankStub, description: worker_pb2.PoolShard) -> None:
         self._rank = rank

@@ -20,6 +20,7 @@ from kvrelay.settings import (
     WorkerSettings,
     handed_over,
 )
+from kvrelay.wire import HEARTBEAT_SECONDS
 from kvrelay.worker.assembly import assembled_worker
 from kvrelay.worker.metrics import serve_metrics
 from kvrelay.worker.parts import Role, Worker
@@ -81,6 +82,10 @@ def run_worker(role: Role) -> NoReturn:
             handed_over(WorkerSettings),
         ) as worker:
             gc.freeze()  # a full collection would otherwise walk all of torch between two steps
-            await worker.engine.loop.run()
+            running = asyncio.create_task(worker.engine.loop.run())
+            while not worker.engine.loop.is_stalled:
+                if (await asyncio.wait([running], timeout=HEARTBEAT_SECONDS))[0]:
+                    running.result()
+            raise RuntimeError("A step has made no progress for minutes.")
 
     run_service(role.name, serve)
