@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc
-from tests.support.processes import KVRELAY, serving
+from tests.support.processes import KVRELAY, serving, wait_for
 from tests.support.tiny_models import random_tokens
 
 
@@ -45,7 +45,7 @@ def test_a_profile_ends_by_itself_after_its_steps(served, tmp_path):
         admin = admin_pb2_grpc.AdminStub(channel)
         admin.StartProfile(admin_pb2.StartProfileRequest(output_dir=str(tmp_path), num_steps=2))
         generate(served, seed=21)
-        (written,) = tmp_path.iterdir()
+        (written,) = wait_for(lambda: list(tmp_path.iterdir()))
         traces = admin.StopProfile(admin_pb2.StopProfileRequest()).traces
     assert traces[served.worker("decode")["id"]] == str(written)
     assert event_names(written).count("step: 1 rows, 1 sampled") == 2

@@ -16,7 +16,8 @@ from kvrelay_router.worker_link import WorkerLink
 
 Answer = TypeVar("Answer")
 
-MAX_PROFILED_STEPS = 500  # a trace is kept in memory, at hundreds of events a step
+# A step is hundreds of events, and streams pause while the profiler gathers them at the end.
+DEFAULT_PROFILED_STEPS, MAX_PROFILED_STEPS = 20, 200
 _TRACE_SECONDS = 120  # a worker first ends its step, and then writes its file
 
 
@@ -36,7 +37,7 @@ class FleetAdmin:
 
     async def start_profile(self, profile: ProfileRequest) -> None:
         links = self._workers()
-        steps = MAX_PROFILED_STEPS if profile.num_steps is None else profile.num_steps
+        steps = DEFAULT_PROFILED_STEPS if profile.num_steps is None else profile.num_steps
         if not 1 <= steps <= MAX_PROFILED_STEPS:
             raise InvalidRequest(f"num_steps must be from 1 to {MAX_PROFILED_STEPS}.", "num_steps")
         if not profile.output_dir.isprintable():

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -24,7 +24,7 @@ def _initialize_kineto() -> None:
 
 
 class StepProfiler:
-    """The profiler records the thread that starts it, so all of this runs on the steps' thread."""
+    """The profiler records the thread that starts it, so it is run from the steps' thread."""
 
     def __init__(self, thread: Executor, device: torch.device) -> None:
         self._thread = thread
@@ -33,7 +33,9 @@ class StepProfiler:
             self._activities.append(ProfilerActivity.CUDA)
         self._profile: profile | None = None
         self._steps_left = 0
-        self._trace: Path | None = None
+        self._trace = Path()
+        self._writer = ThreadPoolExecutor(1, "trace")  # so that steps go on meanwhile
+        self._writing: Future[Path | None] | None = None
 
     async def start(self, trace: Path, steps: int, record_shapes: bool) -> None:
         """Record until `stop`, or for `steps` steps."""
@@ -43,8 +45,8 @@ class StepProfiler:
     async def stop(self) -> Path | None:
         """The trace of the last `start`, if it was written and has not been asked for yet."""
         await asyncio.wrap_future(self._thread.submit(self._finish))
-        trace, self._trace = self._trace, None
-        return trace
+        writing, self._writing = self._writing, None
+        return await asyncio.wrap_future(writing) if writing else None
 
     @contextlib.contextmanager
     def step(self, rows: int, draws: int) -> Iterator[None]:
@@ -58,7 +60,7 @@ class StepProfiler:
             self._finish()
 
     def _start(self, trace: Path, steps: int, record_shapes: bool) -> None:
-        if self._profile is not None:
+        if self._profile is not None or (self._writing and not self._writing.done()):
             raise Busy("A profile is already being recorded: call /stop_profile first.")
         try:
             trace.parent.mkdir(parents=True, exist_ok=True)
@@ -72,12 +74,16 @@ class StepProfiler:
 
     def _finish(self) -> None:
         recorded, self._profile = self._profile, None
-        if recorded is None:
-            return
-        recorded.stop()
-        try:
-            recorded.export_chrome_trace(str(self._trace))
-            log.info("Wrote the profile %r.", str(self._trace))
-        except (OSError, RuntimeError) as error:  # a full disk must not fail the running step
-            log.warning("The profile could not be written: %s", error)
-            self._trace = None
+        if recorded is not None:
+            recorded.stop()
+            self._writing = self._writer.submit(_write, recorded, self._trace)
+
+
+def _write(recorded: profile, trace: Path) -> Path | None:
+    try:
+        recorded.export_chrome_trace(str(trace))
+    except (OSError, RuntimeError) as error:
+        log.warning("The profile could not be written: %s", error)
+        return None
+    log.info("Wrote the profile %r.", str(trace))
+    return trace

@@ -1,6 +1,8 @@
 """Moving small tensors between the host and a device without either waiting for the other."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,3 +35,8 @@ def fence(device: torch.device) -> Callable[[], None]:
     event = torch.cuda.Event(blocking=True)  # or its waiter spins on a core all through each step
     event.record(torch.cuda.current_stream(device))
     return event.synchronize
+
+
+def beside_steps(device: torch.device) -> AbstractContextManager[Any]:
+    """Work in this block does not queue behind the steps. It must touch no page that they write."""
+    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvrelay.channels import open_channel
 from kvrelay.engine.pool import KvPool
+from kvrelay.kernels.devices import beside_steps
 from kvrelay.transfer.transport import HeadSpan, PullFailed, failing_the_pull
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import PageLenderStub
@@ -19,7 +20,7 @@ _CALL_SECONDS = 30
 
 
 async def page_bytes(pool: KvPool, request: pb.ReadPagesRequest) -> AsyncIterator[bytes]:
-    """The holder's side. Copies leave the event loop, since a GPU's wait for its running step."""
+    """The holder's side. Copies block, so they leave the event loop."""
     for piece in _pieces(pool, request.pages, request.first_head, request.heads):
         yield await asyncio.to_thread(_copy_out, piece)
 
@@ -58,8 +59,10 @@ def _pieces(pool: KvPool, pages: Iterable[int], first_head: int, heads: int) -> 
 
 
 def _copy_out(piece: Tensor) -> bytes:
-    return piece.cpu().numpy().tobytes()
+    with beside_steps(piece.device):
+        return piece.cpu().numpy().tobytes()
 
 
 def _copy_in(piece: Tensor, data: bytes) -> None:
-    piece.copy_(torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy()))
+    with beside_steps(piece.device):
+        piece.copy_(torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy()))
