@@ -46,7 +46,11 @@ _CODE = '''def load_orders(path):
             orders.append({"line": number, "name": name, "total": int(quantity) * float(price)})
     return orders
 '''
-_EDIT = f"{_CODE}\n# The same function, with `orders` renamed to `rows`:\ndef load_rows(path):\n"
+# The answer is begun for it, or so small a model may talk about the code instead of copying it.
+_EDIT = (
+    f"<|im_start|>user\nRename `orders` to `rows` in this code:\n```python\n{_CODE}```<|im_end|>\n"
+    "<|im_start|>assistant\n```python\ndef load_rows(path):"
+)
 _STORY = "Here is the story of how a lighthouse keeper's daughter came to teach mathematics.\n"
 # Nearly any text matches and nothing is forced, so every token pays for a mask and gains nothing.
 _ANY_TEXT = r"[^\x00-\x08]{100000}"
@@ -78,7 +82,7 @@ def contests(default: str, no_jumps: str, speculating: str) -> list[Contest]:
         return lambda: tokens_per_second(url, prompt, **options)
 
     form: dict[str, Any] = {"json_schema": json.dumps(_SCHEMA), "max_new_tokens": 300}
-    copy: dict[str, Any] = {"max_new_tokens": 100, "ignore_eos": True}
+    copy: dict[str, Any] = {"max_new_tokens": 90, "ignore_eos": True}
     free: dict[str, Any] = {"max_new_tokens": 128, "ignore_eos": True, "temperature": 0.8}
     many = free | {"streams": _STREAMS, "max_new_tokens": 64}
     order = "Describe the order as JSON.\n"

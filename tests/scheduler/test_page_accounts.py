@@ -135,7 +135,7 @@ class World:
         taken = self.scheduler.commit(step, draws)
         for number, sequence in enumerate(step.sequences):
             for index in range(step.draw_starts[number], step.draw_starts[number + 1]):
-                draw, counts = step.draws[index], index in taken[number]
+                draw, counts = step.draws[index], index < step.draw_starts[number] + taken[number]
                 assert step.positions[step.draw_rows[index]] == draw.position - 1
                 if draw.given is not None and counts:
                     assert self.unscored[sequence].pop(0) == draw.position

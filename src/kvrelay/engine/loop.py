@@ -115,14 +115,14 @@ class StepLoop:
                 return
 
     def _commit(self, step: Step, tokens: list[SampledToken]) -> None:
-        sampling_rows = [draw.given for draw in step.draws].count(None)
+        sampling_rows = len(step.draws) - step.scored_rows
         self.counters.steps += 1
         self.counters.decode_rows += sampling_rows
         self.counters.prompt_rows += len(step.tokens) - sampling_rows
         taken = self.scheduler.commit(step, [token.id for token in tokens])
         has_nan = math.isnan(sum([token.logprob for token in tokens]))
-        for sequence, draws in zip(step.sequences, taken, strict=True):
-            observer, new = self._observers.get(sequence), tokens[draws.start : draws.stop]
+        for sequence, first, count in zip(step.sequences, step.draw_starts, taken, strict=False):
+            observer, new = self._observers.get(sequence), tokens[first : first + count]
             if observer is None:
                 continue
             if not new:

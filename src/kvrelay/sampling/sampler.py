@@ -62,7 +62,7 @@ def sample(
         tokens[indices(given)] = indices(given.values()).int()
     if shapers:
         rows = indices(shapers)
-        shaped = logits[rows].float()  # a copy: logprobs are those of the model's own logits
+        shaped = logits.index_select(0, rows).float()  # a copy: logprobs are of the model's own
         shape(kernels, shaped, list(shapers.values()))
         drawn = _draw(kernels, shaped, [draws[row] for row in shapers])
         tokens[rows] = drawn.tokens

@@ -67,10 +67,10 @@ def _add_chunks(step: Step, prompts: list[Sequence], budget: int, scored_rows: i
         else:
             longer.append(sequence)
     for sequence in longer:
-        rows, draws = min(budget, len(sequence.tokens) - sequence.planned), len(step.draws)
+        rows = min(budget, len(sequence.tokens) - sequence.planned)
         if sequence.scoring:
-            rows = min(rows, max(0, sequence.reusable_length - sequence.planned) + scored_rows)
+            unscored = max(0, sequence.reusable_length - sequence.planned)
+            rows = min(rows, unscored + scored_rows - step.scored_rows)
         if rows:
             step.add_chunk(sequence, rows)
             budget -= rows
-            scored_rows -= len(step.draws) - draws if sequence.scoring else 0

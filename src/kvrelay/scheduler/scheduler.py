@@ -69,10 +69,10 @@ class Scheduler:
         self.steps_in_flight += 1
         return step
 
-    def commit(self, step: Step, tokens: list[int]) -> list[range]:
+    def commit(self, step: Step, tokens: list[int]) -> list[int]:
         """Record a completed step and the token of each draw.
 
-        Returns, for each sequence of the step, the draws that it took.
+        Returns, for each sequence of the step, how many of its draws it took.
         """
         self.steps_in_flight -= 1
         size, ended, taken = self.config.page_size, Phase.ENDED, []
@@ -85,7 +85,7 @@ class Scheduler:
                 draw += 1
                 if draw < stop and sequence.sampling and step.fed(draw) != tokens[draw - 1]:
                     break  # a wrong guess, and every later row has seen it
-            taken.append(range(first, draw))
+            taken.append(draw - first)
 
             if is_live and stop - first == 1 == length - sequence.filled and length % size:
                 sequence.filled = length  # one plain row, as nearly always, that completes no page
@@ -117,8 +117,9 @@ class Scheduler:
         if not sequence.steps_in_flight:
             sequence.planned = sequence.filled
             needed = -(-len(sequence.tokens) // self.config.page_size)
-            self.cache.release(sequence.pages[needed:], ())  # those of wrong guesses
-            del sequence.pages[needed:]
+            if len(sequence.pages) > needed:  # for wrong guesses
+                self.cache.release(sequence.pages[needed:], ())
+                del sequence.pages[needed:]
             if sequence.phase is Phase.ENDED:
                 self._release(sequence)
         if sequence.finish:

@@ -26,6 +26,7 @@ class Step:
         self.most_rows = 1
         self.draws: list[Draw] = []
         self.draw_rows = array("i")
+        self.scored_rows = 0  # draws of a prompt's own tokens
         self.draw_starts = [0]  # each sequence's range of `draws`
 
     def fed(self, draw: int) -> int:
@@ -34,30 +35,32 @@ class Step:
 
     def add_decode_rows(self, sequences: list[Sequence]) -> None:
         """One row and one draw each. Most of most steps, so each array is extended only once."""
-        size, row, draw = self.page_size, len(self.tokens), len(self.draws)
-        tokens, positions, slots = [], [], []
-        for sequence in sequences:
-            position, known = sequence.planned, sequence.tokens
-            follows = None if position < len(known) else sequence.draw_index
-            tokens.append(known[position] if follows is None else ~follows)
+        size, row, draws = self.page_size, len(self.tokens), self.draws
+        tokens, positions, slots, draw = [], [], [], len(draws)
+        for index, sequence in enumerate(sequences, draw):
+            position, sampling = sequence.planned, sequence.sampling
+            assert sampling is not None
+            if position < len(sequence.tokens):
+                follows, token = None, sequence.tokens[position]
+            else:
+                follows, token = sequence.draw_index, ~sequence.draw_index
+            tokens.append(token)
             positions.append(position)
             slots.append(sequence.pages[-1] * size + position % size)
-            sequence.planned = position + 1
+            draws.append(Draw(sampling, position + 1, None, sequence.shaper, follows))
+            sequence.planned, sequence.draw_index = position + 1, index
             sequence.steps_in_flight += 1
-            sequence.draw_index = len(self.draws)
-            assert sequence.sampling is not None
-            self.draws.append(Draw(sequence.sampling, position + 1, None, sequence.shaper, follows))
 
         tables = [sequence.pages for sequence in sequences]
         self.sequences += sequences
         self.tokens.fromlist(tokens)
         self.positions.fromlist(positions)
         self.slots.fromlist(slots)
-        self.row_starts.extend(range(row + 1, len(self.tokens) + 1))
+        self.row_starts.fromlist([*range(row + 1, len(self.tokens) + 1)])
         self.kv_lengths.fromlist([position + 1 for position in positions])
         self.page_starts.extend(accumulate(map(len, tables), initial=self.page_starts.pop()))
         self.pages.frombytes(b"".join(tables))
-        self.draw_rows.extend(range(row, len(self.tokens)))
+        self.draw_rows.fromlist([*range(row, len(self.tokens))])
         self.draw_starts.extend(range(draw + 1, len(self.draws) + 1))
 
     def add_chunk(self, sequence: Sequence, rows: int) -> None:
@@ -68,6 +71,7 @@ class Step:
         elif sequence.scoring is not None:
             scored = range(max(first + 1, sequence.next_to_score), min(stop + 1, len(tokens)))
             draws += (Draw(sequence.scoring, position, tokens[position]) for position in scored)
+            self.scored_rows += len(scored)
         self._add(sequence, tokens[first:stop], draws)
 
     def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
@@ -86,7 +90,7 @@ class Step:
             self.slots.extend(range(offset + max(first, start), offset + min(stop, start + size)))
         self.sequences.append(sequence)
         self.tokens.fromlist(tokens)
-        self.positions.extend(range(first, stop))
+        self.positions.fromlist([*range(first, stop)])
         self.row_starts.append(len(self.tokens))
         self.kv_lengths.append(stop)
         self.pages.extend(table)

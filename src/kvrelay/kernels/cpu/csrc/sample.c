@@ -99,11 +99,18 @@ void sample(int32_t *tokens, float *logprobs, float *log_totals, const float *lo
 
 // `allowed` has a bit for each token, lowest first, and each row of it starts on a byte.
 void mask_logits(float *logits, const uint8_t *allowed, int rows, int vocab) {
-    for (int row = 0; row < rows; row++, logits += vocab)
-        for (int first = 0; first < vocab; first += 8) {
-            const int bits = *allowed++, count = MIN(8, vocab - first);
-            if (bits == 0xff) continue;
-            for (int i = 0; i < count; i++)
-                logits[first + i] = bits >> i & 1 ? logits[first + i] : -INFINITY;
+    typedef float eight_floats __attribute__((vector_size(32), aligned(4)));
+    typedef int32_t eight_ints __attribute__((vector_size(32)));
+    const eight_ints places = {1, 2, 4, 8, 16, 32, 64, 128};
+    const eight_ints ruled_out = (eight_ints)((eight_floats){0} - INFINITY);
+    for (int row = 0; row < rows; row++, logits += vocab, allowed += CEIL_DIV(vocab, 8)) {
+        int token = 0;
+        for (; token + 8 <= vocab; token += 8) {
+            eight_floats *some = (eight_floats *)(logits + token);
+            eight_ints banned = (allowed[token / 8] & places) == 0;
+            *some = (eight_floats)((banned & ruled_out) | (~banned & (eight_ints)*some));
         }
+        for (; token < vocab; token++)
+            if (!(allowed[token / 8] >> token % 8 & 1)) logits[token] = -INFINITY;
+    }
 }
