@@ -100,7 +100,7 @@ class EngineSettings:
     speculative_num_draft_tokens: int = flag(
         12, "Most tokens guessed for one step.", low=1, high=63
     )
-    logit_processor: list[str] | None = flag(
+    logit_processor: list[str] | None = flag(  # noqa: RUF009 (its default is None)
         None, "NAME=module:function that requests may choose by name. Repeatable."
     )
     disable_jump_forward: bool = flag(False, "Run the tokens that a grammar forces one at a time.")
