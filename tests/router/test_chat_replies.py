@@ -8,6 +8,7 @@ import pytest
 import pytest_asyncio
 import tokenizers
 
+from kvrelay.errors import InvalidRequest
 from kvrelay.text.chat import MAX_ARGUMENTS_CHARACTERS
 from kvrelay.text.reply.formats import HERMES
 from kvrelay.text.tools import MAX_SCHEMA_DEPTH, MAX_TOOLS, MAX_TOOLS_CHARACTERS
@@ -243,6 +244,23 @@ async def test_a_bad_chat_is_refused_by_name(router, fields, param, complaint):
     assert (response.status_code, error["param"]) == (400, param)
     assert complaint in error["message"]
     assert not router.cluster.requests
+
+
+@pytest.mark.parametrize(
+    ("fields", "blamed"),
+    [
+        ({"tools": [tool(strict=True)]}, "tools"),
+        ({"tools": [tool()], "tool_choice": "required", "regex": "a"}, "tools"),
+        ({"tools": [tool()], "regex": "a"}, "regex"),
+        ({"tools": [tool(strict=True)], "regex": "a"}, "regex or tools"),
+        ({"tools": [tool(strict=True)], "tool_choice": "none", "regex": "a"}, "regex"),
+    ],
+)
+async def test_a_broken_grammar_names_each_field_that_it_holds(router, fields, blamed):
+    router.cluster.script = [InvalidRequest("It is broken.")]
+    response = await router.http.post(CHAT, json={"messages": ASK, **fields})
+    error = response.json()["error"]
+    assert (error["message"], error["param"]) == (f"{blamed}: It is broken.", blamed.split()[0])
 
 
 async def over_grpc(router, **chat):

@@ -54,6 +54,14 @@ async def test_offsets_skip_what_the_tokenizer_added_to_a_text(oracle):
     assert echo.text_offsets == [0, 0, 3, 7, 17]
 
 
+async def test_a_prompt_too_long_to_score_is_not_told_about_an_answer(router):
+    body = {"prompt": [5] * (LIMITS.context_length + 1), "max_tokens": 0}
+    error = (await router.http.post("/v1/completions", json=body)).json()["error"]
+    assert error["message"] == (
+        "prompt has 513 tokens, and must fit the context length of 512 tokens."
+    )
+
+
 async def test_no_new_tokens_only_scores_even_a_prompt_that_fills_the_context(router):
     prompts = [[5] * LIMITS.context_length, [6]]
     answer = await router.post(

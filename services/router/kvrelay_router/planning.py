@@ -46,12 +46,16 @@ class Plan:
         return self.first_choice.sampling.max_new_tokens > 0
 
     @property
-    def grammar_field(self) -> str | None:
-        """What to blame if a worker cannot compile the grammar."""
+    def grammar_fields(self) -> list[str]:
+        """What to blame if a worker cannot compile the grammar, which may join two fields."""
         constraint = self.request.constraint
-        if self.reply and self.reply.grammar and not self.reply.shape.has_constrained_content:
-            return "tools"
-        return constraint.field if constraint else None
+        own = [constraint.field] if constraint else []
+        if not (self.reply and self.reply.grammar):
+            return own
+        shape = self.reply.shape
+        if not shape.has_constrained_content:
+            return ["tools"]
+        return [*own, "tools"] if any(tool.strict for tool in shape.tool_use.shown) else own
 
     def choice(self, number: int) -> TokenRequest:
         first = self.first_choice
@@ -108,7 +112,9 @@ class Planner:
         if prompt_tokens == 0:
             raise invalid(names.prompt, "must hold at least one token")
         room = longest_sequence(self._limits) - prompt_tokens
-        if room < (0 if length.most == 0 else 1):
+        if room < 0 and length.most == 0:
+            raise invalid(names.prompt, f"has {prompt_tokens} tokens, and must fit {limit}")
+        if room < 1 and length.most != 0:
             raise invalid(
                 names.prompt,
                 f"has {prompt_tokens} tokens, which leaves no room for an answer in {limit}",

@@ -80,12 +80,10 @@ class PromptRun:
     def _in_callers_terms(self, refusal: InvalidRequest) -> InvalidRequest:
         """Only workers can check a grammar or a processor's name."""
         request = self._plan.request
-        grammar_field = self._plan.grammar_field
-        is_about_processor = "processor" in (refusal.param or "") or not grammar_field
+        fields = self._plan.grammar_fields
+        is_about_processor = "processor" in (refusal.param or "") or not fields
         if request.sampling.processor and is_about_processor:
-            field = request.names.processor
-        elif grammar_field:
-            field = grammar_field
-        else:
+            fields = [request.names.processor]
+        if not fields:
             return refusal
-        return InvalidRequest(f"{field}: {refusal.message}", field)
+        return InvalidRequest(f"{' or '.join(fields)}: {refusal.message}", fields[0])
