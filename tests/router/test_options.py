@@ -118,6 +118,11 @@ async def test_special_tokens_can_be_spelled_out(router, oracle, options, text):
     assert (await complete(router, **{"skip_special_tokens": False, **options}))["text"] == text
 
 
+async def test_logprobs_false_asks_a_completion_for_none(router):
+    assert (await complete(router, logprobs=False))["logprobs"] is None
+    assert (await complete(router, logprobs=0))["logprobs"] is not None
+
+
 async def test_speculation_is_reported(router):
     router.cluster.route = dataclasses.replace(ROUTE, verify_steps=4)
     assert (await router.post("/generate", text="Hi"))["meta_info"]["spec_verify_ct"] == 4

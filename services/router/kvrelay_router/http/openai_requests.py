@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.constraints import Constraint, only_constraint
@@ -93,6 +93,12 @@ class CompletionBody(_OpenAIBody):
     prompt: str | TokenIds | Items[str] | Items[TokenIds]
     logprobs: int | None = Field(None, description="Return logprobs, with this many alternatives.")
     echo: bool | None = Field(None, description="Start with the prompt, and its logprobs if asked.")
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_asks_for_none(cls, logprobs: Any) -> Any:
+        """As in a chat. It would otherwise become 0, which asks for the chosen tokens' own."""
+        return None if logprobs is False else logprobs
 
     @property
     def holds_batch(self) -> bool:
