@@ -143,3 +143,13 @@ def test_what_cannot_be_sent_is_refused_by_name(prompt, options, blamed):
     with pytest.raises(InvalidRequest, match=blamed) as refusal:
         written(prompt, **options)
     assert refusal.value.param == blamed
+
+
+def test_a_reply_from_openais_client_can_be_sent_back():
+    function = {"name": "f", "arguments": "{}"}
+    plain = {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}
+    call = {"id": "1", "index": 0, "function": {**function, "parsed_arguments": {}}}
+    echoed = {**plain, "tool_calls": [call], "annotations": [], "parsed": {}, "refusal": None}
+    assert generate_request([echoed], {}) == generate_request([plain], {})
+    with pytest.raises(InvalidRequest, match="annotations"):
+        generate_request([{**plain, "annotations": [{"type": "url_citation"}]}], {})

@@ -7,6 +7,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+# OpenAI's clients add these to a reply, which callers send back as they got it.
+_ADDED_TO_CALLS = ("index", "parsed_arguments")
+
 
 def json_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
@@ -14,11 +17,12 @@ def json_text(value: Any) -> str:
 
 def message_fields(message: Mapping[str, Any]) -> dict[str, Any]:
     fields = _stated(message)
+    fields.pop("parsed", None)
+    if fields.get("annotations") == []:
+        del fields["annotations"]
     if isinstance(parts := fields.get("content"), list):
         fields["content"] = "".join(map(_text_of, parts))
-    fields["tool_calls"] = [
-        _function_fields(call, "arguments") for call in fields.get("tool_calls", ())
-    ]
+    fields["tool_calls"] = [_call_fields(call) for call in fields.get("tool_calls", ())]
     return fields
 
 
@@ -32,6 +36,11 @@ def tool_choice_fields(choice: str | Mapping[str, Any]) -> dict[str, Any]:
     if choice not in ("auto", "none", "required"):
         raise ValueError('give "auto", "none", "required" or {"function": {"name": ...}}')
     return {"mode": f"MODE_{choice.upper()}"}
+
+
+def _call_fields(call: Mapping[str, Any]) -> dict[str, Any]:
+    fields = _function_fields(call, "arguments")
+    return {key: value for key, value in fields.items() if key not in _ADDED_TO_CALLS}
 
 
 def _function_fields(entry: Mapping[str, Any], json_key: str) -> dict[str, Any]:
