@@ -50,6 +50,7 @@ PATTERNS = {
     Grammar("regex", r"\d{1,3}(\.\d{1,3}){3}"): r"\d{1,3}(\.\d{1,3}){3}",
     Grammar("regex", "(yes|no) 🙂{2}"): "(yes|no) 🙂{2}",
     Grammar("ebnf", 'root ::= digit (" + " digit)? "."\ndigit ::= [0-9]'): r"[0-9]( \+ [0-9])?\.",
+    Grammar("regex", r"<\|im_end\|>a <filename>"): r"<\|im_end\|>a <filename>",
     Grammar("lark", 'start: "id=" /[a-f]{4}/'): "id=[a-f]{4}",
 }
 PERSON_GRAMMAR = Grammar("json_schema", json.dumps(PERSON))

@@ -3,12 +3,13 @@
 import asyncio
 import functools
 import json
+import re
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
@@ -135,15 +136,27 @@ class GrammarCompiler:
     def _tokenizer(self) -> LLTokenizer:
         """Its EOS is the last special token, which stands for whichever ones a request has."""
         try:
-            description = (self._tokenizer_folder() / "tokenizer.json").read_text()
-            added = json.loads(description)["added_tokens"]
-            ending = max(token["id"] for token in added if token["special"])
-            return LLTokenizer(description, self._vocab_size, eos_token=ending)
+            description = json.loads((self._tokenizer_folder() / "tokenizer.json").read_bytes())
+            ending = max(_unspell_special_tokens(description))
+            return LLTokenizer(json.dumps(description), self._vocab_size, eos_token=ending)
         except Exception as error:
             reason = "there is none" if isinstance(error, FileNotFoundError) else str(error)
             raise InvalidRequest(
                 f"Grammars need a tokenizer.json that fits the model: {reason}."
             ) from None
+
+
+def _unspell_special_tokens(description: dict[str, Any]) -> list[int]:
+    """Rename them and return their ids. Forced text that spells one must stay ordinary text."""
+    model = description["model"]
+    special = [token for token in description["added_tokens"] if token["special"]]
+    for token in special:
+        name, token["content"] = token["content"], f"<\0{token['id']}>"
+        if isinstance(model["vocab"], dict) and name in model["vocab"]:
+            model["vocab"][token["content"]] = model["vocab"].pop(name)
+        if model.get("unk_token") == name:
+            model["unk_token"] = token["content"]
+    return [token["id"] for token in special]
 
 
 def _check(matcher: LLMatcher) -> None:
@@ -152,5 +165,7 @@ def _check(matcher: LLMatcher) -> None:
 
 
 def _refusal(reason: str) -> InvalidRequest:
-    summary = " ".join(reason.partition("<state>")[0].split()).partition(" 1 | ")[0]
+    # After the reason come numbered lines of the grammar as rewritten, and the parser's state.
+    summary = re.split(r" \d+ \| |<state>", " ".join(reason.split()))[0]
+    summary = summary.replace("NoExtensionBias", "no text can match it")
     return InvalidRequest(f"The grammar cannot be used: {summary[:_QUOTED_CHARACTERS]}")
