@@ -76,9 +76,10 @@ class Job(Observer):
 
     def sampled(self, tokens: list[SampledToken]) -> None:
         sequence = self._sequence
-        if self._setup.speculates:
+        if self._setup.speculates:  # kept current, since the router may end the answer at any step
             self._history.verify_steps += 1
-        if not self._history_is_sent or sequence.finish:
+            self._history_is_sent = False
+        if not self._history_is_sent:
             self._history.retractions = sequence.retractions
             self._new_event().history.CopyFrom(self._history)
             self._history_is_sent = True
