@@ -32,6 +32,8 @@ def _filled(group: Any, flags: dict[str, Any]) -> Any:
 def _parameters(group: Any) -> Iterator[inspect.Parameter]:
     for field in dataclasses.fields(group):
         details = field.metadata
+        # In the help text, since typer's own column of choices would crowd out the flags' names.
+        choices = ", ".join(_choices(field.type))
         option = typer.Option(
             field.default,
             "--" + field.name.replace("_", "-"),
@@ -39,7 +41,8 @@ def _parameters(group: Any) -> Iterator[inspect.Parameter]:
             envvar=f"KVRELAY_{field.name.upper()}",
             show_envvar=False,
             show_default=field.default not in (None, ""),
-            help=details["help"],
+            help=f"{details['help']} One of {choices}." if choices else details["help"],
+            metavar="NAME" if choices else "N" if details["low"] is not None else None,
             min=details["low"],
             max=details["high"],
             callback=_refuse_nan,
@@ -47,6 +50,12 @@ def _parameters(group: Any) -> Iterator[inspect.Parameter]:
         )
         kind = inspect.Parameter.KEYWORD_ONLY
         yield inspect.Parameter(field.name, kind, default=option, annotation=field.type)
+
+
+def _choices(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
 
 
 def _refuse_nan(value: Any) -> Any:
