@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.support.gates import decoded_together
 from tests.support.in_process import in_process_cluster
 from tests.support.tiny_models import random_tokens
 
@@ -17,10 +18,8 @@ REQUESTS = [
 NEW_TOKENS = 36
 
 
-async def run_together(cluster):
-    return await asyncio.gather(
-        *(cluster.generate(prompt, NEW_TOKENS, **sampling) for prompt, sampling in REQUESTS)
-    )
+def requests_to(cluster):
+    return [cluster.generate(prompt, NEW_TOKENS, **sampling) for prompt, sampling in REQUESTS]
 
 
 def tokens_of(answers):
@@ -57,8 +56,8 @@ def plain(real_model):
 )
 async def test_in_a_batch_cold_and_then_cached(real_model, plain, options):
     async with in_process_cluster(real_model, **options) as cluster:
-        cold = await run_together(cluster)
-        cached = await run_together(cluster)
+        cold = await asyncio.gather(*requests_to(cluster))
+        cached = await asyncio.gather(*requests_to(cluster))
     assert tokens_of(cold) == plain
     assert tokens_of(cached) == plain
     assert cached[0].route.cached_tokens >= 64 > cold[0].route.cached_tokens
@@ -66,12 +65,11 @@ async def test_in_a_batch_cold_and_then_cached(real_model, plain, options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"colocated": True}, {"transport": "nixl", "disable_radix_cache": True}], ids=str
+    "options", [{"colocated": True, "disable_radix_cache": True}, {"transport": "nixl"}], ids=str
 )
 async def test_after_retraction(real_model, plain, options):
-    pool = 208 if options.get("colocated") else 240
-    async with in_process_cluster(real_model, max_total_tokens=pool, **options) as cluster:
-        answers = await run_together(cluster)
+    async with in_process_cluster(real_model, max_total_tokens=224, **options) as cluster:
+        answers = await decoded_together(cluster.decode, *requests_to(cluster))
     assert sum(answer.route.retractions for answer in answers) > 0
     assert tokens_of(answers) == plain
 

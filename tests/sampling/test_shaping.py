@@ -14,6 +14,7 @@ from transformers import (
 from kvrelay.errors import InvalidRequest, RequestError, SetupError
 from kvrelay.sampling.params import Penalties, ProcessorCall
 from kvrelay.sampling.processors import load_processors
+from tests.support.gates import decoded_together
 from tests.support.in_process import in_process_cluster
 from tests.support.tiny_models import random_tokens, transformers_logits
 
@@ -108,7 +109,8 @@ async def test_placement_changes_no_bit_of_a_shaped_answer(tiny_model):
     ) as cluster:
         alone = [(await cluster.generate(*request, **options)).tokens for request in requests]
     async with in_process_cluster(tiny_model, max_total_tokens=160) as cluster:
-        together = await asyncio.gather(*(cluster.generate(*r, **options) for r in requests))
+        calls = (cluster.generate(*request, **options) for request in requests)
+        together = await decoded_together(cluster.decode, *calls)
     assert [answer.tokens for answer in together] == alone
     assert sum(answer.route.retractions for answer in together) > 0
 

@@ -3,8 +3,10 @@
 import asyncio
 from concurrent.futures import Future
 
+from kvrelay.scheduler.sequence import Phase
 from kvrelay.transfer.grpc_transport import GrpcReader
 from kvrelay.transfer.nixl_transport import NixlReader
+from tests.support.routing import until
 
 
 class StepGate:
@@ -47,3 +49,12 @@ class ReadGate:
             await read(*arguments)
 
         return gated_read
+
+
+async def decoded_together(worker, *requests):
+    """Run requests, holding decode steps until each has its KV, so that they compete for pages."""
+    gate, active = StepGate(worker), worker.engine.loop.scheduler.active
+    answers = asyncio.gather(*requests)
+    await until(lambda: sum(each.phase is Phase.RUNNING for each in active) == len(requests))
+    gate.allow()
+    return await answers
