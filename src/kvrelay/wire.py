@@ -5,7 +5,8 @@ from typing import Any, cast
 
 import grpc
 
-from kvrelay.errors import Busy, InvalidRequest, Overloaded, RequestError, Unavailable
+from kvrelay import errors
+from kvrelay.errors import RequestError
 from kvrelay.sampling.params import Grammar, Penalties, ProcessorCall, SampledToken, SamplingParams
 from kvrelay.v1 import worker_pb2 as pb
 
@@ -14,10 +15,19 @@ HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0
 
 _CODES: dict[type[RequestError], grpc.StatusCode] = {
-    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    Busy: grpc.StatusCode.FAILED_PRECONDITION,
-    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.Unauthorized: grpc.StatusCode.UNAUTHENTICATED,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.Busy: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.TimedOut: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.Aborted: grpc.StatusCode.ABORTED,
     RequestError: grpc.StatusCode.INTERNAL,
+}
+_WORKER_REFUSALS = {
+    _CODES[kind]: kind
+    for kind in (errors.InvalidRequest, errors.Busy, errors.Overloaded, RequestError)
 }
 
 
@@ -32,14 +42,14 @@ def encode_failure(error: RequestError) -> pb.SequenceFailure:
 
 
 def decode_failure(failure: pb.SequenceFailure) -> RequestError:
-    kinds = (kind for kind, code in _CODES.items() if code.value[0] == failure.code)
+    kinds = (kind for code, kind in _WORKER_REFUSALS.items() if code.value[0] == failure.code)
     return next(kinds, RequestError)(failure.message, failure.param or None)
 
 
 def decode_status(error: grpc.aio.AioRpcError) -> RequestError:
     """A worker's own refusal keeps its kind. Anything else means that it did not answer."""
-    kinds = (kind for kind, code in _CODES.items() if code == error.code())
-    return next(kinds, Unavailable)(error.details() or error.code().name)
+    kind = _WORKER_REFUSALS.get(error.code(), errors.Unavailable)
+    return kind(error.details() or error.code().name)
 
 
 def encode_sampling(params: SamplingParams) -> pb.TokenSampling:

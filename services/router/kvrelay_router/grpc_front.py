@@ -12,6 +12,7 @@ import grpc
 from kvrelay import errors
 from kvrelay.serving import GrpcServer
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
+from kvrelay.wire import status_code
 from kvrelay_router import grpc_messages
 from kvrelay_router.answer import count_entries, word_without_stalling
 from kvrelay_router.cluster import Cluster, ProfileRequest
@@ -22,16 +23,6 @@ log = logging.getLogger(__name__)
 SERVICES = ("kvrelay.v1.Inference", "kvrelay.v1.Admin")
 
 _READINESS_POLL_SECONDS = 0.2
-_STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
-    errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.Unauthorized: grpc.StatusCode.UNAUTHENTICATED,
-    errors.NotFound: grpc.StatusCode.NOT_FOUND,
-    errors.Busy: grpc.StatusCode.FAILED_PRECONDITION,
-    errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
-    errors.TimedOut: grpc.StatusCode.DEADLINE_EXCEEDED,
-    errors.Aborted: grpc.StatusCode.ABORTED,
-}
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -129,7 +120,7 @@ async def _errors_as_status(context: _Context) -> AsyncIterator[None]:
     try:
         yield
     except errors.RequestError as error:
-        await context.abort(_STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), error.message)
+        await context.abort(status_code(error), error.message)
     except grpc.aio.BaseError:  # a write to a client that has gone
         raise
     except Exception:
