@@ -28,7 +28,8 @@ from kvrelay.engine.loop import Observer, StepLoop
 from kvrelay.kernels.interface import Sampled
 from kvrelay.sampling.params import SampledToken, SamplingParams
 from kvrelay.sampling.sampler import sample
-from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvrelay.scheduler.batching import SchedulerConfig
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import Step
 from kvrelay.v1 import worker_pb2 as pb

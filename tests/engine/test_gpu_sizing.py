@@ -8,7 +8,7 @@ import torch
 
 from kvrelay.engine.sizing import largest_step, pool_pages
 from kvrelay.errors import SetupError
-from kvrelay.scheduler.scheduler import SchedulerConfig
+from kvrelay.scheduler.batching import SchedulerConfig
 from kvrelay.settings import EngineSettings
 from tests.support.meta_device import intercept_launches, meta_decoder
 from tests.support.tiny_models import TINY_VOCAB

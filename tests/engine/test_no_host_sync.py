@@ -9,7 +9,8 @@ from kvrelay.engine.executor import Executor
 from kvrelay.engine.pool import KvPool
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvrelay.scheduler.batching import SchedulerConfig
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Sequence
 from tests.support.meta_device import META, intercept_launches, meta_decoder, never_waiting
 

@@ -11,7 +11,8 @@ import pytest
 
 from kvrelay.cache.pages import PageCache
 from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvrelay.scheduler.batching import SchedulerConfig
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Phase, Sequence
 
 VOCAB = 3  # so that generated pages often collide too

@@ -2,8 +2,9 @@ import pytest
 
 from kvrelay.cache.pages import PageCache
 from kvrelay.sampling.params import SamplingParams
+from kvrelay.scheduler.batching import SchedulerConfig
 from kvrelay.scheduler.queue import MAX_OVERTAKEN
-from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Phase, Sequence
 
 

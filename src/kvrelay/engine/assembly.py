@@ -28,7 +28,8 @@ from kvrelay.models.families import decoder_spec
 from kvrelay.models.sharding import Shard, check_divisible
 from kvrelay.models.spec import DecoderSpec
 from kvrelay.sampling.setup import SamplingSetup
-from kvrelay.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvrelay.scheduler.batching import SchedulerConfig
+from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.settings import EngineSettings, GpuSettings
 
 # Prompt rows in a step: alone, and beside decode rows, whose streams wait for the whole step.

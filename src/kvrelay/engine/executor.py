@@ -14,7 +14,7 @@ from kvrelay.kernels.devices import uploaded
 from kvrelay.kernels.interface import Batch, Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.sampling.sampler import LastTokens, Samples, sample
-from kvrelay.scheduler.scheduler import SchedulerConfig
+from kvrelay.scheduler.batching import SchedulerConfig
 from kvrelay.scheduler.step import Step
 
 _MOST_REPLAYED_ROWS = 256  # past this, launching kernels is a small part of a step

@@ -12,7 +12,7 @@ from kvrelay.errors import SetupError
 from kvrelay.machine import usable_memory
 from kvrelay.models.decoder import Decoder
 from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.scheduler import SchedulerConfig
+from kvrelay.scheduler.batching import SchedulerConfig
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import Step
 from kvrelay.settings import EngineSettings

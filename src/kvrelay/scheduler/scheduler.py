@@ -10,8 +10,6 @@ from kvrelay.scheduler.queue import WaitingQueue
 from kvrelay.scheduler.sequence import Phase, Sequence, wanting_decode_rows
 from kvrelay.scheduler.step import Step
 
-__all__ = ["Scheduler", "SchedulerConfig"]
-
 
 class Scheduler:
     """Call `admit` and `plan` to get a step, and `commit` steps in order as they complete.
