@@ -1,6 +1,8 @@
 import json
 import random
 import time
+import timeit
+from functools import partial
 from itertools import combinations, pairwise
 
 import pytest
@@ -187,8 +189,8 @@ def test_a_call_that_the_model_only_thinks_about_is_not_made():
 )
 def test_time_is_linear_in_text_that_must_be_held(start, piece):
     def seconds(count):
-        began = time.process_time()
-        parse(with_tools(HERMES), [start, *[piece] * count])
-        return time.process_time() - began
+        # Only this thread's time, with the collector off: other tests leave threads and garbage.
+        run = partial(parse, with_tools(HERMES), [start, *[piece] * count])
+        return min(timeit.repeat(run, timer=time.thread_time, repeat=3, number=1))
 
     assert seconds(8000) < 30 * seconds(800)
