@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from kvrelay.media.prompt import Media
 from kvrelay.sampling.params import FinishReason, SampledToken, SamplingParams, ScoringParams
 
 
@@ -38,6 +39,7 @@ class Terms:
     priority: int = 0  # a signed 32-bit integer; higher goes first
     deadline: float = math.inf  # on the event loop's clock; only for shedding load
     binding: Binding | None = None  # of this answer's `Scores`, so that it never mixes weights
+    media: Media | None = None  # its `layout.lead` counts against `Limits`, beside the prompt
 
 
 @dataclass(frozen=True, slots=True)

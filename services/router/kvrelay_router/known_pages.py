@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kvrelay.cache.names import NAME_BYTES, PageName, extend_names, root_name
+from kvrelay.media.layout import MediaLayout
 from kvrelay.v1 import worker_pb2 as pb
 
 _REPORT_SECONDS = 1.0  # by then a worker has named the pages of a request that has ended
@@ -47,8 +48,16 @@ class KnownPages:
 class PromptNames:
     """The page names of a sequence, whose `tokens` may grow. They depend on a worker's weights."""
 
-    def __init__(self, tokens: list[int], salt: str, adapter_id: str, embeds: bytes) -> None:
+    def __init__(
+        self,
+        tokens: list[int],
+        salt: str,
+        adapter_id: str,
+        embeds: bytes,
+        media: MediaLayout | None = None,
+    ) -> None:
         self.tokens = tokens
+        self._media = media
         self._root_parts = (salt, adapter_id, embeds)
         self._by_model: dict[str, tuple[PageName, list[PageName]]] = {}
 
@@ -60,7 +69,7 @@ class PromptNames:
             self._by_model[model_id] = root_name(model_id, *self._root_parts), []
         root, names = self._by_model[model_id]
         if len(names) < len(self.tokens) // worker.page_size:
-            extend_names(names, root, self.tokens, worker.page_size)
+            extend_names(names, root, self.tokens, worker.page_size, self._media)
         return names
 
 

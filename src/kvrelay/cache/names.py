@@ -3,6 +3,8 @@
 from array import array
 from hashlib import blake2b
 
+from kvrelay.media.layout import MediaLayout
+
 PageName = bytes
 NAME_BYTES = 16
 
@@ -16,15 +18,25 @@ def root_name(model_id: str, salt: str, adapter: str = "", embeds: bytes = b"") 
     return digest.digest()
 
 
-def extend_names(names: list[PageName], root: PageName, tokens: list[int], page_size: int) -> None:
+def extend_names(
+    names: list[PageName],
+    root: PageName,
+    tokens: list[int],
+    page_size: int,
+    media: MediaLayout | None = None,
+) -> None:
     """Append the names of those full pages of `tokens` that `names` lacks."""
     for start in range(len(names) * page_size, len(tokens) - page_size + 1, page_size):
         parent = names[-1] if names else root
         content = array("I", tokens[start : start + page_size]).tobytes()
+        if media:
+            content += media.mark(start, start + page_size)
         names.append(blake2b(parent + content, digest_size=NAME_BYTES).digest())
 
 
-def content_name(root: PageName, tokens: list[int]) -> PageName:
+def content_name(root: PageName, tokens: list[int], media: MediaLayout | None = None) -> PageName:
     """One name for a whole run of tokens, by which two workers check that they mean the same KV."""
     content = root + array("I", tokens).tobytes()
+    if media and (mark := media.mark(0, len(tokens))):
+        return blake2b(content + mark, digest_size=NAME_BYTES, person=b"kvrelay.media").digest()
     return blake2b(content, digest_size=NAME_BYTES, person=b"kvrelay.content").digest()

@@ -18,7 +18,14 @@ _ARRAYS = (
     "pages",
     "draw_rows",
 )
-_RARE_FIELDS = ("pooled_rows", "adapter_rows", "embedded_rows", "embeds")
+_RARE_FIELDS = (
+    "pooled_rows",
+    "adapter_rows",
+    "embedded_rows",
+    "embeds",
+    "placed_rows",
+    "placed_positions",
+)
 
 
 def write_step(step: Step, pipes: Sequence[IO[bytes]]) -> None:

@@ -27,6 +27,7 @@ def build_step(
     """A row for every decoding sequence, with its draft; then prompt chunks."""
     step = Step(config.page_size, config.hidden_size)
     prompts = [s for s in active if s.planned < len(s.tokens) and _is_in_prompt(s)]
+    prompts = [s for s in prompts if s.planned < s.runnable_length]
     budget = config.mixed_chunk_rows if decoding else config.chunk_rows
     kept_for_prompts = budget - budget // 2 if prompts else 0
     undrafted = []
@@ -61,14 +62,14 @@ def _add_chunks(step: Step, prompts: list[Sequence], budget: int, scored_rows: i
     """Oldest first, but half the rows may go to prompts that end in them and need not wait."""
     kept_for_oldest, longer = budget - budget // 2, []
     for sequence in prompts:
-        rows = len(sequence.tokens) - sequence.planned
+        rows = sequence.runnable_length - sequence.planned
         if budget - rows >= kept_for_oldest and not sequence.scoring:
             step.add_chunk(sequence, rows)
             budget -= rows
         else:
             longer.append(sequence)
     for sequence in longer:
-        rows = min(budget, len(sequence.tokens) - sequence.planned)
+        rows = min(budget, sequence.runnable_length - sequence.planned)
         if sequence.scoring:
             unscored = max(0, sequence.reusable_length - sequence.planned)
             rows = min(rows, unscored + scored_rows - step.scored_rows)

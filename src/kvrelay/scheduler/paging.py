@@ -28,7 +28,7 @@ class Paging:
 
     def name(self, sequence: Sequence) -> None:
         if self._reuses:
-            extend_names(sequence.names, sequence.root, sequence.tokens, self._size)
+            extend_names(sequence.names, sequence.root, sequence.tokens, self._size, sequence.media)
 
     def reusable(self, sequence: Sequence) -> int:
         return min(len(sequence.names), sequence.reusable_length // self._size)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from kvrelay.cache.names import PageName
+from kvrelay.media.layout import MediaLayout
 from kvrelay.sampling.draws import Drafter
 from kvrelay.sampling.params import FinishReason, SamplingParams
 
@@ -49,6 +50,9 @@ class Sequence:
     is_resumed: bool = False  # it lost its last worker, and must not be turned away
     # With `scoring`: its draws are for their hidden states alone, and its last row has one too.
     is_pooled: bool = False
+    media: MediaLayout | None = None
+    # The tower's float32 rows, by digest. No step takes a row whose item is not here yet.
+    features: dict[bytes, memoryview] = field(default_factory=dict)
 
     @property
     def prefix_length(self) -> int:
@@ -63,6 +67,15 @@ class Sequence:
     @property
     def unplanned_prefix(self) -> int:
         return max(0, self.prefix_length - self.planned)
+
+    @property
+    def runnable_length(self) -> int:
+        """Tokens before the first that still waits for the tower."""
+        if self.media:
+            for run in self.media.runs_within(self.planned, len(self.tokens)):
+                if run.digest not in self.features:
+                    return run.start
+        return len(self.tokens)
 
     def take(self, token: int) -> bool:
         """Take the token of its next draw. Returns whether it wants more."""
@@ -89,4 +102,5 @@ def wanting_decode_rows(sequences: list[Sequence]) -> list[Sequence]:
         and each.phase is running
         # The middle is its draws in flight, and is negative while it is still in its prompt.
         and 0 <= each.planned + 1 - len(each.tokens) < each.sampling.max_new_tokens - each.generated
+        and (each.media is None or each.runnable_length == len(each.tokens))
     ]

@@ -33,6 +33,8 @@ class Step:
         self.adapter_rows: list[tuple[str, int, int]] = []  # an adapter's id, and a range of rows
         self.embedded_rows = array("i")
         self.embeds = bytearray()  # float32, for `embedded_rows`
+        self.placed_rows = array("i")  # those with a position on each of three axes
+        self.placed_positions = array("i")  # [row, axis]
         self._embed_bytes = 4 * hidden_size
 
     def fed(self, draw: int) -> int:
@@ -50,10 +52,10 @@ class Step:
                 follows, token = None, sequence.tokens[position]
             else:
                 follows, token = sequence.draw_index, ~sequence.draw_index
-            if sequence.adapter or sequence.input_embeds:
+            if sequence.adapter or sequence.input_embeds or sequence.media:
                 self._add_inputs(sequence, row + index - draw, position, position + 1)
             tokens.append(token)
-            positions.append(position)
+            positions.append(sequence.media.position(position) if sequence.media else position)
             slots.append(sequence.pages[-1] * size + position % size)
             draws.append(Draw(sampling, position + 1, None, sequence.shaper, follows))
             sequence.planned, sequence.draw_index = position + 1, index
@@ -65,7 +67,7 @@ class Step:
         self.positions.fromlist(positions)
         self.slots.fromlist(slots)
         self.row_starts.fromlist([*range(row + 1, len(self.tokens) + 1)])
-        self.kv_lengths.fromlist([position + 1 for position in positions])
+        self.kv_lengths.fromlist([sequence.planned for sequence in sequences])
         self.page_starts.extend(accumulate(map(len, tables), initial=self.page_starts.pop()))
         self.pages.frombytes(b"".join(tables))
         self.draw_rows.fromlist([*range(row, len(self.tokens))])
@@ -106,7 +108,8 @@ class Step:
         self._add_inputs(sequence, row, first, stop)
         self.sequences.append(sequence)
         self.tokens.fromlist(tokens)
-        self.positions.fromlist([*range(first, stop)])
+        indexes = range(first, stop)
+        self.positions.extend(map(sequence.media.position, indexes) if sequence.media else indexes)
         self.row_starts.append(len(self.tokens))
         self.kv_lengths.append(stop)
         self.pages.extend(table)
@@ -120,9 +123,17 @@ class Step:
         sequence.draw_index = len(self.draws) - 1
 
     def _add_inputs(self, sequence: Sequence, row: int, first: int, stop: int) -> None:
-        """The adapter and embeddings of positions `first` to `stop`, which start at `row`."""
+        """The adapter, embeddings and media of tokens `first` to `stop`, which start at `row`."""
         if sequence.adapter:
             self.adapter_rows.append((sequence.adapter, row, row + stop - first))
         if embeds := sequence.input_embeds[first * self._embed_bytes : stop * self._embed_bytes]:
             self.embedded_rows.extend(range(row, row + len(embeds) // self._embed_bytes))
             self.embeds += embeds
+        if media := sequence.media:
+            width, shift = self._embed_bytes, row - first
+            for start, end, digest, at in media.runs_within(first, stop):
+                self.embedded_rows.extend(range(start + shift, end + shift))
+                self.embeds += sequence.features[digest][at * width : (at + end - start) * width]
+            placed = range(max(first, media.first_placed), min(stop, media.placed_stop))
+            self.placed_rows.extend(index + shift for index in placed)
+            self.placed_positions.frombytes(media.placed(first, stop))

@@ -1,0 +1,1 @@
+"""Vision towers, which turn pixels into rows of the decoder's input."""
