@@ -1,0 +1,126 @@
+"""Puts each item's tokens in the place of its marker, or finds them already there."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+from kvrelay.errors import InvalidRequest
+from kvrelay.media.layout import MediaLayout, Run
+from kvrelay.media.prompt import Attachment, Kind
+
+Options = Mapping[str, Any]  # JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A family's `Item`, as the router holds it."""
+
+    kind: Kind
+    tensors: bytes
+    digest: bytes
+    tokens: list[int]
+    row_token: int | None
+    facts: Mapping[str, Any]
+
+
+class Placed(NamedTuple):
+    """Tokens `start` to `stop` are the item's."""
+
+    kind: Kind
+    start: int
+    stop: int
+    digest: bytes
+    facts: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Spliced:
+    tokens: list[int]
+    items: list[Placed]  # in the prompt's order
+    layout: MediaLayout
+
+
+def check_counts(
+    tokens: list[int], markers: Mapping[Kind, int], attachments: Sequence[Attachment]
+) -> None:
+    """Refuses the counts that are wrong whatever the files hold."""
+    for kind, marker in markers.items():
+        given = [attachment for attachment in attachments if attachment.kind == kind]
+        places = [index for index, token in enumerate(tokens) if token == marker]
+        # An expansion's markers touch, or have only the end of a row between them.
+        may_be_expanded = any(later - first <= 2 for first, later in pairwise(places))
+        may_be_more = may_be_expanded or any(attachment.is_processed for attachment in given)
+        if len(places) < len(given) or (len(places) > len(given) and not (given and may_be_more)):
+            raise _mismatch(kind, len(places), len(given), given[0].field if given else None)
+
+
+def splice(
+    tokens: list[int], markers: Mapping[Kind, int], items: Sequence[tuple[str, Prepared]]
+) -> Spliced:
+    """`items` have the names of their fields. Those of a kind are all expanded, or none is."""
+    waiting = {
+        marker: deque(pair for pair in items if pair[1].kind == kind)
+        for kind, marker in markers.items()
+    }
+    is_expanded = {
+        marker: _is_expanded(tokens.count(marker), marker, queue)
+        for marker, queue in waiting.items()
+        if queue
+    }
+    spliced: list[int] = []
+    placed: list[Placed] = []
+    runs: list[Run] = []
+    done = 0  # of `tokens`
+    for at, token in enumerate(tokens):
+        if at < done or not waiting.get(token):
+            continue
+        field, item = waiting[token].popleft()
+        start = at - item.tokens.index(token) if token in item.tokens else at
+        stop = start + len(item.tokens)
+        if start < done or tokens[start:stop] != item.tokens:
+            if is_expanded[token]:
+                raise InvalidRequest(
+                    f"{field}: the expanded placeholder at token {at} is not that of this "
+                    f"{item.kind}, which has {len(item.tokens)} tokens",
+                    field,
+                )
+            start, stop = at, at + 1
+        elif not is_expanded[token] and item.tokens.count(token) > 1:
+            start, stop = at, at + 1  # the next items' markers only look like its expansion
+        spliced += tokens[done:start]
+        first = len(spliced)
+        spliced += item.tokens
+        placed.append(Placed(item.kind, first, len(spliced), item.digest, item.facts))
+        runs += _runs(item, first)
+        done = stop
+    return Spliced(spliced + tokens[done:], placed, MediaLayout(tuple(runs)))
+
+
+def _is_expanded(found: int, marker: int, items: Sequence[tuple[str, Prepared]]) -> bool:
+    if found == len(items):
+        return False
+    expected = sum(item.tokens.count(marker) for _, item in items)
+    if found == expected:
+        return True
+    field, item = items[0]
+    raise _mismatch(item.kind, found, len(items), field, f", or {expected} in all if expanded")
+
+
+def _runs(item: Prepared, start: int) -> list[Run]:
+    runs, row = [], 0
+    for token, group in groupby(item.tokens):
+        length = len([*group])
+        if token == item.row_token:
+            runs.append(Run(start, start + length, item.digest, row))
+            row += length
+        start += length
+    return runs
+
+
+def _mismatch(
+    kind: Kind, found: int, given: int, field: str | None, otherwise: str = ""
+) -> InvalidRequest:
+    counts = f"the prompt has {found} {kind} placeholder(s) for {given} {kind}(s)"
+    return InvalidRequest(f"{counts}; there must be one for each{otherwise}", field)
