@@ -171,6 +171,9 @@ class EngineSettings:
     ep_size: int = flag(
         1, "Ranks that the experts are split among; it must divide --tp-size.", low=1
     )
+    vision_cache_mb: int = flag(
+        512, "Memory for the vision tower's results, so that an image runs through it once.", low=0
+    )
 
     def ranks_of(self, role: str) -> int:
         return (self.prefill_tp_size if role == "prefill" else self.decode_tp_size) or self.tp_size

@@ -7,6 +7,7 @@ import grpc
 
 from kvrelay import errors
 from kvrelay.errors import RequestError
+from kvrelay.media.layout import MediaLayout, Run
 from kvrelay.sampling.params import (
     Grammar,
     LogprobScale,
@@ -72,6 +73,29 @@ def decode_status(error: grpc.aio.AioRpcError) -> RequestError:
 
 def record_version(record: pb.FleetRecord) -> tuple[int, int]:
     return record.epoch, record.tiebreak
+
+
+def encode_layout(layout: MediaLayout) -> pb.MediaLayout:
+    return pb.MediaLayout(
+        runs=[pb.MediaRun(**run._asdict()) for run in layout.runs],
+        first_placed=layout.first_placed,
+        positions=layout.positions,
+        next_position=layout.next_position,
+        lead=layout.lead,
+    )
+
+
+def decode_layout(terms: pb.RunTerms) -> MediaLayout | None:
+    if not terms.HasField("media"):
+        return None
+    media = terms.media
+    return MediaLayout(
+        runs=tuple(Run(run.start, run.stop, run.digest, run.row) for run in media.runs),
+        first_placed=media.first_placed,
+        positions=media.positions,
+        next_position=media.next_position,
+        lead=media.lead,
+    )
 
 
 def encode_scale(scale: LogprobScale | None) -> pb.DistributionScale | None:

@@ -178,6 +178,7 @@ class Job(Observer):
         miss.number = self._misses
         miss.length = self._sequence.prefix_length
         miss.missing = self._sequence.unplanned_prefix
+        miss.lacks_media = self._sequence.lacks_media
         miss.failed_worker_id = self._failed_sources[-1] if self._failed_sources else ""
         self._source = asyncio.get_running_loop().create_future()
         try:

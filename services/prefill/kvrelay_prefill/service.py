@@ -31,7 +31,7 @@ class PrefillService(PrefillServicer):
                 worker.timeline(sequence, request.terms) as timeline,
                 worker.lender.offer(sequence) as pin,
                 closing(HeadStart(worker, pin, request.source, timeline)),
-                shed_if_unbegun(worker.engine.loop, sequence, pin, patience),
+                shed_if_unbegun(worker.engine.loop, sequence, pin, patience, worker.features),
             ):
                 pin.on_progress = timeline.look
                 await context.write(pb.PrefillResponse(ticket=pin.ticket))

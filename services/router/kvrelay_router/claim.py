@@ -7,7 +7,7 @@ import time
 from kvrelay.errors import NotFound, Overloaded, Superseded, Unavailable
 from kvrelay.telemetry.spans import Span, current_span
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.wire import HEARTBEAT_SECONDS
+from kvrelay.wire import HEARTBEAT_SECONDS, encode_layout
 from kvrelay_router.cluster import Binding, Terms
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.known_pages import PromptNames
@@ -27,6 +27,7 @@ class Claim:
         self.bound = terms.binding
         self._fleet = fleet
         self._terms = terms
+        self._layout = terms.media.layout if terms.media else None
         # Whatever is begun by then has half of its time left, and its work is not wasted.
         self._shed_at = (asyncio.get_running_loop().time() + terms.deadline) / 2
         self._most_losses = most_losses
@@ -56,7 +57,8 @@ class Claim:
         return self._fleet.record.adapters[name].id
 
     def names(self, tokens: list[int]) -> PromptNames:
-        return PromptNames(tokens, self.cache_salt, self.adapter_id, self._terms.input_embeds)
+        embeds = self._terms.input_embeds
+        return PromptNames(tokens, self.cache_salt, self.adapter_id, embeds, self._layout)
 
     def binding_on(self, link: WorkerLink) -> Binding:
         version = self._fleet.record.weights.version or Binding().weight_version
@@ -72,6 +74,7 @@ class Claim:
             request_id=span.request_id,
             trace_context=span.carrier(),
             most_queue_seconds=0 if math.isinf(patience) else max(patience, 1e-3),
+            media=encode_layout(self._layout) if self._layout else None,
         )
 
     def workers(self, role: Role) -> list[WorkerLink]:

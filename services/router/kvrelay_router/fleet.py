@@ -13,6 +13,7 @@ from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.wire import HEARTBEAT_SECONDS, SILENCE_SECONDS, record_version
 from kvrelay_router.aborts import Aborts
 from kvrelay_router.discovery import Discovery, Resolver, system_resolver
+from kvrelay_router.media_supply import MediaSupply
 from kvrelay_router.membership import Expected, refusals
 from kvrelay_router.worker_link import Role, State, WorkerLink
 
@@ -32,6 +33,7 @@ class Fleet:
         if not settings.decode_workers.replace(",", " ").split():
             raise SetupError("The router needs a decode worker: pass --decode-workers host:port.")
         self.aborts = Aborts()
+        self.media = MediaSupply()
         self.record = pb.FleetRecord()  # the newest that it has seen
         self.members: list[WorkerLink] = []  # up and not refused, the longest-standing first
         # Of the decode workers among them; once none is left, of the last that were.
@@ -97,7 +99,7 @@ class Fleet:
         return record_version(link.standing.record) < record_version(self.record)
 
     def _new_link(self, role: Role, address: str) -> WorkerLink:
-        return WorkerLink(role, address, self._review, self.aborts.hear)
+        return WorkerLink(role, address, self._review, self.aborts.hear, self.media)
 
     async def _discover(self) -> None:
         """A pod leaves DNS before it has drained, so a link is kept while its worker answers."""

@@ -79,7 +79,7 @@ class Placement:
             return None
         best = self._cheapest(usable, prompt)
         uncached = min(miss.missing, miss.length - held_by_peer)
-        if self.disaggregate == "auto" and uncached <= _SHORT_MISS:
+        if self.disaggregate == "auto" and uncached <= _SHORT_MISS and not miss.lacks_media:
             # Sending a prefix there and a few tokens back is not worth it.
             extends_a_hit = uncached < miss.length
             if extends_a_hit or best.load.backlog >= _LONG_QUEUE:

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import replace
 from typing import TypeVar
 
 from kvrelay.errors import Overloaded, Unavailable
+from kvrelay.media.prompt import Media
 from kvrelay.settings import RouterSettings
 from kvrelay.telemetry.spans import spanned
 from kvrelay.v1 import worker_pb2 as pb
@@ -28,6 +30,7 @@ from kvrelay_router.cluster import (
     WorkerInfo,
 )
 from kvrelay_router.fleet import Fleet
+from kvrelay_router.media_lead import with_lead, without_lead
 from kvrelay_router.placement import Families, Placement
 from kvrelay_router.scoring import pool_on, score_on
 from kvrelay_router.worker_link import WorkerLink
@@ -82,7 +85,20 @@ class Relay:
     def on_abort(self, obey: Callable[[AbortOrder], None]) -> None:
         self._fleet.aborts.obey = obey
 
-    async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenUpdate, None]:
+    def generate(self, request: TokenRequest) -> AsyncGenerator[TokenUpdate, None]:
+        media = request.terms.media
+        return self._generate_with(media, request) if media else self._generate(request)
+
+    async def _generate_with(
+        self, media: Media, request: TokenRequest
+    ) -> AsyncGenerator[TokenUpdate, None]:
+        lead = media.layout.lead
+        with self._fleet.media.holding(media.tensors):
+            async with aclosing(self._generate(with_lead(request, lead))) as updates:
+                async for update in updates:
+                    yield replace(update, route=without_lead(update.route, lead))
+
+    async def _generate(self, request: TokenRequest) -> AsyncGenerator[TokenUpdate, None]:
         tokens, route, losses = list(request.prompt), Route(decode_worker=""), 0
         claim = Claim(self._fleet, request.terms, request.cache_salt, self._max_migrations)
         full: set[WorkerLink] = set()
@@ -127,6 +143,15 @@ class Relay:
         return list(await asyncio.gather(*(link.info() for link in self._fleet.links)))
 
     async def _run_prompt(
+        self, request: Request, run: Callable[[WorkerLink, Request, pb.RunTerms], Awaitable[Result]]
+    ) -> Result:
+        if not (media := request.terms.media):
+            return await self._place_prompt(request, run)
+        lead = media.layout.lead
+        with self._fleet.media.holding(media.tensors):
+            return without_lead(await self._place_prompt(with_lead(request, lead), run), lead)
+
+    async def _place_prompt(
         self, request: Request, run: Callable[[WorkerLink, Request, pb.RunTerms], Awaitable[Result]]
     ) -> Result:
         claim, losses = Claim(self._fleet, request.terms, request.cache_salt), 0

@@ -13,11 +13,18 @@ from kvrelay.channels import open_channel
 from kvrelay.tasks import first_to_end
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.metrics_pb2_grpc import WorkerMetricsStub
-from kvrelay.v1.worker_pb2_grpc import PrefillStub, PrefixCacheStub, ScorerStub, WorkerStub
+from kvrelay.v1.worker_pb2_grpc import (
+    MediaIntakeStub,
+    PrefillStub,
+    PrefixCacheStub,
+    ScorerStub,
+    WorkerStub,
+)
 from kvrelay.wire import SILENCE_SECONDS
 from kvrelay_router.cluster import Pages, WorkerInfo
 from kvrelay_router.decode_stream import DecodeStream
 from kvrelay_router.known_pages import KnownPages, PromptNames
+from kvrelay_router.media_supply import MediaSupply
 from kvrelay_router.pace import Pace
 from kvrelay_router.worker_load import Load
 
@@ -45,6 +52,7 @@ class WorkerLink:
         address: str,
         on_change: Callable[[], None],
         on_abort: Callable[[pb.AbortOrder], None] = lambda order: None,
+        media: MediaSupply | None = None,
     ) -> None:
         self.role: Role = role
         self.address = address
@@ -60,6 +68,8 @@ class WorkerLink:
         self._on_change = on_change
         self._on_abort = on_abort
         self._channel = open_channel(address)
+        self._media = media
+        self._intake = MediaIntakeStub(self._channel)
         self.control = WorkerStub(self._channel)
         self.prefill = PrefillStub(self._channel)
         self.scorer = ScorerStub(self._channel)
@@ -189,6 +199,8 @@ class WorkerLink:
         self.status = news.status
         self.load.report(news.status)
         self.pages.update(news.stored_names, news.evicted_names)
+        if news.wanted_media and self._media:
+            self._media.answer(self._intake, news.wanted_media)
         for order in news.aborts:
             self._on_abort(order)
         if news.HasField("description"):

@@ -196,6 +196,7 @@ def load_engine(
         generates=spec.generates,
         labels=spec.score.labels if spec.score else 0,
         adapters=adapters.ids,
+        has_tower=decoder.tower is not None,
     )
     scheduler = Scheduler(rank.scheduling, PageCache(pool.pages))
     loop = StepLoop(scheduler, runner, limits, overlap=not settings.disable_overlap_schedule)

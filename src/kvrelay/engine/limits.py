@@ -1,9 +1,11 @@
 """What an engine can take. The router checks all this too, but a kernel never relies on a peer."""
 
+from array import array
 from collections.abc import Collection, Container
 from dataclasses import dataclass
 
 from kvrelay.errors import InvalidRequest, Unavailable
+from kvrelay.media.layout import AXES, MediaLayout
 from kvrelay.scheduler.sequence import Sequence
 
 
@@ -17,6 +19,7 @@ class EngineLimits:
     generates: bool = True  # it has a language-model head, and no --is-embedding
     labels: int = 0  # outputs of its score head, if it has one
     adapters: Container[str] = frozenset()  # the ids of those loaded at the moment
+    has_tower: bool = False
 
     def check(self, sequence: Sequence) -> None:
         tokens, sampling = sequence.tokens, sequence.sampling
@@ -45,6 +48,21 @@ class EngineLimits:
         ):
             if length > limit:
                 raise InvalidRequest(f"{length} tokens are over the worker's {flag} of {limit}.")
+        if sequence.media:
+            self._check_media(sequence.media, length)
+
+    def _check_media(self, media: MediaLayout, length: int) -> None:
+        if not self.has_tower:
+            raise InvalidRequest("This model takes no images or video.")
+        bounds = [bound for run in media.runs for bound in (run.start, run.stop)]
+        if bounds != sorted(bounds) or len(media.positions) % (4 * AXES):
+            raise InvalidRequest("The layout of the request's media is malformed.")
+        positions = [*array("i", media.placed(0, length)), media.position(length - 1)]
+        if not 0 <= min(positions) <= max(positions) < self.context_length:
+            raise InvalidRequest(
+                f"The media put a token at position {max(positions)}, past the worker's "
+                f"--context-length of {self.context_length}."
+            )
 
     def _check_embeds(self, sequence: Sequence) -> None:
         rows, left_over = divmod(len(sequence.input_embeds), 4 * self.hidden_size or 1)

@@ -66,6 +66,7 @@ class StepLoop:
         self.scheduler = scheduler
         self.limits = limits
         self.counters = EngineCounters()
+        self.before_planning: Callable[[], None] = lambda: None
         self._runner = runner
         self._depth = 2 if overlap else 1
         self._in_flight: deque[tuple[Step, Future[list[SampledToken]]]] = deque()
@@ -96,15 +97,18 @@ class StepLoop:
         self._observers[sequence] = observer
         self.wake()
         if displaced:
-            loser = self._observers[displaced]
-            self.end(displaced)
-            loser.failed(Overloaded(f"{self._queue_is_full} One of higher priority came."))
+            self.fail(displaced, Overloaded(f"{self._queue_is_full} One of higher priority came."))
 
     def end(self, sequence: Sequence) -> None:
         """Stop a sequence at any stage. Its observer hears no more."""
         self._observers.pop(sequence, None)
         self.scheduler.end(sequence)
         self.wake()
+
+    def fail(self, sequence: Sequence, error: RequestError) -> None:
+        observer = self._observers[sequence]
+        self.end(sequence)
+        observer.failed(error)
 
     def wake(self) -> None:
         self._woken.set()
@@ -141,6 +145,7 @@ class StepLoop:
             for sequence in self.scheduler.admit():
                 if observer := self._observers.get(sequence):  # an earlier one may have ended it
                     observer.admitted()
+            self.before_planning()
             if len(self._in_flight) == self._depth:
                 return
             retractions = self.scheduler.retractions
@@ -176,8 +181,7 @@ class StepLoop:
             if not new:
                 observer.filled()
             elif (has_nan or sequence.shaper) and (error := _fault(sequence, new)):
-                self.end(sequence)
-                observer.failed(error)
+                self.fail(sequence, error)
             else:
                 if sequence.finish:
                     del self._observers[sequence]

@@ -11,6 +11,8 @@ from kvrelay.models.collectives import Collectives
 from kvrelay.models.layer import block_specs
 from kvrelay.models.sharding import Shard
 from kvrelay.models.spec import DecoderSpec
+from kvrelay.models.vision.tower import Tower
+from kvrelay.models.vision.tower import Tower
 from kvrelay.models.weights import TensorSource, check_weights, load_weights, overwrite_weights
 
 
@@ -18,6 +20,7 @@ class Decoder(Generic[Weight]):
     """One rank's part of the model. `collectives` is None when that is all of it."""
 
     is_replayable = True
+    tower: Tower | None = None
 
     def __init__(
         self,
@@ -42,6 +45,11 @@ class Decoder(Generic[Weight]):
         self.weights = load_weights(
             source, spec, shard, self.kernels, self.collectives, lambda name: bank.updates.get(name)
         )
+
+    @property
+    def tower(self) -> Tower | None:
+        """Only rank 0 of a vision model has one."""
+        return self.weights.tower if self.spec.vision else None
 
     def check(self, source: TensorSource) -> None:
         """Raises `SetupError` if `overwrite` would, on any rank. Steps may go on meanwhile."""

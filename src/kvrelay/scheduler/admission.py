@@ -48,8 +48,7 @@ class Admission:
         restoring = self._paging.restoring
         admitted = [each for each in dict.fromkeys(given) if each.pages and each not in restoring]
         for sequence in admitted:
-            threshold = sequence.pull_threshold
-            if threshold is None or sequence.unplanned_prefix < threshold:
+            if not sequence.would_rather_pull:
                 sequence.phase = Phase.RUNNING
         return admitted
 

@@ -88,3 +88,4 @@ class Paging:
         self._cache.release(sequence.pages, sequence.names[: sequence.filled // self._size])
         sequence.pages = array("i")
         sequence.filled = sequence.planned = 0
+        sequence.features.clear()

@@ -77,6 +77,16 @@ class Sequence:
                     return run.start
         return len(self.tokens)
 
+    @property
+    def lacks_media(self) -> bool:
+        return bool(self.media and any(self.media.runs_within(self.planned, self.prefix_length)))
+
+    @property
+    def would_rather_pull(self) -> bool:
+        """A few rows of an image cost a whole run of the tower, which is not for decode to do."""
+        threshold = self.pull_threshold
+        return threshold is not None and (self.unplanned_prefix >= threshold or self.lacks_media)
+
     def take(self, token: int) -> bool:
         """Take the token of its next draw. Returns whether it wants more."""
         sampling = self.sampling

@@ -119,7 +119,8 @@ class Lender(PageLenderServicer):
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "the ticket is already leased")
         pin.leased.set()
         try:
-            if opening.content_name != content_name(pin.sequence.root, pin.sequence.tokens):
+            held = pin.sequence
+            if opening.content_name != content_name(held.root, held.tokens, held.media):
                 await context.abort(
                     grpc.StatusCode.FAILED_PRECONDITION,
                     "the ticket is for other tokens, other weights or another page format",

@@ -86,7 +86,7 @@ class Puller:
         size, ticket = self._pool.page_size, source.ticket
         opening = pb.LeaseOpen(
             ticket=ticket,
-            content_name=content_name(sequence.root, sequence.tokens[:length]),
+            content_name=content_name(sequence.root, sequence.tokens[:length], sequence.media),
             first_page=sequence.filled // size,
             wants_shards=peer.reader is None,
         )

@@ -10,20 +10,22 @@ class WatchRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WatchResponse(_message.Message):
-    __slots__ = ("description", "status", "stored_names", "evicted_names", "standing", "aborts")
+    __slots__ = ("description", "status", "stored_names", "evicted_names", "standing", "aborts", "wanted_media")
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     STORED_NAMES_FIELD_NUMBER: _ClassVar[int]
     EVICTED_NAMES_FIELD_NUMBER: _ClassVar[int]
     STANDING_FIELD_NUMBER: _ClassVar[int]
     ABORTS_FIELD_NUMBER: _ClassVar[int]
+    WANTED_MEDIA_FIELD_NUMBER: _ClassVar[int]
     description: WorkerDescription
     status: WorkerStatus
     stored_names: bytes
     evicted_names: bytes
     standing: Standing
     aborts: _containers.RepeatedCompositeFieldContainer[AbortOrder]
-    def __init__(self, description: _Optional[_Union[WorkerDescription, _Mapping]] = ..., status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stored_names: _Optional[bytes] = ..., evicted_names: _Optional[bytes] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[AbortOrder, _Mapping]]] = ...) -> None: ...
+    wanted_media: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, description: _Optional[_Union[WorkerDescription, _Mapping]] = ..., status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stored_names: _Optional[bytes] = ..., evicted_names: _Optional[bytes] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[AbortOrder, _Mapping]]] = ..., wanted_media: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class FleetRecord(_message.Message):
     __slots__ = ("epoch", "tiebreak", "weights", "adapters")
@@ -129,7 +131,7 @@ class SpreadAbortResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class RunTerms(_message.Message):
-    __slots__ = ("weights_id", "adapter_id", "input_embeds", "priority", "request_id", "trace_context", "most_queue_seconds")
+    __slots__ = ("weights_id", "adapter_id", "input_embeds", "priority", "request_id", "trace_context", "most_queue_seconds", "media")
     class TraceContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +146,7 @@ class RunTerms(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     MOST_QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     weights_id: str
     adapter_id: str
     input_embeds: bytes
@@ -151,7 +154,46 @@ class RunTerms(_message.Message):
     request_id: str
     trace_context: _containers.ScalarMap[str, str]
     most_queue_seconds: float
-    def __init__(self, weights_id: _Optional[str] = ..., adapter_id: _Optional[str] = ..., input_embeds: _Optional[bytes] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., most_queue_seconds: _Optional[float] = ...) -> None: ...
+    media: MediaLayout
+    def __init__(self, weights_id: _Optional[str] = ..., adapter_id: _Optional[str] = ..., input_embeds: _Optional[bytes] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., most_queue_seconds: _Optional[float] = ..., media: _Optional[_Union[MediaLayout, _Mapping]] = ...) -> None: ...
+
+class MediaLayout(_message.Message):
+    __slots__ = ("runs", "first_placed", "positions", "next_position", "lead")
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PLACED_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_POSITION_FIELD_NUMBER: _ClassVar[int]
+    LEAD_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedCompositeFieldContainer[MediaRun]
+    first_placed: int
+    positions: bytes
+    next_position: int
+    lead: int
+    def __init__(self, runs: _Optional[_Iterable[_Union[MediaRun, _Mapping]]] = ..., first_placed: _Optional[int] = ..., positions: _Optional[bytes] = ..., next_position: _Optional[int] = ..., lead: _Optional[int] = ...) -> None: ...
+
+class MediaRun(_message.Message):
+    __slots__ = ("start", "stop", "digest", "row")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    stop: int
+    digest: bytes
+    row: int
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., digest: _Optional[bytes] = ..., row: _Optional[int] = ...) -> None: ...
+
+class UploadRequest(_message.Message):
+    __slots__ = ("digest", "data")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    data: bytes
+    def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class UploadResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class WorkerDescription(_message.Message):
     __slots__ = ("id", "role", "pid", "advertised_address", "backend", "transport", "weights_id", "page_format", "vocab_size", "context_length", "pool_tokens", "page_size", "architecture", "tokenizer_id", "hidden_size", "cannot_generate", "labels", "max_running", "max_queued", "model_id")
@@ -511,16 +553,18 @@ class SequenceToken(_message.Message):
     def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[str] = ..., asked_ids: _Optional[_Iterable[int]] = ..., asked_logprobs: _Optional[_Iterable[float]] = ..., hidden_state: _Optional[bytes] = ...) -> None: ...
 
 class SequenceMiss(_message.Message):
-    __slots__ = ("length", "missing", "failed_worker_id", "number")
+    __slots__ = ("length", "missing", "failed_worker_id", "number", "lacks_media")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     FAILED_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
+    LACKS_MEDIA_FIELD_NUMBER: _ClassVar[int]
     length: int
     missing: int
     failed_worker_id: str
     number: int
-    def __init__(self, length: _Optional[int] = ..., missing: _Optional[int] = ..., failed_worker_id: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
+    lacks_media: bool
+    def __init__(self, length: _Optional[int] = ..., missing: _Optional[int] = ..., failed_worker_id: _Optional[str] = ..., number: _Optional[int] = ..., lacks_media: bool = ...) -> None: ...
 
 class SequenceHistory(_message.Message):
     __slots__ = ("prefill_worker_id", "cached_tokens", "transferred_tokens", "retractions", "queue_seconds", "pull_seconds", "verify_steps")

@@ -704,3 +704,68 @@ class PageLender(object):
             kvrelay_dot_v1_dot_worker__pb2.ReadPagesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class MediaIntakeStub(object):
+    """Takes the images and video that a worker has asked for in its heartbeats.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Upload = channel.stream_unary(
+                '/kvrelay.v1.MediaIntake/Upload',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.UploadRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.UploadResponse.FromString,
+                )
+
+
+class MediaIntakeServicer(object):
+    """Takes the images and video that a worker has asked for in its heartbeats.
+    """
+
+    def Upload(self, request_iterator, context):
+        """One item's tensors. It ends early if the worker no longer wants them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_MediaIntakeServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Upload': grpc.stream_unary_rpc_method_handler(
+                    servicer.Upload,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.UploadRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.UploadResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.v1.MediaIntake', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class MediaIntake(object):
+    """Takes the images and video that a worker has asked for in its heartbeats.
+    """
+
+    @staticmethod
+    def Upload(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/kvrelay.v1.MediaIntake/Upload',
+            kvrelay_dot_v1_dot_worker__pb2.UploadRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.UploadResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

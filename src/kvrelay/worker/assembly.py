@@ -10,6 +10,7 @@ from dataclasses import replace
 import grpc
 
 from kvrelay.engine.assembly import Blueprint, LoadedEngine, load_engine
+from kvrelay.engine.features import Features
 from kvrelay.identity import architecture_of, tokenizer_id
 from kvrelay.settings import TransferSettings
 from kvrelay.transfer.lender import Lender
@@ -62,7 +63,15 @@ async def assembled_worker(
         description.transport = "nixl" if nixl else "grpc"
         lender, puller = Lender(engine, shards), Puller(engine, shards)
         news = Newsdesk(description, engine, keeper)
-        worker = Worker(description, address, engine, lender, puller, keeper, news)
+        features = None
+        if engine.decoder.tower:
+            cache_bytes = settings.vision_cache_mb << 20
+            features = Features(engine.loop, engine.decoder, news.intake.fetch, cache_bytes)
+            engine.loop.before_planning = features.supply
+        worker = Worker(
+            description, address, engine, lender, puller, keeper, news, features=features
+        )
+        stubs.add_MediaIntakeServicer_to_server(news.intake, server)
         stubs.add_WorkerServicer_to_server(Control(worker), server)
         stubs.add_PageLenderServicer_to_server(worker.lender, server)
         stubs.add_PrefixCacheServicer_to_server(Offers(worker), server)

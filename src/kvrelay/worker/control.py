@@ -29,6 +29,7 @@ class Control(WorkerServicer):
         self._profiler = worker.engine.profiler
         self._keeper = worker.keeper
         self._news = worker.news
+        self._features = worker.features
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
         await self._news.report(context.write)
@@ -48,6 +49,8 @@ class Control(WorkerServicer):
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Requests are running.")
             await asyncio.sleep(_SETTLE_POLL_SECONDS)
         scheduler.drop_cache()
+        if self._features:
+            self._features.cache.clear()
         return pb.DropCacheResponse()
 
     async def BeginTrace(

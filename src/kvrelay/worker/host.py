@@ -48,6 +48,7 @@ async def listening_worker(
     services = [
         role.service,
         *(f"kvrelay.v1.{name}" for name in ("Worker", "PageLender", "PrefixCache", "Scorer")),
+        "kvrelay.v1.MediaIntake",
         "kvrelay.v1.WorkerMetrics",
     ]
     server = GrpcServer(settings.host, settings.port, services)

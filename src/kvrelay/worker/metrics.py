@@ -16,6 +16,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from kvrelay.engine.features import TowerCounters
 from kvrelay.security.metrics_port import MetricsPort
 from kvrelay.telemetry.timeline import STAGE_BUCKETS
 from kvrelay.v1.metrics_pb2_grpc import add_WorkerMetricsServicer_to_server
@@ -40,6 +41,7 @@ class _WorkerCollector(Collector):
         yield from self._work()
         yield from self._memory()
         yield from self._transfers()
+        yield from self._tower()
         yield self._stages()
 
     def _load(self) -> Iterator[Metric]:
@@ -87,6 +89,14 @@ class _WorkerCollector(Collector):
         yield _counter("transfer_reads", "Reads of pages from peers.", pulls.reads)
         yield _counter("transfer_seconds", "Time spent in those reads.", pulls.read_seconds)
         yield _counter("transfer_failures", "Pulls that failed.", pulls.failures)
+
+    def _tower(self) -> Iterator[Metric]:
+        features, intake = self._worker.features, self._worker.news.intake
+        tower = features.counters if features else TowerCounters()
+        items = {"tower": tower.runs, "cache": tower.cache_hits}
+        yield _counter("vision_items", "Images and videos turned into rows.", ("source", items))
+        yield _counter("vision_seconds", "Time spent in the vision tower.", tower.seconds)
+        yield _counter("vision_input_bytes", "Tensors received for it.", intake.received_bytes)
 
     def _stages(self) -> Metric:
         family = HistogramMetricFamily(

@@ -41,7 +41,7 @@ class Offers(PrefixCacheServicer):
         sequence = Sequence(list(request.tokens), b"", None, is_resumed=True)
         self._worker.bind(sequence, request.cache_salt, request.terms)
         names: list[PageName] = []
-        extend_names(names, sequence.root, sequence.tokens, size)
+        extend_names(names, sequence.root, sequence.tokens, size, sequence.media)
         if not (pages := scheduler.cache.directory.leading(names)):
             raise NotFound("None of those pages is cached.")
         del sequence.tokens[pages * size :]

@@ -113,7 +113,8 @@ class Scorer(ScorerServicer):
                 tokens.pop()
         elif spec.pooling not in POOLINGS:
             raise InvalidRequest(unsupported_pooling(spec.pooling))
-        first = 1 if spec.pooling == "mean" and not request.classify else len(tokens)
+        is_mean = spec.pooling == "mean" and not request.classify
+        first = request.terms.media.lead + 1 if is_mean else len(tokens)
         return Sequence(tokens, b"", None, scoring=_STATES, next_to_score=first, is_pooled=True)
 
     @contextlib.contextmanager
@@ -123,9 +124,9 @@ class Scorer(ScorerServicer):
         with self._worker.timeline(sequence, request.terms) as timeline:
             observer = _Scores(sequence, timeline)
             self._worker.submit(sequence, request.cache_salt, request.terms, observer)
-            loop = self._worker.engine.loop
+            loop, patience = self._worker.engine.loop, request.terms.most_queue_seconds
             try:
-                with shed_if_unbegun(loop, sequence, observer, request.terms.most_queue_seconds):
+                with shed_if_unbegun(loop, sequence, observer, patience, self._worker.features):
                     yield observer
             finally:
                 loop.end(sequence)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from kvrelay.engine.assembly import LoadedEngine
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.wire import HEARTBEAT_SECONDS
+from kvrelay.worker.media_intake import MediaIntake
 from kvrelay.worker.record import RecordKeeper
 
 _GATHER_SECONDS = 0.05  # between two messages, so that a busy worker's news merges
@@ -33,7 +34,8 @@ class Newsdesk:
         self._keeper = keeper
         self._is_draining = False
         self._watchers: set[_Watcher] = set()
-        keeper.on_change = self._wake_watchers
+        self.intake = MediaIntake()
+        keeper.on_change = self.intake.on_change = self._wake_watchers
 
     @property
     def is_watched(self) -> bool:
@@ -106,6 +108,7 @@ class Newsdesk:
             description=None if description == told.description else description,
             standing=None if standing == told.standing else standing,
             status=self.status(),
+            wanted_media=self.intake.wanted,
         )
         told.description.CopyFrom(description)
         told.standing.CopyFrom(standing)
