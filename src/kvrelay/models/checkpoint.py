@@ -13,10 +13,13 @@ from kvrelay.models.config_fields import read_json
 from kvrelay.models.pickle_file import PickleFile
 from kvrelay.models.tensor_file import FLOATS, Entry, TensorFile
 
+_DTYPE_FIELDS = ("dtype", "torch_dtype")
+
 
 def stored_dtype(config: dict[str, Any]) -> torch.dtype:
     """The 16-bit type that loses least of the checkpoint."""
-    stored = config.get("dtype") or config.get("torch_dtype")
+    nested = [config, text] if isinstance(text := config.get("text_config"), dict) else [config]
+    stored = next(filter(None, (c.get(key) for c in nested for key in _DTYPE_FIELDS)), None)
     # Some Gemmas are published in float32, and their activations outgrow float16.
     needs_range = stored == "float32" and str(config.get("model_type")).startswith("gemma")
     return torch.bfloat16 if stored == "bfloat16" or needs_range else torch.float16
@@ -87,6 +90,7 @@ class Checkpoint:
     def pass_over(self, prefix: str) -> None:
         """`prefix` is a module and a dot. A large mixture has thousands, so this only notes it."""
         self._passed_over.add(prefix)
+        self._unread.discard(prefix.removesuffix("."))  # a parameter outside any module
 
     def check_all_read(self, ignored: tuple[str, ...], patterns: tuple[str, ...] = ()) -> None:
         """A tensor that nothing read is arithmetic that the decoder would silently leave out."""

@@ -1,17 +1,17 @@
 """The one native decoder. It is written in kernel calls alone, so that a step can be replayed."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic
+from typing import Any, Generic
 
 from torch import Tensor
 
 from kvrelay.kernels.interface import AttentionShape, Batch, Kernels, Weight
 from kvrelay.models.adapter_bank import AdapterBank
+from kvrelay.models.axes import AxisAngles
 from kvrelay.models.collectives import Collectives
 from kvrelay.models.layer import block_specs
 from kvrelay.models.sharding import Shard
 from kvrelay.models.spec import DecoderSpec
-from kvrelay.models.vision.tower import Tower
 from kvrelay.models.vision.tower import Tower
 from kvrelay.models.weights import TensorSource, check_weights, load_weights, overwrite_weights
 
@@ -20,7 +20,7 @@ class Decoder(Generic[Weight]):
     """One rank's part of the model. `collectives` is None when that is all of it."""
 
     is_replayable = True
-    tower: Tower | None = None
+    axes: AxisAngles | None = None
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class Decoder(Generic[Weight]):
     def tower(self) -> Tower | None:
         """Only rank 0 of a vision model has one."""
         return self.weights.tower if self.spec.vision else None
+        self.axes = self.weights.axes
 
     def check(self, source: TensorSource) -> None:
         """Raises `SetupError` if `overwrite` would, on any rank. Steps may go on meanwhile."""
@@ -89,13 +90,20 @@ class Decoder(Generic[Weight]):
         residual, update = self._embedded(batch)
         for layer, kv in zip(weights.layers, kv_layers, strict=True):
             on_layer()
-            stored = layer.store(residual, update, kv, batch)
+            stored: Any = layer.store(residual, update, kv, batch)
             if kv_only and layer is weights.layers[-1]:
                 return None
             update = layer.finish(residual, stored, kv, batch)
 
         x = weights.final_norm(residual, update)
         return x if rows is None else x[rows]
+
+    def store_lead(self, batch: Batch, kv_layers: Sequence[Tensor]) -> None:
+        """The rows of `batch.embeds` become keys and values of cross-attention, and no more."""
+        assert batch.embeds
+        x = batch.embeds.values.to(self.kernels.activation_dtype)
+        for index in self.spec.cross_layers:
+            self.weights.layers[index].attention.store(x, kv_layers[index], batch)
 
     def logits(self, states: Tensor) -> Tensor:
         """This rank's part of the vocabulary."""

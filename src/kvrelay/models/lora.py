@@ -14,6 +14,7 @@ from kvrelay.errors import SetupError
 from kvrelay.models.checkpoint import check_finite
 from kvrelay.models.config_fields import read_json
 from kvrelay.models.layer import all_projections
+from kvrelay.models.naming import Naming
 from kvrelay.models.sharding import Shard
 from kvrelay.models.spec import DecoderSpec
 from kvrelay.models.tensor_file import TensorFile
@@ -50,7 +51,7 @@ def read_adapter(folder: Path, spec: DecoderSpec, most_rank: int, dtype: torch.d
         for projection in all_projections(spec, Shard()).values()
         for module, axis in projection.outputs.items()
     }
-    paths = _modules(file, {stored.module for _, stored in places.values()}, spec.naming.body)
+    paths = _modules(file, {stored.module for _, stored in places.values()}, spec.naming)
     digest, matrices = hashlib.sha256(), {}
     for module, (inputs, stored) in sorted(places.items()):
         if not (path := paths.get(stored.module)):
@@ -82,18 +83,19 @@ def _check_options(config: dict[str, Any]) -> None:
             )
 
 
-def _modules(file: TensorFile, known: set[str], body: str) -> dict[str, str]:
+def _modules(file: TensorFile, known: set[str], naming: Naming) -> dict[str, str]:
     """For each module that it adapts, the name that PEFT knew it by."""
     modules: dict[str, str] = {}
     for name in file.entries:
         match = _TENSOR.fullmatch(name)
         path = match[1] if match else ""
-        module = path.removeprefix(body)
-        if module not in known or modules.setdefault(module, path) != path:
+        inner = (path.removeprefix(body) for body in (naming.body, *naming.other_bodies))
+        module = next((each for each in inner if each in known), None)
+        if module is None or modules.setdefault(module, path) != path:
             raise SetupError(
                 f"The tensor {name!r:.200} is not supported: an adapter may only have lora_A and "
                 "lora_B weights for the attention and MLP projections of this model's layers, "
-                "which leaves out routers, routed experts and kv_b_proj."
+                "which leaves out routers, routed experts, kv_b_proj and a vision tower."
             )
     if not modules:
         raise SetupError("It has no tensors.")

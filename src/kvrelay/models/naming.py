@@ -56,6 +56,8 @@ class Naming:
     interleavings: tuple[Interleaving, ...] = ()
     transposes_layers: bool = False  # as GPT-2's Conv1D does
     unused: tuple[str, ...] = ()  # regular expressions for tensors that play no part
+    other_bodies: tuple[str, ...] = ()  # as other releases of transformers save the same model
+    other_heads: tuple[str, ...] = ()
 
     def renamed(self, module: str) -> str:
         dotted = f".{module}."

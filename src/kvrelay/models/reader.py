@@ -20,7 +20,10 @@ class Reader:
         self.source = source
         self._spec = spec
         self._naming = naming = spec.naming
-        self._body = "" if f"{naming.renamed(EMBEDDING)}.weight" in source else naming.body
+        embedding = f"{naming.renamed(EMBEDDING)}.weight"
+        bodies = (body for body in ("", *naming.other_bodies) if body + embedding in source)
+        heads = (head for head in naming.other_heads if f"{head}.weight" in source)
+        self._body, self._head = next(bodies, naming.body), next(heads, naming.head)
         self._fused: dict[str, Tensor] = {}  # the last one read, whose other parts come next
 
     def stored(self, module: str, outputs: int) -> Stored:
@@ -30,11 +33,11 @@ class Reader:
             return stored._replace(module=self._body + stored.module)
         if self._spec.tied_embeddings and not self.has_head:
             return self.stored(EMBEDDING, outputs)
-        return Stored(self._naming.head, outputs, None, False)
+        return Stored(self._head, outputs, None, False)
 
     @property
     def has_head(self) -> bool:
-        return f"{self._naming.head}.weight" in self.source
+        return f"{self._head}.weight" in self.source
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Tensor:
         stored = self.stored(module, outputs)
@@ -61,6 +64,6 @@ class Reader:
         self.source.pass_over(f"{self._body}{self._naming.renamed(module)}.")
 
     def check_all_read(self) -> None:
-        ignored = ("rotary_emb.inv_freq", f"{self._naming.head}.weight")
+        ignored = ("rotary_emb.inv_freq", f"{self._head}.weight")
         unused = self._spec.quantization.unused if self._spec.quantization else ()
         self.source.check_all_read(ignored, self._naming.unused + unused)

@@ -9,6 +9,7 @@ from kvrelay.models.naming import Naming
 
 if TYPE_CHECKING:
     from kvrelay.models.matrices import MatrixFormat
+    from kvrelay.models.vision.tower import TowerSpec
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class RotarySpec:
     fraction: float = 1.0  # of a head's dimensions, from the first, that rotate
     divisors: tuple[tuple[float, ...], ...] = ()  # LongRoPE's for each pair: short, then long
     gain: float = 1.0  # of the cosines and sines
+    # M-RoPE: how many pairs follow time, height and width.
+    sections: tuple[int, ...] = ()
 
     def __getitem__(self, parameter: str) -> float:
         return dict(self.parameters)[parameter]
@@ -90,6 +93,13 @@ class DecoderSpec:
     logit_soft_cap: float | None = None
     hosted: str = ""  # the transformers class that runs it, if it is of no native family
     config: str = field(default="", repr=False, compare=False)  # what it came from, as sorted JSON
+    vision: "TowerSpec | None" = None
+    input_vocab_size: int = 0  # if not `vocab_size`, which is the head's
+    cross_layers: tuple[int, ...] = ()  # they attend to pictures
+
+    @property
+    def embedding_rows(self) -> int:
+        return self.input_vocab_size or self.vocab_size
 
     @property
     def layers(self) -> int:

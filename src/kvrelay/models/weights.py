@@ -8,7 +8,9 @@ from torch import Tensor
 
 from kvrelay.errors import SetupError
 from kvrelay.kernels.interface import Kernels, Weight
+from kvrelay.models.axes import AxisAngles
 from kvrelay.models.collectives import Collectives
+from kvrelay.models.cross_layer import CrossLayer
 from kvrelay.models.layer import Layer
 from kvrelay.models.layout import Axis, Projection
 from kvrelay.models.loader import CheckingLoader, Loader, LowRanks, Refill
@@ -18,6 +20,8 @@ from kvrelay.models.norm import Norm
 from kvrelay.models.reader import Reader, TensorSource
 from kvrelay.models.sharding import Shard
 from kvrelay.models.spec import DecoderSpec
+from kvrelay.models.vision.parts import Parts
+from kvrelay.models.vision.tower import Tower
 
 __all__ = ["DecoderWeights", "TensorSource", "check_weights", "load_weights", "overwrite_weights"]
 
@@ -25,7 +29,7 @@ __all__ = ["DecoderWeights", "TensorSource", "check_weights", "load_weights", "o
 @dataclass(frozen=True)
 class DecoderWeights(Generic[Weight]):
     embedding: Weight
-    layers: list[Layer]
+    layers: list[Layer | CrossLayer]
     final_norm: Norm
     head: Weight  # of a model that generates
     size: int  # in bytes
@@ -33,6 +37,8 @@ class DecoderWeights(Generic[Weight]):
     is_tied: bool = False  # the checkpoint had no head apart from its embedding
     refills: tuple[Refill, ...] = ()
     positions: Weight | None = None  # learned ones
+    axes: AxisAngles | None = None
+    tower: Tower | None = None
 
 
 def load_weights(
@@ -74,21 +80,51 @@ def _load(loader: Loader, is_tied: bool) -> DecoderWeights[Any]:
     spec, shard = loader.spec, loader.shard
     hidden, vocab = Axis.whole(spec.hidden_size), spec.vocab_size
     score = _score_head(loader)
-    head = embedding = loader.matrix(Projection(hidden, {EMBEDDING: Axis.whole(vocab)}))
+    head = embedding = loader.matrix(
+        Projection(hidden, {EMBEDDING: Axis.whole(spec.embedding_rows)})
+    )
     positions = None
     if spec.positions == "learned":
         table = Projection(hidden, {POSITIONS: Axis.whole(spec.position_rows)})
         positions = loader.matrix(table, Floats())
-    layers = [Layer(loader, index) for index in range(spec.layers)]
+    layers = [
+        CrossLayer(loader, index) if index in spec.cross_layers else Layer(loader, index)
+        for index in range(spec.layers)
+    ]
+    axes = None
+    if sections := spec.rotary.sections:
+        axes = AxisAngles(loader.rotary(spec.rotary, spec.rotary.width(spec.head_dim)), sections)
     final_norm = Norm(loader, "norm")
     if spec.generates and not (is_tied and shard.ranks == 1):
         head = loader.matrix(Projection(hidden, {HEAD: Axis(vocab, shard.vocabulary(vocab))}))
+    tower = _tower(loader)
     loader.reader.source.release()
     loader.reader.check_all_read()
     refills = tuple(loader.refills)
     return DecoderWeights(
-        embedding, layers, final_norm, head, loader.size, score, is_tied, refills, positions
+        embedding,
+        layers,
+        final_norm,
+        head,
+        loader.size,
+        score,
+        is_tied,
+        refills,
+        positions,
+        axes,
+        tower,
     )
+
+
+def _tower(loader: Loader) -> Tower | None:
+    if (vision := loader.spec.vision) is None:
+        return None
+    if loader.shard.rank == 0:
+        parts = Parts(loader)
+        return parts.tower(vision.load(parts))
+    for prefix in vision.prefixes:
+        loader.reader.source.pass_over(prefix)
+    return None
 
 
 def _head_is_tied(reader: Reader, spec: DecoderSpec) -> bool:

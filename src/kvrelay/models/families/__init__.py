@@ -18,6 +18,7 @@ from kvrelay.models.families import (
     minicpm,
     mixtures,
     qwen,
+    smolvlm,
     stablelm,
 )
 from kvrelay.models.families.common import Family
@@ -40,6 +41,7 @@ FAMILIES: dict[str, Family] = {
     **deepseek.FAMILIES,
     **dbrx.FAMILIES,
     **grok.FAMILIES,
+    **smolvlm.FAMILIES,
 }
 
 

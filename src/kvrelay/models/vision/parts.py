@@ -1,0 +1,83 @@
+"""Fills transformers' modules from a checkpoint, through the loader, so that updates reach them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kvrelay.machine import usable_cores
+from kvrelay.models.loader import CheckingLoader, Loader
+from kvrelay.models.reader import Reader
+from kvrelay.models.vision.products import PiecedLinear, register_attention
+from kvrelay.models.vision.threads import ThreadedTower
+from kvrelay.models.vision.tower import Encoder, Tower
+
+
+class Parts:
+    """On a CPU all is float32, but for the matrices of a bfloat16 model where it multiplies those.
+
+    A part is only to be stored: while new weights are checked, it holds no values.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._device = loader.kernels.device
+        self._dtype = self._matrix_dtype = loader.kernels.weight_dtype
+        if self._device.type == "cpu":
+            self._dtype = torch.float32
+            if not (self._matrix_dtype == torch.bfloat16 and _multiplies_bfloat16()):
+                self._matrix_dtype = torch.float32
+
+    def module(self, build: Callable[[], nn.Module], prefixes: Sequence[str]) -> Any:
+        """Its parameters are read from under whichever of `prefixes` has them."""
+        from transformers.initialization import no_init_weights
+
+        register_attention()
+        with no_init_weights():  # so its memory is never touched
+            module = build().eval().requires_grad_(False)
+        for path, owner in list(module.named_modules()):
+            dtype = self._matrix_dtype if type(owner) is nn.Linear else self._dtype
+            for name, blank in list(owner.named_parameters(path, recurse=False)):
+                held = self._tensor([prefix + name for prefix in prefixes], blank.shape, dtype)
+                setattr(owner, name.rpartition(".")[2], held)
+            if type(owner) is nn.Linear and path:
+                module.set_submodule(path, PiecedLinear(owner))
+        if type(module) is nn.Linear:
+            module = PiecedLinear(module)
+        return module if isinstance(self._loader, CheckingLoader) else module.to(self._device)
+
+    def tensor(self, names: Sequence[str], *shape: int) -> Tensor:
+        """A parameter outside any module, under whichever of `names` it has."""
+        return self._tensor(names, shape, self._dtype)
+
+    def pass_over(self, prefixes: Sequence[str], *modules: str) -> None:
+        """They may be stored, and play no part."""
+        for prefix in prefixes:
+            for module in modules:
+                self._loader.reader.source.pass_over(f"{prefix}{module}.")
+
+    def tower(self, encode: Encoder) -> Tower:
+        kernels = self._loader.kernels
+        threads = usable_cores() if kernels.name == "cpu" else None
+        return ThreadedTower(encode, self._device, self._dtype, threads)
+
+    def _tensor(self, names: Sequence[str], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        loader, device = self._loader, self._device
+
+        def place(values: Tensor) -> Tensor:
+            loader.size += values.numel() * dtype.itemsize
+            return nn.Parameter(values.to(device, dtype, copy=True), requires_grad=False)
+
+        return loader.keep(functools.partial(_read, names, shape), place, Tensor.copy_)
+
+
+def _read(names: Sequence[str], shape: Sequence[int], reader: Reader) -> Tensor:
+    name = next((name for name in names if name in reader.source), names[0])
+    return reader.source.read(name, *shape)
+
+
+def _multiplies_bfloat16() -> bool:
+    """Elsewhere torch emulates it, which is slower than float32."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
