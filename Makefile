@@ -1,6 +1,10 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+# The peers of `make bench`. Each is optional.
+LLAMA_SERVER ?=
+GGUF ?=
+VLLM_PYTHON ?=
 JOBS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
 
 BIN := .venv/bin
@@ -15,16 +19,17 @@ PROTOC := PYTHONPATH=$(PROTOC_HOME) $(BIN)/python -m grpc_tools.protoc -Iprotos
 generate_stubs = $(PROTOC) --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) \
 	protos/kvrelay/v1/*.proto
 DEPLOY_TOOLS := $(CURDIR)/.tools/deploy
+TORCHVISION := .tools/torchvision
 ISOLATED := $(BIN)/python -P tests/deploy/isolation.py
 
 # uv downloads side by side. It does not read pip's settings, so pip takes over if it fails.
-install_quickly = $(BIN)/uv pip install --python $(BIN)/python $(1) \
-	|| $(BIN)/pip install --no-compile $(1)
+install_quickly = $(2)/uv pip install --python $(2)/python $(1) \
+	|| $(2)/pip install --no-compile $(1)
 
 # Most of what is installed is never imported, so Python compiles the rest on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-deploy chart-schema pytest iproute2 arm-tools soak gpu-check lint format stubs check-stubs check-install
+.PHONY: serve bench test test-slow test-torchvision test-deploy chart-schema pytest iproute2 arm-tools soak gpu-check lint format stubs check-stubs check-install
 
 serve: .venv/.runtime
 	exec $(BIN)/kvrelay serve --model $(MODEL) $(ARGS)
@@ -33,10 +38,14 @@ test: .venv/.dev
 	$(MAKE) --no-print-directory --jobs 3 --keep-going lint check-stubs pytest
 
 pytest: .venv/.dev iproute2
-	$(BIN)/pytest --numprocesses $(JOBS) -m 'not slow' $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) -m 'not slow and not torchvision' $(ARGS)
 
 test-slow: .venv/.dev arm-tools
-	$(BIN)/pytest --numprocesses $(JOBS) -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) -m 'slow and not torchvision' $(ARGS)
+
+# Some of transformers' own processors, which the tests compare with, need torchvision.
+test-torchvision: $(TORCHVISION)/.installed
+	$(TORCHVISION)/bin/pytest --numprocesses $(JOBS) -m torchvision $(ARGS)
 
 # The partition test builds its network with `ip`, which a bare container lacks.
 iproute2:
@@ -49,6 +58,12 @@ arm-tools:
 		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qqy --no-install-recommends \
 			gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user; } \
 		|| echo "Without an Arm cross-compiler and qemu-user, the NEON tests are skipped."
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.compare --model $(MODEL) \
+		$(if $(LLAMA_SERVER),--llama-server '$(LLAMA_SERVER)') $(if $(GGUF),--gguf $(GGUF)) \
+		$(if $(VLLM_PYTHON),--vllm-python '$(VLLM_PYTHON)') $(ARGS)
+	$(BIN)/python -m benchmarks.split --model $(MODEL)
 
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -96,15 +111,22 @@ check-install:
 	touch $@
 
 .venv/.runtime: .venv/.torch pyproject.toml
-	$(BIN)/pip install --no-compile -c constraints.txt -e .
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[vision]'
 	$(BIN)/python -m compileall -qq -j0 .venv/lib || true  # a few files are for other Pythons
 	touch $@
 
 .venv/.dev: .venv/.torch pyproject.toml
 	$(BIN)/pip install --no-compile uv
-	$(call install_quickly,-c constraints.txt -e '.[dev]')
-	$(call install_quickly,--no-deps $(FLASHINFER))
+	$(call install_quickly,-c constraints.txt -e '.[dev]',$(BIN))
+	$(call install_quickly,--no-deps $(FLASHINFER),$(BIN))
 	touch $@ .venv/.runtime
+
+# An environment of its own, since no torchvision goes with the torch of constraints.txt.
+$(TORCHVISION)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(TORCHVISION)
+	$(TORCHVISION)/bin/pip install --no-compile torch==2.14.1 torchvision==0.29.1 uv
+	$(call install_quickly,-e '.[dev]',$(TORCHVISION)/bin)
+	touch $@
 
 $(PROTOC_HOME): | .venv/.torch
 	$(BIN)/pip install --no-deps --target $@ grpcio-tools==$(PROTOC_VERSION)

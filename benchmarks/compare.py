@@ -4,10 +4,10 @@ import argparse
 import asyncio
 import random
 import shlex
-import statistics
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import orjson
@@ -15,95 +15,80 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.servers import Server, describe_machine, kvrelay_server, running, usable_cores
+from benchmarks.charts import draw
+from benchmarks.figures import (
+    TARGETS,
+    Comparison,
+    Measurement,
+    Spread,
+    compare,
+    compare_all,
+    figures,
+    merit,
+)
+from benchmarks.peers import LLAMA_FLAGS, add_peer_arguments, peers_from
+from benchmarks.servers import Server, describe_machine, kvrelay_server, running
 from kvrelay.bench.endpoint import Endpoint
 from kvrelay.bench.load import Benchmark, Report, run
 from kvrelay.bench.workload import PRESETS
 from kvrelay.errors import SetupError
 from kvrelay.settings import DEFAULT_MODEL
 
-# Its best found: a slot for each request of `batch`, each long enough for `interference`.
-LLAMA_FLAGS = "-np 16 -c 36864 --no-kv-unified -fa on -b 512 -ub 512"
+__all__ = ["LLAMA_FLAGS", "Comparison", "Measurement", "Spread", "compare", "peers_from"]
+
 # Of a core. Threads that meet at barriers slow down many times over when one of them is held up.
 _DISTURBING_PERCENT = 10
+_FAR_BEHIND = 1.4  # far more than the spread between runs
+
+Verdict = Callable[[dict[str, float]], bool]
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """Of one server."""
-
-    reports: dict[str, list[Report]]  # by workload, one for each repeat
-    others_cpu_percent: float  # of a core, used meanwhile by other programs
-
-
-@dataclass(frozen=True)
-class Spread:
-    median: float
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Comparison:
-    figure: str
-    servers: dict[str, Spread]
-    best_peer: str | None
-    ratio: float | None  # above 1, kvrelay is ahead
-
-
-def figures(workload: str, report: Report) -> dict[str, float]:
-    if workload != "interference":
-        return {f"{workload}, tokens/s": report.results[0].output_tokens_per_s}
-    streams, long_prompts = report.results
-    if streams.itl_ms is None:
-        raise SetupError(f"{report.url} sent each answer in one chunk, so it has no gaps to time.")
-    return {"p99 gap, ms": streams.itl_ms.p99, "long prompts, s": long_prompts.duration_s}
-
-
-def compare(figure: str, samples: dict[str, list[float]]) -> Comparison:
-    """The first server in `samples` is kvrelay."""
-    spreads = {
-        name: Spread(statistics.median(values), min(values), max(values))
-        for name, values in samples.items()
-    }
-    ours, *peers = spreads
-    if not peers:
-        return Comparison(figure, spreads, None, None)
-    exponent = 1 if figure.endswith("tokens/s") else -1  # less is better in the other figures
-    best = max(peers, key=lambda peer: spreads[peer].median ** exponent)
-    ratio = (spreads[ours].median / spreads[best].median) ** exponent
-    return Comparison(figure, spreads, best, ratio)
-
-
-def compare_all(runs: dict[str, Measurement]) -> list[Comparison]:
-    samples: dict[str, dict[str, list[float]]] = {}
-    for server, measurement in runs.items():
-        for workload, repeats in measurement.reports.items():
-            for report in repeats:
-                for figure, value in figures(workload, report).items():
-                    samples.setdefault(figure, {}).setdefault(server, []).append(value)
-    return [compare(figure, by_server) for figure, by_server in samples.items()]
-
-
-def measure(server: Server, workloads: list[str], seeds: range) -> Measurement:
+def measure(
+    server: Server, workloads: list[str], seeds: range, is_far_behind: Verdict = lambda _: False
+) -> Measurement:
+    """A workload whose figures are far behind is not repeated."""
     reports: dict[str, list[Report]] = {workload: [] for workload in workloads}
     print(f"{server.name}: starting", file=sys.stderr)
     with running(server) as instance:
         started, others = time.perf_counter(), instance.others_cpu_seconds()
         for seed in seeds:
-            for workload in reports:
+            for workload, earlier in reports.items():
+                if earlier and is_far_behind(figures(workload, earlier[0])):
+                    continue
                 benchmark = Benchmark(Endpoint(instance.url), PRESETS[workload], seed)
                 report = asyncio.run(run(benchmark))
                 if causes := [cause for result in report.results for cause in result.failures]:
                     raise SetupError(f"{server.name} failed requests of {workload}: {causes[0]}")
                 for figure, value in figures(workload, report).items():
                     print(f"{server.name}: {figure}: {value:,.1f}", file=sys.stderr)
-                reports[workload].append(report)
+                earlier.append(report)
         percent = 100 * (instance.others_cpu_seconds() - others) / (time.perf_counter() - started)
     return Measurement(reports, percent)
 
 
-def print_table(comparisons: list[Comparison], caption: str) -> None:
+def far_behind(peers: dict[str, Measurement]) -> Verdict:
+    best = {
+        each.figure: max(merit(each.figure, spread.median) for spread in each.servers.values())
+        for each in compare_all(peers)
+    }
+    return lambda found: all(
+        merit(figure, value) * _FAR_BEHIND < best.get(figure, 0) for figure, value in found.items()
+    )
+
+
+def measure_group(
+    servers: list[Server], workloads: list[str], seeds: range, is_quick: bool
+) -> dict[str, Measurement]:
+    """Servers of one weight width, kvrelay first."""
+    ours, *peers = servers
+    own = measure(ours, workloads, seeds)
+    theirs: dict[str, Measurement] = {}
+    for peer in peers:
+        theirs[peer.name] = measure(peer, workloads, seeds, far_behind(theirs if is_quick else {}))
+    return {ours.name: own, **theirs}
+
+
+def print_table(comparisons: list[Comparison], caption: str, bits: int = 16) -> None:
     table = Table("", box=box.SIMPLE_HEAD, caption=caption)
     for comparison in comparisons:
         table.add_column(comparison.figure, justify="right")
@@ -114,28 +99,25 @@ def print_table(comparisons: list[Comparison], caption: str) -> None:
     if comparisons[0].best_peer:
         ratios = (f"{comparison.ratio:.2f}x" for comparison in comparisons)
         table.add_row("lead over the best peer", *ratios, style="bold")
+        targets = (TARGETS[bits][comparison.figure] for comparison in comparisons)
+        table.add_row("target, on the default model", *(f"{target:.2f}x" for target in targets))
     Console(markup=False, width=None if sys.stdout.isatty() else 160).print(table)
 
 
-def peers_from(args: argparse.Namespace) -> list[Server]:
-    if bool(args.llama_server) != bool(args.gguf):
-        raise SetupError("--llama-server and --gguf go together.")
-    if missing := [path for path in (args.llama_server, *args.gguf) if path and not path.is_file()]:
-        raise SetupError(f"There is no file {missing[0]}.")
-    threads = str(usable_cores())
-    flags = ["--port", "{port}", "-t", threads, "-tb", threads, *shlex.split(args.llama_flags)]
-    peers = [
-        Server(
-            f"llama.cpp {gguf.stem}", [str(args.llama_server.resolve()), "-m", str(gguf), *flags]
-        )
-        for gguf in args.gguf
-    ]
-    for peer in args.peer:
-        name, _, command = peer.partition("=")
-        if "{port}" not in command:
-            raise SetupError(f"--peer {peer!r} must be NAME=COMMAND, with {{port}} in the command.")
-        peers.append(Server(name, shlex.split(command)))
-    return peers
+def servers_by_width(args: argparse.Namespace) -> dict[int, list[Server]]:
+    flags = shlex.split(args.serve_flags)
+    groups = {16: [kvrelay_server(args.model, flags)]}
+    for peer in peers_from(args):
+        if peer.bits == 8 and 8 not in groups:
+            int8 = kvrelay_server(args.model, ["--quantization", "int8", *flags])
+            groups[8] = [replace(int8, name="kvrelay int8", bits=8)]
+        if peer.bits not in groups:
+            raise SetupError(f"{peer.name} has {peer.bits}-bit weights: give 16 or 8 (Q8_0).")
+        groups[peer.bits].append(peer)
+    names = [server.name for group in groups.values() for server in group]
+    if len(set(names)) < len(names):
+        raise SetupError("Two servers have the same name. Rename a GGUF file or a --peer.")
+    return groups
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -143,13 +125,11 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL)
     add("--serve-flags", default="", help="more flags for kvrelay, as --serve-flags='--prefill 0'")
-    add("--llama-server", type=Path, help="llama.cpp's server program")
-    add("--gguf", type=Path, nargs="+", default=[], help="the model for llama.cpp; each is a peer")
-    add("--llama-flags", default=LLAMA_FLAGS, help="default: %(default)s")
-    add("--peer", action="append", default=[], help="any other server: NAME=COMMAND, with {port}")
+    add_peer_arguments(parser)
     add("--workloads", nargs="+", choices=PRESETS, default=list(PRESETS))
     add("--repeats", type=int, default=3)
-    add("--output", type=Path, default=Path("build/compare.json"))
+    add("--quick", action="store_true", help="repeat no peer that is far behind an earlier peer")
+    add("--output", type=Path, default=Path("build/compare.json"), help="the chart goes beside it")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -158,23 +138,34 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    servers = [kvrelay_server(args.model, shlex.split(args.serve_flags)), *peers_from(args)]
-    if len({server.name for server in servers}) < len(servers):
-        raise SetupError("Two servers have the same name. Rename a GGUF file or a --peer.")
+    groups, machine = servers_by_width(args), describe_machine()
     args.output.parent.mkdir(parents=True, exist_ok=True)
     # Every server gets the same prompts, and no server gets a prompt twice.
     first_seed = random.getrandbits(32)
     seeds = range(first_seed, first_seed + args.repeats)
-    runs = {server.name: measure(server, args.workloads, seeds) for server in servers}
-    comparisons = compare_all(runs)
-    machine = describe_machine()
-    print_table(comparisons, f"Median (lowest-highest) of {args.repeats}. {machine}.")
+    runs: dict[str, Measurement] = {}
+    comparisons: dict[int, list[Comparison]] = {16: [], 8: []}
+    for bits, servers in groups.items():
+        workloads = [w for w in args.workloads if bits == 16 or f"{w}, tokens/s" in TARGETS[bits]]
+        if workloads:
+            runs |= (measured := measure_group(servers, workloads, seeds, args.quick))
+            comparisons[bits] = compare_all(measured)
+            caption = f"{bits}-bit weights. Median (lowest-highest) of {args.repeats}. {machine}."
+            print_table(comparisons[bits], caption, bits)
     for name, measurement in runs.items():
         if (percent := measurement.others_cpu_percent) > _DISTURBING_PERCENT:
             print(f"Measure again: other programs used {percent:.0f}% of a core while {name} ran.")
-    document = {"machine": machine, "servers": servers, "figures": comparisons, "runs": runs}
-    args.output.write_bytes(orjson.dumps(document, option=orjson.OPT_INDENT_2))
-    print(f"Wrote {args.output}", file=sys.stderr)
+    document = {
+        "machine": machine,
+        "model": args.model,
+        "servers": [server for servers in groups.values() for server in servers],
+        "figures": comparisons[16],
+        "int8_figures": comparisons[8],
+        "runs": runs,
+    }
+    args.output.write_bytes(written := orjson.dumps(document, option=orjson.OPT_INDENT_2))
+    draw(orjson.loads(written), chart := args.output.with_suffix(".svg"))
+    print(f"Wrote {args.output} and {chart}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -30,6 +30,8 @@ class Server:
     name: str
     command: Sequence[str]
     ready_path: str = "/health"
+    environment: Mapping[str, str] = field(default_factory=dict)  # over this process's
+    bits: int = 16  # of a weight; only servers that agree are compared
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,12 @@ def running(server: Server) -> Iterator[Running]:
         started = time.perf_counter()
         try:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                env={**os.environ, **server.environment},
             )
         except OSError as error:
             raise SetupError(f"Cannot run {command[0]}: {error.strerror}.") from None

@@ -1,4 +1,13 @@
-from benchmarks.compare import Spread, compare
+import argparse
+from dataclasses import asdict
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.charts import draw
+from benchmarks.compare import Spread, compare, servers_by_width
+from benchmarks.peers import add_peer_arguments
+from kvrelay.errors import SetupError
 
 SAMPLES = {"kvrelay": [90, 10, 60], "low": [20, 20, 500], "high": [40, 40, 40]}
 
@@ -12,3 +21,35 @@ def test_a_rate_is_set_against_the_peer_with_the_highest_median():
 def test_a_time_is_set_against_the_peer_with_the_lowest_median():
     comparison = compare("p99 gap, ms", SAMPLES)
     assert (comparison.best_peer, comparison.ratio) == ("low", 1 / 3)
+
+
+def groups(tmp_path, *files):
+    for name in ("server", *files):
+        (tmp_path / name).touch()
+    parser = argparse.ArgumentParser()
+    add_peer_arguments(parser)
+    paths = [str(tmp_path / name) for name in files]
+    args = parser.parse_args(["--llama-server", str(tmp_path / "server"), "--gguf", *paths])
+    args.model, args.serve_flags = "some/model", ""
+    return servers_by_width(args)
+
+
+def test_a_peer_meets_kvrelay_at_its_own_weight_width(tmp_path):
+    found = groups(tmp_path, "m-F16.gguf", "m.q8_0.gguf", "seq8_bf16.gguf")
+    names = {bits: [server.name for server in servers] for bits, servers in found.items()}
+    assert names == {
+        16: ["kvrelay", "llama.cpp m-F16", "llama.cpp seq8_bf16"],
+        8: ["kvrelay int8", "llama.cpp m.q8_0"],
+    }
+    assert "int8" in found[8][0].command and "int8" not in found[16][0].command
+    with pytest.raises(SetupError, match="4-bit"):
+        groups(tmp_path, "m-Q4_K_M.gguf")
+
+
+def test_the_chart_shows_every_median_and_keeps_names_as_text(tmp_path):
+    comparison = compare("batch, tokens/s", {"kvrelay": [61, 62, 63], "<a & $b$>": [41]})
+    document = {"model": "m", "machine": "x", "figures": [asdict(comparison)], "int8_figures": []}
+    draw(document, tmp_path / "chart.svg")
+    texts = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert {"62.0", "41.0", "<a & $b$>"} <= texts
+    assert any("1.51x" in text for text in texts)
