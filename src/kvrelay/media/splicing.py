@@ -48,11 +48,12 @@ def check_counts(
     """Refuses the counts that are wrong whatever the files hold."""
     for kind, marker in markers.items():
         given = [attachment for attachment in attachments if attachment.kind == kind]
+        if any(attachment.is_processed for attachment in given):
+            continue  # it may hold any number of items
         places = [index for index, token in enumerate(tokens) if token == marker]
         # An expansion's markers touch, or have only the end of a row between them.
         may_be_expanded = any(later - first <= 2 for first, later in pairwise(places))
-        may_be_more = may_be_expanded or any(attachment.is_processed for attachment in given)
-        if len(places) < len(given) or (len(places) > len(given) and not (given and may_be_more)):
+        if len(places) != len(given) and not (len(places) > len(given) > 0 and may_be_expanded):
             raise _mismatch(kind, len(places), len(given), given[0].field if given else None)
 
 
@@ -61,13 +62,12 @@ def splice(
 ) -> Spliced:
     """`items` have the names of their fields. Those of a kind are all expanded, or none is."""
     waiting = {
-        marker: deque(pair for pair in items if pair[1].kind == kind)
+        marker: deque(pair for pair in items if pair[1].kind == kind and pair[1].tokens)
         for kind, marker in markers.items()
     }
     is_expanded = {
-        marker: _is_expanded(tokens.count(marker), marker, queue)
-        for marker, queue in waiting.items()
-        if queue
+        marker: _is_expanded(tokens.count(marker), kind, marker, waiting[marker])
+        for kind, marker in markers.items()
     }
     spliced: list[int] = []
     placed: list[Placed] = []
@@ -95,17 +95,24 @@ def splice(
         placed.append(Placed(item.kind, first, len(spliced), item.digest, item.facts))
         runs += _runs(item, first)
         done = stop
-    return Spliced(spliced + tokens[done:], placed, MediaLayout(tuple(runs)))
+    spliced += tokens[done:]
+    end = len(spliced)
+    placed += [
+        Placed(one.kind, end, end, one.digest, one.facts) for _, one in items if not one.tokens
+    ]
+    return Spliced(spliced, placed, MediaLayout(tuple(runs)))
 
 
-def _is_expanded(found: int, marker: int, items: Sequence[tuple[str, Prepared]]) -> bool:
+def _is_expanded(
+    found: int, kind: Kind, marker: int, items: Sequence[tuple[str, Prepared]]
+) -> bool:
     if found == len(items):
         return False
     expected = sum(item.tokens.count(marker) for _, item in items)
     if found == expected:
         return True
-    field, item = items[0]
-    raise _mismatch(item.kind, found, len(items), field, f", or {expected} in all if expanded")
+    field, otherwise = (items[0][0], f", or {expected} in all if expanded") if items else (None, "")
+    raise _mismatch(kind, found, len(items), field, otherwise)
 
 
 def _runs(item: Prepared, start: int) -> list[Run]:

@@ -32,7 +32,7 @@ class Item:
     """One image or video. Its tensors are all that the tower gets, and all that names it."""
 
     tensors: Mapping[str, Tensor | Shades]
-    tokens: list[int]  # take the place of its marker
+    tokens: list[int]  # take the place of its marker; empty if it has none, and only `facts` count
     row_token: int | None  # those of `tokens` that equal it take the tower's rows, in order
     facts: Mapping[str, Any] = field(default_factory=dict)  # JSON, for `arrange`
 

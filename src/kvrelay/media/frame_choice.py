@@ -1,0 +1,44 @@
+"""How many frames to take from a video."""
+
+import math
+from typing import NamedTuple
+
+from kvrelay.errors import InvalidRequest
+from kvrelay.media.limits import MediaLimits
+from kvrelay.media.splicing import Options
+
+VIDEO_OPTIONS = ("fps", "num_frames", "max_frames")
+_FPS, _FEWEST, _MOST = 2.0, 4, 32  # by default
+
+
+class Sampling(NamedTuple):
+    fps: float
+    num_frames: int | None  # wins
+    max_frames: int
+
+    @classmethod
+    def read(cls, options: Options, limits: MediaLimits) -> "Sampling":
+        fps = options.get("fps", _FPS)
+        if type(fps) not in (int, float) or not 0 < fps <= 1000:
+            raise InvalidRequest("fps must be a number above 0, and at most 1000", "fps")
+        for name in ("num_frames", "max_frames"):
+            count = options.get(name, 1)
+            if type(count) is not int or not 1 <= count <= limits.max_frames:
+                raise InvalidRequest(
+                    f"{name} must be a whole number from 1 to the limit of {limits.max_frames}",
+                    name,
+                )
+        most = options.get("max_frames", min(_MOST, limits.max_frames))
+        return cls(fps, options.get("num_frames"), most)
+
+    def count(self, total: int, fps: float, frame_pixels: int, limits: MediaLimits) -> int:
+        """Large frames lower the count, unless the caller has set it."""
+        fitting = limits.max_video_pixels // frame_pixels
+        by_rate = max(_FEWEST, math.floor(total / fps * self.fps))
+        count = min(total, self.num_frames or min(by_rate, self.max_frames, max(1, fitting)))
+        if count > fitting:
+            raise InvalidRequest(
+                f"{count} frames of {frame_pixels} pixels are over the limit of "
+                f"{limits.max_video_pixels} pixels for a video"
+            )
+        return count

@@ -1,0 +1,99 @@
+"""The work of a decoding process: a file becomes items, or a prompt gets its positions."""
+
+import logging
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+from transformers import AutoTokenizer
+
+from kvrelay.errors import InvalidRequest
+from kvrelay.media.families.family import Family, Item
+from kvrelay.media.frame_choice import Sampling
+from kvrelay.media.images import decode_image
+from kvrelay.media.limits import MediaLimits
+from kvrelay.media.messages import Message, prompt_message, read_prompt
+from kvrelay.media.packing import pack
+from kvrelay.media.videos import decode_video
+
+logger = logging.getLogger(__name__)
+
+_MAX_ERROR_CHARACTERS = 400
+_NUMBER_TYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
+_NUMBER_TYPES |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
+
+
+class Jobs:
+    def __init__(self, setup: dict[str, Any]) -> None:
+        self.limits = MediaLimits(**setup["limits"])
+        tokenizer = AutoTokenizer.from_pretrained(
+            setup["tokenizer_folder"], trust_remote_code=setup["trust_remote_code"]
+        )
+        if setup["new_tokens"]:
+            tokenizer.add_tokens(list(setup["new_tokens"]), special_tokens=True)
+        module, _, name = setup["family"].partition(":")
+        family = getattr(import_module(f"kvrelay.media.families.{module}"), name)
+        self.family: Family = family(Path(setup["folder"]), tokenizer)
+
+    def description(self) -> Message:
+        arranges = type(self.family).arrange is not Family.arrange
+        return Message({"markers": dict(self.family.markers), "arranges": arranges})
+
+    def run(self, job: Message) -> Message:
+        try:
+            if job.fields["job"] == "arrange":
+                return prompt_message(self.family.arrange(read_prompt(job), job.fields["options"]))
+            return self._prepare(job.fields, job.blobs[0])
+        except InvalidRequest as error:
+            return Message({"error": error.message[:_MAX_ERROR_CHARACTERS], "param": error.param})
+        except Exception as error:  # a processor refuses odd shapes with whatever comes to hand
+            if isinstance(error, MemoryError) or "allocate memory" in str(error):
+                limit = self.limits.memory_bytes
+                return Message(
+                    {"error": f"it needs more than the limit of {limit} bytes of memory"}
+                )
+            logger.debug("A processor failed", exc_info=True)
+            reason = f"the model's processor cannot take it ({type(error).__name__}: {error})"
+            return Message({"error": reason[:_MAX_ERROR_CHARACTERS]})
+
+    def _prepare(self, job: dict[str, Any], data: bytes) -> Message:
+        items = self._items(job, data)
+        if len(items) > self.limits.max_items:
+            raise InvalidRequest(
+                f"{len(items)} items are over the limit of {self.limits.max_items}"
+            )
+        blobs = [pack(item.tensors) for item in items]
+        if (size := sum(map(len, blobs))) > self.limits.max_prepared_bytes:
+            raise InvalidRequest(
+                f"its tensors have {size} bytes, over the limit of {self.limits.max_prepared_bytes}"
+            )
+        described = [(item.tokens, item.row_token, dict(item.facts)) for item in items]
+        return Message({"items": described}, blobs)
+
+    def _items(self, job: dict[str, Any], data: bytes) -> list[Item]:
+        family, options = self.family, job["options"]
+        if job["is_processed"]:
+            if items := family.split(job["kind"], _ready_made(data)):
+                return items
+            raise InvalidRequest(f"the processor's output holds no {job['kind']}")
+        if job["kind"] == "image":
+            return [family.image(decode_image(data, self.limits), job["several"], options)]
+        sampling = Sampling.read(options, self.limits)
+        video = decode_video(data, sampling, family.choose_frames, self.limits)
+        return [family.video(video, options)]
+
+
+def _ready_made(data: bytes) -> dict[str, torch.Tensor]:
+    try:
+        tensors = load(data)
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise InvalidRequest(f"a processor's output must be safetensors ({error})") from error
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _NUMBER_TYPES:
+            raise InvalidRequest(f"{name!r} has the type {tensor.dtype}, which is not supported")
+        if tensor.is_floating_point() and not tensor.float().isfinite().all():
+            raise InvalidRequest(f"{name!r} has values that are not finite")
+    return tensors

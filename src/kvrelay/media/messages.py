@@ -1,0 +1,65 @@
+"""What the router and a decoding process say to each other: JSON and bytes, never code."""
+
+import json
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kvrelay.media.layout import MediaLayout, Run
+from kvrelay.media.splicing import Placed, Spliced
+
+_LENGTH = struct.Struct("<Q")
+_MAX_FIELD_BYTES = 32 << 20
+
+
+class Message(NamedTuple):
+    fields: dict[str, Any]
+    blobs: Sequence[bytes] = ()
+
+
+def send(peer: socket.socket, message: Message) -> None:
+    head = json.dumps([message.fields, [len(blob) for blob in message.blobs]]).encode()
+    for part in (_LENGTH.pack(len(head)) + head, *message.blobs):
+        peer.sendall(part)
+
+
+def receive(peer: socket.socket, max_blob_bytes: int) -> Message:
+    """Raises `OSError` if the peer is gone, and `ValueError` or `TypeError` for nonsense."""
+    (length,) = _LENGTH.unpack(_read(peer, _LENGTH.size))
+    if length > _MAX_FIELD_BYTES:
+        raise ValueError(f"{length} bytes of fields")
+    fields, lengths = json.loads(_read(peer, length))
+    if sum(map(abs, lengths)) > max_blob_bytes:
+        raise ValueError(f"{sum(lengths)} bytes of blobs")
+    return Message(dict(fields), [_read(peer, length) for length in lengths])
+
+
+def _read(peer: socket.socket, length: int) -> bytes:
+    # One call unless a signal comes, so nothing is copied while the GIL is held.
+    data = b""
+    while len(data) < length:
+        if not (more := peer.recv(length - len(data), socket.MSG_WAITALL)):
+            raise ConnectionError("the peer has gone")
+        data += more
+    return data
+
+
+def prompt_message(prompt: Spliced, **more: Any) -> Message:
+    layout = prompt.layout
+    fields = {
+        "tokens": prompt.tokens,
+        "items": [item._asdict() | {"digest": item.digest.hex()} for item in prompt.items],
+        "runs": [(run.start, run.stop, run.digest.hex(), run.row) for run in layout.runs],
+        "numbers": (layout.first_placed, layout.next_position, layout.lead),
+    }
+    return Message(fields | more, [layout.positions])
+
+
+def read_prompt(message: Message) -> Spliced:
+    fields, (positions,) = message
+    items = [Placed(**item | {"digest": bytes.fromhex(item["digest"])}) for item in fields["items"]]
+    runs = (Run(start, stop, bytes.fromhex(name), row) for start, stop, name, row in fields["runs"])
+    first_placed, next_position, lead = fields["numbers"]
+    layout = MediaLayout(tuple(runs), first_placed, positions, next_position, lead)
+    return Spliced(fields["tokens"], items, layout)
