@@ -7,7 +7,7 @@ import grpc
 
 from kvrelay import errors
 from kvrelay.errors import RequestError
-from kvrelay.media.layout import MediaLayout, Run
+from kvrelay.media.layout import MediaLayout, Run, View
 from kvrelay.sampling.params import (
     Grammar,
     LogprobScale,
@@ -82,6 +82,7 @@ def encode_layout(layout: MediaLayout) -> pb.MediaLayout:
         positions=layout.positions,
         next_position=layout.next_position,
         lead=layout.lead,
+        views=[pb.MediaView(**view._asdict()) for view in layout.views],
     )
 
 
@@ -95,6 +96,7 @@ def decode_layout(terms: pb.RunTerms) -> MediaLayout | None:
         positions=media.positions,
         next_position=media.next_position,
         lead=media.lead,
+        views=tuple(View(each.token, each.first, each.stop, each.is_ahead) for each in media.views),
     )
 
 

@@ -136,8 +136,9 @@ class Job(Observer):
         try:
             self._loop.limits.check(sequence)  # before its helpers rely on its token ids
             prompt_length = len(sequence.tokens) - sequence.generated
+            lead = sequence.media.lead if sequence.media else 0
             sequence.shaper, sequence.drafter = await self._setup.helpers(
-                sequence.sampling, sequence.tokens, prompt_length, sequence.input_embeds
+                sequence.sampling, sequence.tokens, prompt_length, sequence.input_embeds, lead
             )
             self._worker.submit(sequence, self._start.cache_salt, self._start.terms, self)
             self._is_submitted = True

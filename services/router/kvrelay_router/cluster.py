@@ -19,6 +19,11 @@ class Limits:
     hidden_size: int = 0
     generates: bool = True  # the model has a language-model head, and no --is-embedding
     labels: int = 0  # outputs of its score head, if it has one
+    input_vocab_size: int = 0  # if a prompt's ids have another bound than the output's
+
+    @property
+    def prompt_vocab_size(self) -> int:
+        return self.input_vocab_size or self.vocab_size
 
 
 @dataclass(frozen=True, slots=True)

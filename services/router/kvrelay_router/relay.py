@@ -66,6 +66,7 @@ class Relay:
             hidden_size=workers[0].hidden_size,
             generates=not workers[0].cannot_generate,
             labels=workers[0].labels,
+            input_vocab_size=workers[0].input_vocab_size,
         )
 
     def catalogue(self) -> Catalogue:

@@ -41,6 +41,7 @@ from kvrelay.models.quantization.methods import (
 )
 from kvrelay.models.sharding import Shard, check_divisible
 from kvrelay.models.spec import DecoderSpec
+from kvrelay.models.vision.tower_folder import with_tower_config
 from kvrelay.sampling.setup import SamplingSetup
 from kvrelay.scheduler.batching import SchedulerConfig
 from kvrelay.scheduler.scheduler import Scheduler
@@ -77,6 +78,7 @@ class Blueprint:
 
     def spec_of(self, folder: Path) -> DecoderSpec:
         config = with_quantization(folder, read_config(folder, self.overrides))
+        config = with_tower_config(folder, config)
         spec = replace(decoder_spec(config), quantization=published_format(config))
         generates = spec.generates and not self.is_embedding
         return replace(spec, generates=generates, pooling=read_pooling(folder))
@@ -197,6 +199,8 @@ def load_engine(
         labels=spec.score.labels if spec.score else 0,
         adapters=adapters.ids,
         has_tower=decoder.tower is not None,
+        input_vocab_size=spec.input_vocab_size,
+        lead_page_size=pool.page_size if spec.cross_layers else 0,
     )
     scheduler = Scheduler(rank.scheduling, PageCache(pool.pages))
     loop = StepLoop(scheduler, runner, limits, overlap=not settings.disable_overlap_schedule)

@@ -15,13 +15,7 @@ from kvrelay.scheduler.step import Step
 def host_batch(step: Step, padding: int, adapter_slots: Mapping[str, int] | None = None) -> Batch:
     """`step`, followed by `padding` sequences that store nothing and attend to nothing."""
     rows, zeros = len(step.tokens), array("i", [0]) * padding
-    adapters = embeds = None
-    if step.adapter_rows:
-        assert adapter_slots
-        slots = np.full(rows + padding, NO_ADAPTER, np.int32)
-        for adapter, first, stop in step.adapter_rows:
-            slots[first:stop] = adapter_slots[adapter]
-        adapters = torch.from_numpy(slots)
+    embeds = None
     if step.embeds:
         values = torch.frombuffer(step.embeds, dtype=torch.float32)
         embeds = Embeds(as_tensor(step.embedded_rows), values.view(len(step.embedded_rows), -1))
@@ -34,9 +28,21 @@ def host_batch(step: Step, padding: int, adapter_slots: Mapping[str, int] | None
         page_starts=as_tensor(step.page_starts + step.page_starts[-1:] * padding),
         pages=as_tensor(step.pages),
         most_rows=step.most_rows,
-        adapters=adapters,
+        adapters=row_adapters(step, padding, adapter_slots),
         embeds=embeds,
     )
+
+
+def row_adapters(
+    step: Step, padding: int, adapter_slots: Mapping[str, int] | None
+) -> Tensor | None:
+    if not step.adapter_rows:
+        return None
+    assert adapter_slots
+    slots = np.full(len(step.tokens) + padding, NO_ADAPTER, np.int32)
+    for adapter, first, stop in step.adapter_rows:
+        slots[first:stop] = adapter_slots[adapter]
+    return torch.from_numpy(slots)
 
 
 def as_tensor(values: "array[int]") -> Tensor:

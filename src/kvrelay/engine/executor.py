@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvrelay.engine.buffers import StepBuffers, as_tensor, host_batch
+from kvrelay.engine.leads import SplitStep
 from kvrelay.engine.pool import KvPool
 from kvrelay.kernels.devices import uploaded
-from kvrelay.kernels.interface import Batch, Kernels
+from kvrelay.kernels.interface import Batch, Crossing, Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.sampling.sampler import LastTokens, Samples, sample
 from kvrelay.scheduler.batching import SchedulerConfig
@@ -47,6 +49,8 @@ class Executor:
             pages=config.max_running * longest_table,
             device=self._kernels.device,
         )
+        if decoder.axes:
+            decoder.axes.reserve(config.chunk_rows + sequences)
 
     @torch.inference_mode()
     def capture_decode_steps(self) -> None:
@@ -57,7 +61,7 @@ class Executor:
     @torch.inference_mode()
     def enqueue(self, step: Step, last: LastTokens = tuple) -> Samples | None:
         self._note_progress()
-        states, logits = self._run(step)
+        states, logits = self._run_with_leads(step) if step.leads else self._run(step)
 
         # Either collective also keeps rank 0 from finishing before the others have their KV.
         if collectives := self.decoder.collectives:
@@ -74,15 +78,29 @@ class Executor:
         self._last_draws = samples.tokens
         return samples.with_states(states, step.draws)
 
-    def _run(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
+    def _run_with_leads(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
+        split = SplitStep(step, self.decoder.adapters.slot_of, self._kernels.device)
+        if lead := split.lead():
+            self.decoder.store_lead(lead, self._pool.layers)
+        return self._run(split.text, split.crossing()) if split.text.tokens else (None, None)
+
+    def _run(
+        self, step: Step, crossing: Crossing | None = None
+    ) -> tuple[Tensor | None, Tensor | None]:
         """The hidden states of its draws, and this rank's logits if any draw needs them."""
         rows, draws = len(step.tokens), len(step.draw_rows)
-        is_decode = rows == draws and step.most_rows == 1 and not step.embeds
+        is_decode = rows == draws and step.most_rows == 1 and not (step.embeds or crossing)
         size = self._kernels.replay_size(rows) if is_decode else None
         replayed = (size, False) in self._replays
         batch = self._load(step, size - rows if replayed and size else 0, replayed)
         if min(step.tokens) < 0:
             self._settle(batch.tokens)
+        if step.placed_rows and self.decoder.axes:
+            arrays = step.placed_rows, step.placed_positions
+            placed, positions = (uploaded(as_tensor(each), self._kernels.device) for each in arrays)
+            self.decoder.axes.place(batch.positions, placed, positions.view(len(placed), -1))
+        if crossing:
+            batch = replace(batch, crossing=crossing)
         if replayed:
             padded_states, logits = self._replay(batch)()
             return padded_states, logits[:draws]

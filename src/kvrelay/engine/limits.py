@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Collection, Container
 from dataclasses import dataclass
 
+from kvrelay.engine.lead_limits import check_lead
 from kvrelay.errors import InvalidRequest, Unavailable
 from kvrelay.media.layout import AXES, MediaLayout
 from kvrelay.scheduler.sequence import Sequence
@@ -20,12 +21,14 @@ class EngineLimits:
     labels: int = 0  # outputs of its score head, if it has one
     adapters: Container[str] = frozenset()  # the ids of those loaded at the moment
     has_tower: bool = False
+    input_vocab_size: int = 0  # if not `vocab_size`, which is that of the logits
+    lead_page_size: int = 0  # the size of its pages, if the model has cross-attention
 
     def check(self, sequence: Sequence) -> None:
         tokens, sampling = sequence.tokens, sequence.sampling
         if not tokens:
             raise InvalidRequest("The prompt is empty.")
-        self._check_ids(tokens)
+        _check_ids(tokens, self.input_vocab_size or self.vocab_size)
         if sequence.adapter and sequence.adapter not in self.adapters:
             raise Unavailable("The worker does not have that adapter.")
         if sequence.input_embeds:
@@ -35,9 +38,13 @@ class EngineLimits:
             raise InvalidRequest("This model only embeds or classifies: it has no logits to give.")
         if params := sampling or sequence.scoring:
             biased = [token for token, _ in params.logit_bias]
-            self._check_ids([*params.stop_token_ids, *params.logprob_token_ids, *biased])
+            _check_ids(
+                [*params.stop_token_ids, *params.logprob_token_ids, *biased], self.vocab_size
+            )
         if sequence.scoring and not 1 <= sequence.next_to_score < len(tokens) + sequence.is_pooled:
             raise InvalidRequest(f"Scoring must start at a position from 1 to {len(tokens) - 1}.")
+        if sequence.scoring and not sequence.is_pooled:
+            self._check_scored(tokens[sequence.next_to_score :])
         to_generate = sampling.max_new_tokens - sequence.generated if sampling else 0
         if sampling and to_generate < 1:
             raise InvalidRequest("max_new_tokens must be at least 1.")
@@ -50,6 +57,7 @@ class EngineLimits:
                 raise InvalidRequest(f"{length} tokens are over the worker's {flag} of {limit}.")
         if sequence.media:
             self._check_media(sequence.media, length)
+            check_lead(sequence, self.lead_page_size)
 
     def _check_media(self, media: MediaLayout, length: int) -> None:
         if not self.has_tower:
@@ -74,6 +82,14 @@ class EngineLimits:
                 "input_embeds",
             )
 
-    def _check_ids(self, ids: Collection[int]) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            raise InvalidRequest(f"Token ids must be from 0 to {self.vocab_size - 1}.")
+    def _check_scored(self, tokens: list[int]) -> None:
+        if (token := max(tokens)) >= self.vocab_size:
+            raise InvalidRequest(
+                f"The model reads token {token} but cannot output it, so it has no logprob: "
+                "start the prompt's logprobs after it."
+            )
+
+
+def _check_ids(ids: Collection[int], vocab_size: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        raise InvalidRequest(f"Token ids must be from 0 to {vocab_size - 1}.")

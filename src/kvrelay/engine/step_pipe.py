@@ -25,6 +25,7 @@ _RARE_FIELDS = (
     "embeds",
     "placed_rows",
     "placed_positions",
+    "leads",
 )
 
 

@@ -28,6 +28,14 @@ class Embeds(NamedTuple):
     values: Tensor  # float32 [len(rows), hidden]
 
 
+class Crossing(NamedTuple):
+    """The rows that also attend to pictures. A step with these is never captured."""
+
+    rows: Tensor
+    is_ahead: Tensor  # bool, for each of them: it comes before every picture
+    batch: "Batch"  # a sequence for each of them, over the pages of the pictures that it sees
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """One ragged step. Each sequence has consecutive rows, which are its newest tokens.
@@ -46,6 +54,8 @@ class Batch:
     most_rows: int  # of any one sequence
     adapters: Tensor | None = None  # [rows] each row's adapter or `NO_ADAPTER`, if any has one
     embeds: Embeds | None = None
+    crossing: Crossing | None = None
+    is_planned: bool = True  # it is the one that `plan_attention` was given
 
 
 class LowRank(NamedTuple):

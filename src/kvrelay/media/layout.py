@@ -9,11 +9,17 @@ from hashlib import sha256
 from typing import NamedTuple
 
 AXES = 3  # of a position under M-RoPE: time, height and width
+LEAD_ALIGNMENT = 128  # a lead, and each view of it, starts a page of any size that divides this
 _POSITION_BYTES = 4 * AXES
 
 
 def media_digest(tensors: bytes) -> bytes:
     return sha256(tensors).digest()
+
+
+def on_all_axes(positions: range) -> bytes:
+    """Those of text, in the form of `MediaLayout.positions`."""
+    return array("i", [at for at in positions for _ in range(AXES)]).tobytes()
 
 
 class Run(NamedTuple):
@@ -23,6 +29,19 @@ class Run(NamedTuple):
     stop: int
     digest: bytes  # of the item's tensors, and so of its content, shape and preprocessing
     row: int = 0
+
+
+class View(NamedTuple):
+    """From `token` to the next view, cross-attention sees the lead from `first` to `stop`."""
+
+    token: int
+    first: int
+    stop: int
+    is_ahead: bool = False  # of every picture: these rows skip the MLPs of cross-attention layers
+
+
+def view_of(views: tuple[View, ...], token: int) -> View:
+    return views[bisect_right(views, token, key=lambda view: view.token) - 1]
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,7 @@ class MediaLayout:
     next_position: int = 0
     # Under cross-attention, the first `lead` tokens are not the caller's: they hold the media's KV.
     lead: int = 0
+    views: tuple[View, ...] = ()  # in order, from token `lead` on
 
     @cached_property
     def placed_stop(self) -> int:
@@ -62,13 +82,28 @@ class MediaLayout:
 
     def mark(self, start: int, stop: int) -> bytes:
         """What a name must cover of those tokens besides their ids. Empty before the first item."""
-        runs, placed = [*self.runs_within(start, stop)], self.placed(start, stop)
-        shift = self.position(stop - 1) - (stop - 1)
-        if not (runs or placed or shift or self.lead):
+        runs, moved = [*self.runs_within(start, stop)], self._moved(start, stop)
+        views = [view for view in self.views if start <= view.token < stop]
+        if not (runs or moved or self.lead):
             return b""
-        numbers = [self.lead, shift, len(placed), self.first_placed if placed else 0, len(runs)]
+        numbers = [self.lead, len(moved), len(views), len(runs)]
+        numbers += [number for view in views for number in view]
         numbers += [number for run in runs for number in (run.start, run.stop, run.row)]
-        return b"".join([array("q", numbers), placed, *(run.digest for run in runs)])
+        return b"".join([array("q", numbers), moved, *(run.digest for run in runs)])
+
+    def _moved(self, start: int, stop: int) -> bytes:
+        """Their positions, or nothing if those are their indexes.
+
+        It is the same whether they are listed or counted, so a later picture renames no page.
+        """
+        if stop <= self.first_placed or (not self.positions and self.position(stop) == stop):
+            return b""
+        before = range(start, min(stop, self.first_placed))
+        after = range(self.position(max(start, self.placed_stop)), self.position(stop))
+        if stop <= self.placed_stop:
+            after = range(0)
+        positions = on_all_axes(before) + self.placed(start, stop) + on_all_axes(after)
+        return b"" if positions == on_all_axes(range(start, stop)) else positions
 
     @cached_property
     def _stops(self) -> list[int]:

@@ -14,11 +14,23 @@ class MediaSupport:
     placeholders: Mapping[Kind, str]  # the kinds it takes, and what stands for one item in text
     options: tuple[str, ...] = ()  # that the family reads, besides those of video
     new_tokens: tuple[str, ...] = ()  # special tokens to add, in order, if the tokenizer lacks them
+    makes_images: bool = False  # its output is image codes, and every prompt is to be prepared
 
 
+_QWEN: Mapping[Kind, str] = {
+    "image": "<|vision_start|><|image_pad|><|vision_end|>",
+    "video": "<|vision_start|><|video_pad|><|vision_end|>",
+}
+_GLM_IMAGE: Mapping[Kind, str] = {"image": "<|dit_token_16384|><|image|><|dit_token_16385|>"}
 _BY_MODEL_TYPE: dict[str, MediaSupport] = {
     "idefics3": MediaSupport("idefics3:Idefics3", {"image": "<image>"}),
     "smolvlm": MediaSupport("idefics3:Idefics3", {"image": "<image>"}),
+    "qwen2_vl": MediaSupport("qwen_vl:Qwen2VL", _QWEN, ("max_pixels",)),
+    "qwen2_5_vl": MediaSupport("qwen_vl:Qwen25VL", _QWEN, ("max_pixels",)),
+    "mllama": MediaSupport("mllama:Mllama", {"image": "<|image|>"}),
+    "glm_image": MediaSupport(
+        "glm_image:GlmImage", _GLM_IMAGE, ("target_h", "target_w"), makes_images=True
+    ),
 }
 _BY_ARCHITECTURE: dict[str, MediaSupport] = {}  # wins, for layouts that share a model type
 

@@ -45,12 +45,12 @@ class Decoder(Generic[Weight]):
         self.weights = load_weights(
             source, spec, shard, self.kernels, self.collectives, lambda name: bank.updates.get(name)
         )
+        self.axes = self.weights.axes
 
     @property
     def tower(self) -> Tower | None:
         """Only rank 0 of a vision model has one."""
         return self.weights.tower if self.spec.vision else None
-        self.axes = self.weights.axes
 
     def check(self, source: TensorSource) -> None:
         """Raises `SetupError` if `overwrite` would, on any rank. Steps may go on meanwhile."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kvrelay.errors import SetupError
 from kvrelay.models.config_fields import ConfigFields
-from kvrelay.models.spec import RotarySpec
+from kvrelay.models.spec import DecoderSpec, RotarySpec
 
 _TRAINED = "original_max_position_embeddings"
 _REQUIRED = {
@@ -57,6 +57,16 @@ def rotary_spec(config: ConfigFields) -> RotarySpec:
     ]:
         raise SetupError(f"The rope setting {unknown[0]!r:.60} in config.json is not supported.")
     return spec
+
+
+def with_sections(spec: DecoderSpec, config: ConfigFields, default: tuple[int, ...]) -> DecoderSpec:
+    """For a family with M-RoPE."""
+    rope = ConfigFields(config.of_type("rope_parameters", {}))
+    sections = tuple(rope.of_type("mrope_section", [*default]))
+    pairs = spec.rotary.width(spec.head_dim) // 2
+    if any(type(each) is not int or each < 0 for each in sections) or sum(sections) != pairs:
+        raise SetupError(f"mrope_section in config.json must be integers that sum to {pairs}.")
+    return replace(spec, rotary=replace(spec.rotary, sections=sections))
 
 
 def longest_context(spec: RotarySpec, length: int) -> int | None:

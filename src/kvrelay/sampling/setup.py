@@ -39,8 +39,9 @@ class SamplingSetup:
         tokens: list[int],
         prompt_length: int,
         input_embeds: bytes = b"",
+        lead: int = 0,
     ) -> tuple[Shaper | None, Drafter | None]:
-        placeholders = len(input_embeds) // (4 * self._hidden_size)
+        placeholders = lead + len(input_embeds) // (4 * self._hidden_size)
         if not needs_shaping(params):
             most = self._settings.speculative_num_draft_tokens
             return None, NgramDrafter(most, placeholders) if self.speculates else None
@@ -55,9 +56,8 @@ class SamplingSetup:
         grammar = None
         if params.grammar:
             grammar = await self._grammars.start(params.grammar, params.stop_token_ids)
-        make = functools.partial(
-            Shaper, params, tokens, prompt_length, grammar, processor, placeholders
-        )
+        sizes = placeholders, lead, self._vocab_size
+        make = functools.partial(Shaper, params, tokens, prompt_length, grammar, processor, *sizes)
         # One that has moved here first replays its whole output.
         shaper = await asyncio.to_thread(make) if len(tokens) > prompt_length else make()
         # A wrong guess would have to be taken out of the shaper again, so only sure ones are made.

@@ -55,6 +55,8 @@ class Shaper:
         grammar: "GrammarState | None" = None,
         processor: Processor | None = None,
         placeholders: int = 0,  # leading tokens that only stand for given embeddings
+        lead: int = 0,  # those of them that are not the caller's
+        vocab_size: int | None = None,  # of the logits, which a prompt's tokens may lie past
     ) -> None:
         self.error: RequestError | None = None
         self.error_position = 0  # with overlap, it may lie past the end of the answer
@@ -63,11 +65,13 @@ class Shaper:
         self._tokens = tokens
         self._prompt = tokens[:prompt_length]
         self._output: list[int] = []  # may run ahead of `tokens`, by tokens that are forced
+        self._lead = lead
         self._grammar = grammar
         self._processor = processor
         if params.logit_bias or params.penalties:
             penalties = params.penalties or Penalties()
-            self.edits = TokenEdits(params.logit_bias, penalties, self._prompt[placeholders:])
+            seen = [t for t in set(self._prompt[placeholders:]) if not vocab_size or t < vocab_size]
+            self.edits = TokenEdits(params.logit_bias, penalties, seen)
         self.catch_up(len(tokens))
 
     def catch_up(self, position: int, last: Callable[[], int] | None = None) -> None:
@@ -100,7 +104,8 @@ class Shaper:
         if not (call and self._processor) or has_ended:  # overlap runs one step too many
             return
         try:
-            arguments = (tuple(self._prompt), tuple(self._output), json.loads(call.parameters))
+            prompt = tuple(self._prompt[self._lead :])
+            arguments = (prompt, tuple(self._output), json.loads(call.parameters))
             if (result := self._processor(logits, *arguments)) is not None:
                 logits.copy_(result)
         except Exception as error:

@@ -3,6 +3,7 @@
 from array import array
 from itertools import accumulate
 
+from kvrelay.media.layout import View
 from kvrelay.sampling.draws import Draw
 from kvrelay.scheduler.sequence import Sequence
 
@@ -35,6 +36,7 @@ class Step:
         self.embeds = bytearray()  # float32, for `embedded_rows`
         self.placed_rows = array("i")  # those with a position on each of three axes
         self.placed_positions = array("i")  # [row, axis]
+        self.leads: dict[int, tuple[int, tuple[View, ...]]] = {}  # by index in `sequences`
         self._embed_bytes = 4 * hidden_size
 
     def fed(self, draw: int) -> int:
@@ -53,7 +55,8 @@ class Step:
             else:
                 follows, token = sequence.draw_index, ~sequence.draw_index
             if sequence.adapter or sequence.input_embeds or sequence.media:
-                self._add_inputs(sequence, row + index - draw, position, position + 1)
+                place = len(self.sequences) + index - draw
+                self._add_inputs(sequence, place, row + index - draw, position, position + 1)
             tokens.append(token)
             positions.append(sequence.media.position(position) if sequence.media else position)
             slots.append(sequence.pages[-1] * size + position % size)
@@ -105,7 +108,7 @@ class Step:
         for index in range(first // size, len(table)):
             start, offset = index * size, (table[index] - index) * size
             self.slots.extend(range(offset + max(first, start), offset + min(stop, start + size)))
-        self._add_inputs(sequence, row, first, stop)
+        self._add_inputs(sequence, len(self.sequences), row, first, stop)
         self.sequences.append(sequence)
         self.tokens.fromlist(tokens)
         indexes = range(first, stop)
@@ -122,7 +125,7 @@ class Step:
         sequence.steps_in_flight += 1
         sequence.draw_index = len(self.draws) - 1
 
-    def _add_inputs(self, sequence: Sequence, row: int, first: int, stop: int) -> None:
+    def _add_inputs(self, sequence: Sequence, place: int, row: int, first: int, stop: int) -> None:
         """The adapter, embeddings and media of tokens `first` to `stop`, which start at `row`."""
         if sequence.adapter:
             self.adapter_rows.append((sequence.adapter, row, row + stop - first))
@@ -137,3 +140,5 @@ class Step:
             placed = range(max(first, media.first_placed), min(stop, media.placed_stop))
             self.placed_rows.extend(index + shift for index in placed)
             self.placed_positions.frombytes(media.placed(first, stop))
+            if media.lead:
+                self.leads[place] = media.lead, media.views

@@ -158,18 +158,32 @@ class RunTerms(_message.Message):
     def __init__(self, weights_id: _Optional[str] = ..., adapter_id: _Optional[str] = ..., input_embeds: _Optional[bytes] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., most_queue_seconds: _Optional[float] = ..., media: _Optional[_Union[MediaLayout, _Mapping]] = ...) -> None: ...
 
 class MediaLayout(_message.Message):
-    __slots__ = ("runs", "first_placed", "positions", "next_position", "lead")
+    __slots__ = ("runs", "first_placed", "positions", "next_position", "lead", "views")
     RUNS_FIELD_NUMBER: _ClassVar[int]
     FIRST_PLACED_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     NEXT_POSITION_FIELD_NUMBER: _ClassVar[int]
     LEAD_FIELD_NUMBER: _ClassVar[int]
+    VIEWS_FIELD_NUMBER: _ClassVar[int]
     runs: _containers.RepeatedCompositeFieldContainer[MediaRun]
     first_placed: int
     positions: bytes
     next_position: int
     lead: int
-    def __init__(self, runs: _Optional[_Iterable[_Union[MediaRun, _Mapping]]] = ..., first_placed: _Optional[int] = ..., positions: _Optional[bytes] = ..., next_position: _Optional[int] = ..., lead: _Optional[int] = ...) -> None: ...
+    views: _containers.RepeatedCompositeFieldContainer[MediaView]
+    def __init__(self, runs: _Optional[_Iterable[_Union[MediaRun, _Mapping]]] = ..., first_placed: _Optional[int] = ..., positions: _Optional[bytes] = ..., next_position: _Optional[int] = ..., lead: _Optional[int] = ..., views: _Optional[_Iterable[_Union[MediaView, _Mapping]]] = ...) -> None: ...
+
+class MediaView(_message.Message):
+    __slots__ = ("token", "first", "stop", "is_ahead")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    token: int
+    first: int
+    stop: int
+    is_ahead: bool
+    def __init__(self, token: _Optional[int] = ..., first: _Optional[int] = ..., stop: _Optional[int] = ..., is_ahead: bool = ...) -> None: ...
 
 class MediaRun(_message.Message):
     __slots__ = ("start", "stop", "digest", "row")
@@ -196,7 +210,7 @@ class UploadResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerDescription(_message.Message):
-    __slots__ = ("id", "role", "pid", "advertised_address", "backend", "transport", "weights_id", "page_format", "vocab_size", "context_length", "pool_tokens", "page_size", "architecture", "tokenizer_id", "hidden_size", "cannot_generate", "labels", "max_running", "max_queued", "model_id")
+    __slots__ = ("id", "role", "pid", "advertised_address", "backend", "transport", "weights_id", "page_format", "vocab_size", "context_length", "pool_tokens", "page_size", "architecture", "tokenizer_id", "hidden_size", "cannot_generate", "labels", "max_running", "max_queued", "model_id", "input_vocab_size")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +231,7 @@ class WorkerDescription(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_FIELD_NUMBER: _ClassVar[int]
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    INPUT_VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     pid: int
@@ -237,7 +252,8 @@ class WorkerDescription(_message.Message):
     max_running: int
     max_queued: int
     model_id: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., advertised_address: _Optional[str] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., weights_id: _Optional[str] = ..., page_format: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., page_size: _Optional[int] = ..., architecture: _Optional[str] = ..., tokenizer_id: _Optional[str] = ..., hidden_size: _Optional[int] = ..., cannot_generate: bool = ..., labels: _Optional[int] = ..., max_running: _Optional[int] = ..., max_queued: _Optional[int] = ..., model_id: _Optional[str] = ...) -> None: ...
+    input_vocab_size: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., advertised_address: _Optional[str] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., weights_id: _Optional[str] = ..., page_format: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., page_size: _Optional[int] = ..., architecture: _Optional[str] = ..., tokenizer_id: _Optional[str] = ..., hidden_size: _Optional[int] = ..., cannot_generate: bool = ..., labels: _Optional[int] = ..., max_running: _Optional[int] = ..., max_queued: _Optional[int] = ..., model_id: _Optional[str] = ..., input_vocab_size: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("running", "waiting", "pages", "prompt_rows", "decode_rows", "backlog_tokens", "lowest_priority", "host_pages")

@@ -91,6 +91,7 @@ def _describe(engine: LoadedEngine, blueprint: Blueprint) -> pb.WorkerDescriptio
         architecture=architecture_of(blueprint.folder),
         tokenizer_id=tokenizer_id(blueprint.tokenizer_folder()),
         vocab_size=limits.vocab_size,
+        input_vocab_size=limits.input_vocab_size,
         hidden_size=limits.hidden_size,
         cannot_generate=not limits.generates,
         labels=limits.labels,

@@ -58,7 +58,8 @@ class FlashInferKernels(TritonKernels):
         soft_cap: float | None = None,
         slopes: Tensor | None = None,
     ) -> Tensor:
-        if slopes is not None:  # FlashInfer derives its own from a rank's heads, not the model's
+        # FlashInfer derives its own slopes from a rank's heads, not the model's.
+        if slopes is not None or not batch.is_planned:
             return super().attention(queries, kv, batch, scale, window, soft_cap, slopes)
         _, kv_heads, _, page_size, dim = kv.shape
         heads = queries.shape[1] // dim

@@ -12,12 +12,16 @@ from kvrelay.models.families import (
     dbrx,
     deepseek,
     gemma,
+    glm_image,
     gpt2,
     grok,
     llama,
+    llava,
     minicpm,
     mixtures,
+    mllama,
     qwen,
+    qwen_vl,
     smolvlm,
     stablelm,
 )
@@ -42,6 +46,10 @@ FAMILIES: dict[str, Family] = {
     **dbrx.FAMILIES,
     **grok.FAMILIES,
     **smolvlm.FAMILIES,
+    **llava.FAMILIES,
+    **qwen_vl.FAMILIES,
+    **mllama.FAMILIES,
+    **glm_image.FAMILIES,
 }
 
 

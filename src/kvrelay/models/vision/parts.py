@@ -48,9 +48,9 @@ class Parts:
             module = PiecedLinear(module)
         return module if isinstance(self._loader, CheckingLoader) else module.to(self._device)
 
-    def tensor(self, names: Sequence[str], *shape: int) -> Tensor:
-        """A parameter outside any module, under whichever of `names` it has."""
-        return self._tensor(names, shape, self._dtype)
+    def tensor(self, names: Sequence[str], *shape: int, rows: int | None = None) -> Tensor:
+        """A parameter outside any module, under whichever of `names` it has; or its first rows."""
+        return self._tensor(names, shape, self._dtype, rows)
 
     def pass_over(self, prefixes: Sequence[str], *modules: str) -> None:
         """They may be stored, and play no part."""
@@ -63,19 +63,26 @@ class Parts:
         threads = usable_cores() if kernels.name == "cpu" else None
         return ThreadedTower(encode, self._device, self._dtype, threads)
 
-    def _tensor(self, names: Sequence[str], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def _tensor(
+        self,
+        names: Sequence[str],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        rows: int | None = None,
+    ) -> Tensor:
         loader, device = self._loader, self._device
 
         def place(values: Tensor) -> Tensor:
             loader.size += values.numel() * dtype.itemsize
             return nn.Parameter(values.to(device, dtype, copy=True), requires_grad=False)
 
-        return loader.keep(functools.partial(_read, names, shape), place, Tensor.copy_)
+        return loader.keep(functools.partial(_read, names, shape, rows), place, Tensor.copy_)
 
 
-def _read(names: Sequence[str], shape: Sequence[int], reader: Reader) -> Tensor:
+def _read(names: Sequence[str], shape: Sequence[int], rows: int | None, reader: Reader) -> Tensor:
     name = next((name for name in names if name in reader.source), names[0])
-    return reader.source.read(name, *shape)
+    whole = reader.source.read(name, *shape)
+    return whole if rows is None else whole[:rows]
 
 
 def _multiplies_bfloat16() -> bool:
