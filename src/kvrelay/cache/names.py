@@ -8,6 +8,8 @@ from kvrelay.media.layout import MediaLayout
 PageName = bytes
 NAME_BYTES = 16
 
+_BLANK = blake2b(digest_size=NAME_BYTES)
+
 
 def root_name(model_id: str, salt: str, adapter: str = "", embeds: bytes = b"") -> PageName:
     """The parent of every first page. `model_id` covers the weights and the page format."""
@@ -26,12 +28,21 @@ def extend_names(
     media: MediaLayout | None = None,
 ) -> None:
     """Append the names of those full pages of `tokens` that `names` lacks."""
-    for start in range(len(names) * page_size, len(tokens) - page_size + 1, page_size):
-        parent = names[-1] if names else root
-        content = array("I", tokens[start : start + page_size]).tobytes()
-        if media:
-            content += media.mark(start, start + page_size)
-        names.append(blake2b(parent + content, digest_size=NAME_BYTES).digest())
+    first, stop = len(names) * page_size, len(tokens) // page_size * page_size
+    if first >= stop:
+        return
+    ids = array("I")
+    ids.fromlist(tokens[first:stop])
+    packed, width = ids.tobytes(), page_size * ids.itemsize
+    contents = [packed[at : at + width] for at in range(0, len(packed), width)]
+    if media:
+        for page, start in enumerate(range(first, stop, page_size)):
+            contents[page] += media.mark(start, start + page_size)
+    name = names[-1] if names else root
+    for content in contents:
+        digest = _BLANK.copy()  # quicker than a new one
+        digest.update(name + content)
+        names.append(name := digest.digest())
 
 
 def content_name(root: PageName, tokens: list[int], media: MediaLayout | None = None) -> PageName:
