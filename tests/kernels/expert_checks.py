@@ -11,6 +11,7 @@ from kvrelay.kernels.interface import Activation, Kernels
 from kvrelay.kernels.quantized import Matrix
 from kvrelay.kernels.reference import ReferenceKernels
 from kvrelay.models.quantization.at_load import quantize
+from tests.kernels.oracle import oracle_type
 from tests.kernels.triton.steps import assert_close
 
 REFERENCE = ReferenceKernels(torch.float32, torch.device("cpu"))
@@ -113,7 +114,10 @@ def check_mixture(kernels: Kernels[Any], case: Mixture, is_invariant: bool) -> N
     routes.experts.copy_((chosen + 1) % case.experts)
     replay = kernels.capture(mix)
     routes.experts.copy_(chosen)
-    whole, expected = replay().clone(), prepare(REFERENCE)[1]()
+    oracle = (
+        REFERENCE if case.quantization else oracle_type(kernels)(torch.float32, REFERENCE.device)
+    )
+    whole, expected = replay().clone(), prepare(oracle)[1]()
     if case.quantization == "int8" and kernels.name == "cpu":  # which also rounds its inputs
         assert (whole - expected).norm() < 0.02 * expected.norm()
     else:

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.interface import NO_SLOT, Batch, SamplingBatch
-from kvrelay.kernels.reference import ReferenceKernels
 from tests.kernels.low_rank import random_low_rank
+from tests.kernels.oracle import oracle_type
 
 BUILDS = {
     "bfloat16": {"dtype": torch.bfloat16},
@@ -32,7 +32,7 @@ def cpu(request):
 
 @pytest.fixture
 def reference(cpu):
-    return ReferenceKernels(cpu.weight_dtype, cpu.device, cpu.kv_dtype)
+    return oracle_type(cpu)(cpu.weight_dtype, cpu.device, cpu.kv_dtype)
 
 
 def ints(values):
@@ -94,6 +94,7 @@ ATTENTION_SHAPES = [
     {"heads": 4, "kv_heads": 2, "dim": 128, "page_size": 40, "window": 3, "soft_cap": 1.5},
     {"heads": 3, "kv_heads": 3, "dim": 20, "page_size": 16, "rotated": 0.3},
     {"heads": 6, "kv_heads": 2, "dim": 16, "page_size": 7, "rotated": 0, "has_alibi": True},
+    {"heads": 30, "kv_heads": 1, "dim": 112, "page_size": 32, "window": 150},
 ]
 
 
@@ -155,6 +156,30 @@ def test_attention_is_the_same_for_any_chunk_size(cpu, shape):
         kv = case.layer(cpu)
         spans = [range(start, min(60, start + chunk)) for start in range(0, 60, chunk)]
         assert torch.equal(torch.cat([case.run(cpu, kv, {0: span}) for span in spans]), whole)
+
+
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES)
+def test_attention_over_many_spans_is_right_and_the_same_in_decode(cpu, reference, shape):
+    case = Attention([331], **shape)
+    kv = case.layer(cpu)
+    whole = case.run(cpu, kv, {0: range(331)})
+    assert_close(whole, case.run(reference, case.layer(reference), {0: range(331)}))
+    for at in (127, 128, 200, 256, 330):
+        assert torch.equal(case.run(cpu, kv, {0: range(at, at + 1)})[0], whole[at])
+
+
+def test_a_replay_passes_every_kind_of_argument_and_keeps_torch_code_in_its_place(cpu):
+    weight, x, gain = cpu.pack(torch.randn(20, 9)), torch.zeros(3, 9), torch.randn(20)
+
+    def step():
+        y = cpu.linear(x, weight)
+        cpu.apply_in_place(torch.Tensor.neg_, y)
+        cpu.rescale(y, 0.7, 3.0, 2.5)
+        return cpu.add_norm(y, None, gain, 0.1, centered=True)
+
+    replay = cpu.capture(step)
+    x.normal_()
+    assert torch.equal(replay(), step())
 
 
 def test_a_padding_row_stores_nothing_and_sees_nothing(cpu):

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvrelay.kernels.cpu.build import compiled_library
 from kvrelay.kernels.cpu.library import KvLayer, load_library
 from kvrelay.kernels.cpu.matrices import PackedWeight, Packer
-from kvrelay.kernels.cpu.recording import ActivationPool, Call, run_calls
+from kvrelay.kernels.cpu.recording import ActivationPool, Call, fused, is_profiled, run_calls
 from kvrelay.kernels.interface import (
     Activation,
     Batch,
@@ -22,6 +22,7 @@ from kvrelay.kernels.interface import (
 )
 from kvrelay.kernels.memory import Slabs
 from kvrelay.kernels.quantized import Matrix
+from kvrelay.machine import usable_cores
 
 _UNPADDED_ROWS = 32  # a padding row costs a CPU as much as a real one
 _ACTIVATIONS = {kind: number for number, kind in enumerate(get_args(Activation))}
@@ -44,7 +45,9 @@ class CpuKernels(Kernels[PackedWeight]):
         self.activation_dtype = torch.float32
         self.kv_dtype = kv_dtype or (dtype if dtype == torch.float32 else torch.float16)
         types = [_macro("WEIGHT", self.weight_dtype), _macro("KV", self.kv_dtype)]
+        self.threads = threads or usable_cores()
         self.library = load_library(compiled_library([*types, *defines]), threads)
+        self.multiplies_in_bfloat16: bool = self.library.inputs_per_word() == 2  # see dense.c
         self.slabs = Slabs()
         self._packer = Packer(self.library, dtype, self.slabs)
         self._recorded_activations = ActivationPool()
@@ -166,9 +169,10 @@ class CpuKernels(Kernels[PackedWeight]):
             result = step()
         finally:
             self._recording = None
+        batches = fused(calls, self.library.replay)
 
         def run_again() -> Result:
-            run_calls(calls)
+            run_calls(calls if is_profiled() else batches)
             return result
 
         return run_again

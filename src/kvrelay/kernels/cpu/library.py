@@ -38,6 +38,7 @@ _ARGUMENT_COUNTS = {
     "mask_logits": (2, 2, 0),
     "sample": (9, 2, 0),
     "nucleus": (4, 2, 0),
+    "replay": (1, 1, 0),
 }
 
 

@@ -47,7 +47,7 @@ class Packer:
         scales = zeros = groups = None
         count = quantized.group_count(matrix)
         if isinstance(matrix, Tensor):
-            panels = room(inputs, self._dtype)
+            panels = room(inputs + -inputs % self._c.inputs_per_word(), self._dtype)
         elif matrix.format.is_int8:
             panels, scales = room(count * INT8_GROUP // 4, torch.int32), room(count, torch.bfloat16)
         else:

@@ -1,8 +1,11 @@
 """The CPU's counterpart of a CUDA graph: a list of C calls over buffers that stay put."""
 
+import ctypes
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from ctypes import c_float, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -32,8 +35,38 @@ class ActivationPool:
         return torch.from_numpy(loan)
 
 
+class _PackedCall(ctypes.Structure):
+    _fields_ = (("kernel", c_void_p), ("words", c_int64 * 14), ("floats", c_float * 4))
+
+
+def fused(calls: list[Call], replay: Callable[..., None]) -> list[Call]:
+    """Each run of C calls as one call of `replay`. It points into `calls`, which must be kept."""
+    result: list[Call] = []
+    for in_c, run in itertools.groupby(calls, lambda call: hasattr(call[0], "argtypes")):
+        if in_c:
+            packed = [_packed(*call) for call in run]
+            result.append((replay, ((_PackedCall * len(packed))(*packed), len(packed))))
+        else:
+            result += run
+    return result
+
+
+def _packed(kernel: Any, arguments: tuple[Any, ...]) -> _PackedCall:
+    count = len(arguments) - kernel.argtypes.count(c_float)
+    words = (each if isinstance(each, int) else _address(each) for each in arguments[:count])
+    return _PackedCall(_address(kernel), tuple(words), arguments[count:])
+
+
+def _address(pointer: Any) -> int:
+    return ctypes.cast(pointer, c_void_p).value or 0
+
+
+def is_profiled() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
 def run_calls(calls: list[Call]) -> None:
-    if torch._C._autograd._profiler_enabled():  # which cannot see C calls by itself
+    if is_profiled():  # torch's profiler cannot see C calls by itself
         for kernel, arguments in calls:
             with torch.profiler.record_function(f"kvrelay::{kernel.__name__}"):
                 kernel(*arguments)

@@ -1,14 +1,14 @@
 // Paged causal attention, reading the pool in place.
 //
-// Up to BLOCK queries that share a KV head (a GQA group, neighbouring rows, or both) share each
-// read. Every sum runs over absolute token positions in order, and a token that a query cannot
-// see adds an exact zero, so a query's result does not depend on its block: prefill equals decode.
-#include "kv.h"
+// Up to BLOCK queries that share a KV head (a GQA group, neighbouring rows, or both) go through the
+// tokens together, a span at a time, so that each span comes from memory once. Every sum runs over
+// absolute token positions in order, and a token that a query cannot see adds an exact zero, so a
+// query's result does not depend on its block: prefill equals decode.
+#include "attention_tiles.h"
 #include "threads.h"
 
-#define BLOCK 6
-#define STRIP 16  // tokens, or dimensions, that one tile covers
-#define STRIP_VECTORS (STRIP / LANES)
+#define BLOCK (4 * TILE_QUERIES)
+#define SPAN 128  // tokens, which stay in L1 while every tile of a block uses them
 
 struct attention {
     float *out;
@@ -22,47 +22,10 @@ struct attention {
 
 struct block {
     const int32_t *pages;
-    int kv_head;
+    int kv_head, count;
     int64_t offset[BLOCK];          // of each query, in `queries` and `out`
     int first[BLOCK], stop[BLOCK];  // the tokens that each sees; both only grow along the block
 };
-
-// c[count][STRIP] (+)= a[count][depth] * b[depth][width]. `upcoming` is laid out like `b`.
-INLINE void tile(float *c, int c_stride, const float *a, int a_stride, const kv_item *b,
-                 int b_stride, const kv_item *upcoming, int count, int depth, int width, int add) {
-    vec sums[BLOCK][STRIP_VECTORS];
-    UNROLL for (int q = 0; q < count; q++)
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-            sums[q][v] = add ? load(c + q * c_stride + v * LANES) : splat(0);
-
-    kv_item narrow[STRIP] = {0};
-    for (int64_t k = 0; k < depth; k++) {
-        const kv_item *strip = b + k * b_stride;
-        __builtin_prefetch(upcoming + k * b_stride);
-        if (width < STRIP) strip = memcpy(narrow, strip, width * sizeof *strip);
-        vec items[STRIP_VECTORS];
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) items[v] = load_kv(strip + v * LANES);
-        UNROLL for (int q = 0; q < count; q++) {
-            vec factor = splat(a[(int64_t)q * a_stride + k]);
-            UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-                sums[q][v] = fmadd(factor, items[v], sums[q][v]);
-        }
-    }
-
-    UNROLL for (int q = 0; q < count; q++)
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-            store(c + q * c_stride + v * LANES, sums[q][v]);
-}
-
-// The same for any width. The last strip of `c` is written whole.
-INLINE void multiply(float *c, int c_stride, const float *a, int a_stride, const kv_item *b,
-                     const kv_item *upcoming, int count, int depth, int width, int add) {
-    int i = 0;
-    for (; i + STRIP <= width; i += STRIP)
-        tile(c + i, c_stride, a, a_stride, b + i, width, upcoming + i, count, depth, STRIP, add);
-    if (i < width)
-        tile(c + i, c_stride, a, a_stride, b + i, width, upcoming, count, depth, width - i, add);
-}
 
 // Turn scores [first, stop) into weights, zero the rest of [from, to), and return their sum.
 static float soften(float *scores, int from, int to, int first, int stop, float soft_cap,
@@ -86,52 +49,57 @@ static float soften(float *scores, int from, int to, int first, int stop, float 
     return sum_lanes(total);
 }
 
-INLINE void attend(const struct attention *a, const struct block *b, int count) {
-    const struct kv_layer *kv = a->kv;
-    const int dim = kv->dim, size = kv->page_size, head = b->kv_head;
-    const int from = b->first[0], to = b->stop[count - 1], last_page = (to - 1) / size;
-    const int tokens = CEIL_DIV((last_page + 1) * size + STRIP, STRIP) * STRIP;
-    const int dims = CEIL_DIV(dim, STRIP) * STRIP;
-    float *scores = scratch(sizeof(float) * count * (tokens + 2 * dims));
-    float *queries = scores + count * tokens, *sums = queries + count * dims;
+// One half of attention, for every tile of a block: `in` and `out` have a row for each query.
+static void sweep(const struct kv_layer *kv, const struct block *b, enum plane plane,
+                  struct rows out, struct rows in) {
+    const int size = kv->page_size, span = MAX(1, SPAN / size);
+    const int first_page = b->first[0] / size, stop_page = CEIL_DIV(b->stop[b->count - 1], size);
+    for (int page = first_page; page < stop_page; page += span) {
+        const int count = MIN(span, stop_page - page);
+        const kv_item *own[SPAN], *upcoming[SPAN];
+        for (int i = 0; i < count; i++) {
+            const int later = page + i + span;
+            own[i] = upcoming[i] = plane_of(kv, b->pages[page + i], b->kv_head, plane);
+            if (later < stop_page) upcoming[i] = plane_of(kv, b->pages[later], b->kv_head, plane);
+            else if (plane == KEYS) upcoming[i] = values_of(kv, b->pages[first_page + i], b->kv_head);
+        }
+        for (int q = 0; q < b->count; q += TILE_QUERIES) {
+            const int queries = MIN(TILE_QUERIES, b->count - q), start = page * size;
+            const struct span s = {own, q == 0 ? upcoming : own, size, kv->dim,
+                                   MAX(b->first[q] - start, 0),
+                                   MIN(b->stop[q + queries - 1] - start, count * size)};
+            if (s.from >= s.to) continue;
+            if (plane == KEYS) score(shifted(out, q, start), shifted(in, q, 0), &s, queries);
+            else add_values(shifted(out, q, 0), shifted(in, q, start), &s, queries);
+        }
+    }
+}
+
+static void attend(const struct attention *a, const struct block *b) {
+    const int dim = a->kv->dim, count = b->count, dims = CEIL_DIV(dim, LANES) * LANES;
+    // An odd number of cache lines, so that the rows do not compete for the same sets of L1.
+    const int tokens = (CEIL_DIV(b->stop[count - 1] + a->kv->page_size + 2 * LANES, 16) | 1) * 16;
+    const struct rows scores = {scratch(sizeof(float) * count * (tokens + 2 * dims)), tokens};
+    const struct rows queries = {row_of(scores, count), dims}, sums = {row_of(queries, count), dims};
     float totals[BLOCK];
 
     for (int q = 0; q < count; q++)
-        for (int i = 0; i < dim; i++)
-            queries[q * dims + i] = a->queries[b->offset[q] + i] * a->scale;
-    for (int page = from / size; page <= last_page; page++) {
-        const kv_item *upcoming = page < last_page ? keys_of(kv, b->pages[page + 1], head)
-                                                   : values_of(kv, b->pages[from / size], head);
-        multiply(scores + page * size, tokens, queries, dims, keys_of(kv, b->pages[page], head),
-                 upcoming, count, dim, size, 0);
-    }
+        for (int i = 0; i < dim; i += LANES)
+            store(row_of(queries, q) + i, load_some(a->queries + b->offset[q] + i, dim - i, 0) * a->scale);
+    sweep(a->kv, b, KEYS, scores, queries);
 
     for (int q = 0; q < count; q++) {
-        float slope = a->slopes ? a->slopes[b->offset[q] / dim % a->heads] : 0;
-        totals[q] =
-            soften(scores + q * tokens, from, to, b->first[q], b->stop[q], a->soft_cap, slope);
+        const int tile = q - q % TILE_QUERIES, last = MIN(tile + TILE_QUERIES, count) - 1;
+        const float slope = a->slopes ? a->slopes[b->offset[q] / dim % a->heads] : 0;
+        totals[q] = soften(row_of(scores, q), b->first[tile], b->stop[last], b->first[q],
+                           b->stop[q], a->soft_cap, slope);
     }
 
-    memset(sums, 0, sizeof(float) * count * dims);
-    for (int page = from / size; page <= last_page; page++) {
-        int start = MAX(from, page * size), stop = MIN(to, (page + 1) * size);
-        const kv_item *values = values_of(kv, b->pages[page], head) + start % size * dim;
-        const kv_item *upcoming = values_of(kv, b->pages[MIN(page + 1, last_page)], head);
-        multiply(sums, dims, scores + start, tokens, values, upcoming, count, stop - start, dim, 1);
-    }
+    memset(sums.items, 0, sizeof(float) * count * dims);
+    sweep(a->kv, b, VALUES, sums, scores);
     for (int q = 0; q < count; q++)
-        for (int i = 0; i < dim; i++) a->out[b->offset[q] + i] = sums[q * dims + i] / totals[q];
-}
-
-static void attend_block(const struct attention *a, const struct block *b, int count) {
-    switch (count) {
-        case 1: attend(a, b, 1); break;
-        case 2: attend(a, b, 2); break;
-        case 3: attend(a, b, 3); break;
-        case 4: attend(a, b, 4); break;
-        case 5: attend(a, b, 5); break;
-        default: attend(a, b, BLOCK);
-    }
+        for (int i = 0; i < dim; i += LANES)
+            store_some(a->out + b->offset[q] + i, load(row_of(sums, q) + i) / totals[q], dim - i);
 }
 
 // There is a task for each KV head of each row. The first of a run of rows does the whole run.
@@ -146,7 +114,7 @@ static void attend_rows(const void *job, int begin, int end) {
         if ((row - a->row_starts[sequence]) % run) continue;
 
         int end_row = a->row_starts[sequence + 1], length = a->kv_lengths[sequence];
-        int queries = MIN(run, end_row - row) * group, count = 0;
+        int queries = MIN(run, end_row - row) * group;
         struct block block = {.pages = a->pages + a->page_starts[sequence], .kv_head = kv_head};
         for (int query = 0; query < queries; query++) {
             int64_t own_row = row + query / group;
@@ -155,12 +123,13 @@ static void attend_rows(const void *job, int begin, int end) {
                 memset(a->out + offset, 0, sizeof(float) * dim);
                 continue;
             }
-            block.offset[count] = offset;
-            block.stop[count] = length - (end_row - 1 - own_row);
-            block.first[count] = a->window ? MAX(0, block.stop[count] - a->window) : 0;
-            if (++count == BLOCK || query == queries - 1) {
-                attend_block(a, &block, count);
-                count = 0;
+            const int q = block.count++;
+            block.offset[q] = offset;
+            block.stop[q] = length - (end_row - 1 - own_row);
+            block.first[q] = a->window ? MAX(0, block.stop[q] - a->window) : 0;
+            if (block.count == BLOCK || query == queries - 1) {
+                attend(a, &block);
+                block.count = 0;
             }
         }
     }

@@ -134,13 +134,16 @@ void unpack_int8(const struct matrix *w, float *out, int column) {
             rotate_group(out + first, out + first);
 }
 
-INLINE void tile(const struct matrix *m, float *y, const struct rounded_group *x, int column,
-                 int64_t row, int first_panel, int rows, int panels) {
+INLINE void tile(const struct matrix *m, float *y, const struct rounded_group *x, int block_rows,
+                 int column, int64_t row, int first_panel, int rows, int panels) {
     const int64_t groups = m->group_count, outputs = m->outputs;
     const int64_t panel_scales = groups * PANEL, panel_words = panel_scales * GROUP_WORDS;
+    const uint32_t *w = (const uint32_t *)m->panels + column * groups * GROUP_WORDS;
+    struct lookahead ahead =
+        look_ahead(w, panel_words * sizeof *w, block_rows, row, first_panel, rows);
+    w += first_panel * panel_words;
     column += first_panel * PANEL;
     x += row * groups;
-    const uint32_t *w = (const uint32_t *)m->panels + column * groups * GROUP_WORDS;
     const uint16_t *scales = (const uint16_t *)m->scales + column * groups;
     vec sums[TILE_ROWS][2 * GROUP];
     for (int r = 0; r < rows; r++)
@@ -151,14 +154,14 @@ INLINE void tile(const struct matrix *m, float *y, const struct rounded_group *x
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < 2 * panels; v++)
                 dots[r][v] = x[r * groups].start + (ivec){0};
-        _Pragma("GCC unroll 1") for (int word = 0; word < GROUP_WORDS; word++, w += PANEL)
+        _Pragma("GCC unroll 1") for (int word = 0; word < GROUP_WORDS; word++, w += PANEL) {
+            fetch(&ahead, panels * PANEL * sizeof *w);
             UNROLL for (int v = 0; v < 2 * panels; v++) {
-                const uint32_t *from = w + v / 2 * panel_words + v % 2 * LANES;
-                uvec weights = load_words(from);
-                __builtin_prefetch(from + GROUP * panel_words, 0, 2);  // for the next task
+                uvec weights = load_words(w + v / 2 * panel_words + v % 2 * LANES);
                 UNROLL for (int r = 0; r < rows; r++)
                     dots[r][v] = dot(dots[r][v], weights, x[r * groups].words[word]);
             }
+        }
         UNROLL for (int v = 0; v < 2 * panels; v++) {
             const uint16_t *from = scales + v / 2 * panel_scales + v % 2 * LANES;
             vec scale = load_scales(from);
@@ -176,5 +179,5 @@ INLINE void tile(const struct matrix *m, float *y, const struct rounded_group *x
 }
 
 void multiply_int8(const struct matrix *w, float *y, const void *rounded, int rows, int column) {
-    FOR_EACH_TILE(rows, tile, w, y, rounded, column)
+    FOR_EACH_TILE(rows, tile, w, y, rounded, rows, column)
 }

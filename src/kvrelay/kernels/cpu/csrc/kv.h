@@ -49,6 +49,17 @@ INLINE vec load_kv(const kv_item *p) { return load(p); }
 INLINE kv_item to_kv(float x) { return x; }
 #endif
 
+INLINE void narrow(kv_item *to, const float *x, int count) {
+    int i = 0;
+#if defined(KV_FLOAT16)
+    for (; i + LANES <= count; i += LANES) {
+        vec v = greater(splat(-65504), load(x + i));  // NaN stays NaN
+        store_half(to + i, -greater(splat(-65504), -v));
+    }
+#endif
+    for (; i < count; i++) to[i] = to_kv(x[i]);
+}
+
 // Mirrored in library.py.
 struct kv_layer {
     kv_item *items;
@@ -62,4 +73,10 @@ INLINE kv_item *keys_of(const struct kv_layer *kv, int page, int head) {
 
 INLINE kv_item *values_of(const struct kv_layer *kv, int page, int head) {
     return keys_of(kv, page, head) + kv->page_size * kv->dim;
+}
+
+enum plane { KEYS, VALUES };
+
+INLINE kv_item *plane_of(const struct kv_layer *kv, int page, int head, enum plane plane) {
+    return plane == KEYS ? keys_of(kv, page, head) : values_of(kv, page, head);
 }

@@ -34,7 +34,6 @@ struct query {
 };
 
 INLINE size_t sums_bytes(int rank) { return sizeof(struct sums) + rank * sizeof(vec); }
-INLINE vec greater(vec a, vec b) { return choose(a > b, a, b); }
 
 INLINE void clear(struct sums *s, int rank) {
     memset(s, 0, sums_bytes(rank));

@@ -9,11 +9,13 @@ int panel_columns(void) { return PANEL; }
 int padded_outputs(int outputs) { return CEIL_DIV(outputs, GROUP_COLUMNS) * GROUP_COLUMNS; }
 
 size_t prepared_bytes(const struct matrix *w) {
-    return is_int8(w) ? rounded_bytes(w->inputs) : w->inputs * sizeof(float);
+    if (is_int8(w)) return rounded_bytes(w->inputs);
+    return CEIL_DIV(w->inputs, w->format == DENSE ? inputs_per_word() : 1) * sizeof(float);
 }
 
 void prepare_row(const struct matrix *w, void *to, const float *x) {
     if (is_int8(w)) round_to_int8(w, to, x);
+    else if (w->format == DENSE) round_to_words(to, x, w->inputs);
     else memcpy(to, x, prepared_bytes(w));
 }
 
@@ -57,7 +59,7 @@ static void multiply(const void *job, int begin, int end) {
 
 void linear(float *y, float *x, const struct matrix *w, int rows) {
     struct product job = {w, y, x, (char *)x, rows};  // floats are read where they are
-    if (is_int8(w)) {
+    if (is_int8(w) || (w->format == DENSE && inputs_per_word() > 1)) {
         job.prepared = scratch(rows * prepared_bytes(w));
         run_tasks(prepare, &job, CEIL_DIV(rows, PREPARED_ROWS));
     }

@@ -36,9 +36,11 @@ void prepare_row(const struct matrix *w, void *to, const float *x);
 void multiply_block(const struct matrix *w, float *y, const void *prepared, int rows, int column);
 
 // Each format's part of the above, and of embed().
-void multiply_dense(const struct matrix *w, float *y, const float *x, int rows, int column);
+void multiply_dense(const struct matrix *w, float *y, const void *words, int rows, int column);
 void multiply_int8(const struct matrix *w, float *y, const void *rounded, int rows, int column);
 void multiply_widened(const struct matrix *w, float *y, const float *x, int rows, int column);
+int inputs_per_word(void);
+void round_to_words(void *to, const float *x, int inputs);
 size_t rounded_bytes(int inputs);
 void round_to_int8(const struct matrix *w, void *to, const float *x);
 void unpack_dense(const struct matrix *w, float *out, int column);
@@ -62,6 +64,29 @@ INLINE uvec load_words(const void *p) {
     uvec words;
     memcpy(&words, p, sizeof words);
     return words;
+}
+
+// While a block is multiplied, the next task's weights come from memory. Each tile fetches a share
+// as large as its share of the work, so that memory is busy all the time and not in one burst.
+struct lookahead {
+    const char *next;
+    int64_t share;  // in 64ths
+};
+
+INLINE struct lookahead look_ahead(const void *group, int64_t panel_bytes, int block_rows, int row,
+                                   int first_panel, int rows) {
+    int64_t before = panel_bytes * (GROUP * row + first_panel * rows) / block_rows;
+    return (struct lookahead){(const char *)group + GROUP * panel_bytes + before,
+                              CEIL_DIV(64 * rows, block_rows)};
+}
+
+// For a tile that has just read `bytes` of its own weights.
+INLINE void fetch(struct lookahead *ahead, int bytes) {
+    const int lines = CEIL_DIV(bytes, 64);
+    UNROLL for (int line = 0; line < lines; line++) {
+        __builtin_prefetch(ahead->next, 0, 2);
+        ahead->next += CEIL_DIV(ahead->share * (bytes / lines), 64);
+    }
 }
 
 // Calls tile(..., first row, first panel, rows, panels) until a block is covered. The last two

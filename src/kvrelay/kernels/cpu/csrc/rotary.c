@@ -26,6 +26,7 @@ static void rotate_rows(const void *job, int begin, int end) {
     const struct kv_layer *kv = r->kv;
     const int dim = kv->dim, page_size = kv->page_size, width = r->width;
     float key[dim];
+    kv_item narrowed[dim];
     for (int64_t row = begin; row < end; row++) {
         const float *angles = r->rotary + (int64_t)r->positions[row] * width;
         const float *queries = r->qkv + row * (r->heads + 2 * kv->kv_heads) * dim;
@@ -40,10 +41,9 @@ static void rotate_rows(const void *job, int begin, int end) {
             kv_item *key_to = keys_of(kv, page, head) + token;
             kv_item *value_to = values_of(kv, page, head) + token * dim;
             rotate(key, keys + head * dim, angles, width, dim);
-            for (int i = 0; i < dim; i++) {
-                key_to[i * page_size] = to_kv(key[i]);
-                value_to[i] = to_kv(values[head * dim + i]);
-            }
+            narrow(narrowed, key, dim);
+            for (int i = 0; i < dim; i++) key_to[i * page_size] = narrowed[i];
+            narrow(value_to, values + head * dim, dim);
         }
     }
 }

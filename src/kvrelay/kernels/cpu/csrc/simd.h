@@ -55,19 +55,25 @@ INLINE float from_half(half x) { return x; }
 #if defined(ISA_AVX512)
 INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec load_half(const half *p) { return _mm512_cvtph_ps(_mm256_loadu_si256((void *)p)); }
+INLINE void store_half(half *p, vec v) { _mm256_storeu_si256((void *)p, _mm512_cvtps_ph(v, 0)); }
 #elif defined(ISA_AVX2)
 INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec load_half(const half *p) { return _mm256_cvtph_ps(_mm_loadu_si128((void *)p)); }
+INLINE void store_half(half *p, vec v) { _mm_storeu_si128((void *)p, _mm256_cvtps_ph(v, 0)); }
 #elif defined(ISA_NEON)
 #include <arm_neon.h>
 INLINE vec fmadd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec load_half(const half *p) { return vcvt_f32_f16(vld1_f16((const void *)p)); }
+INLINE void store_half(half *p, vec v) { vst1_f16((void *)p, vcvt_f16_f32(v)); }
 #else
 INLINE vec fmadd(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec load_half(const half *p) {
     vec v;
     for (int lane = 0; lane < LANES; lane++) v[lane] = p[lane];
     return v;
+}
+INLINE void store_half(half *p, vec v) {
+    for (int lane = 0; lane < LANES; lane++) p[lane] = v[lane];
 }
 #endif
 
@@ -82,18 +88,37 @@ INLINE void store(float *p, vec v) { memcpy(p, &v, sizeof v); }
 // At most `count` floats; the other lanes are `fill`.
 INLINE vec load_some(const float *p, int count, float fill) {
     if (count >= LANES) return load(p);
+#if defined(ISA_AVX512)
+    return _mm512_mask_loadu_ps(splat(fill), (1 << MAX(count, 0)) - 1, p);
+#else
     vec v = splat(fill);
     for (int lane = 0; lane < count; lane++) v[lane] = p[lane];
     return v;
+#endif
 }
 
 INLINE void store_some(float *p, vec v, int count) {
     if (count >= LANES) store(p, v);
+#if defined(ISA_AVX512)
+    else _mm512_mask_storeu_ps(p, (1 << MAX(count, 0)) - 1, v);
+#else
     else for (int lane = 0; lane < count; lane++) p[lane] = v[lane];
+#endif
 }
 
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+// `b` where either is NaN.
+INLINE vec greater(vec a, vec b) {
+#if defined(ISA_AVX512)
+    return _mm512_max_ps(a, b);
+#elif defined(ISA_AVX2)
+    return _mm256_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
 }
 
 INLINE vec permute(vec v, ivec from) {
@@ -115,10 +140,8 @@ INLINE float sum_lanes(vec v) {
 // The largest of `count` floats, passing over NaN.
 INLINE float largest(const float *p, int count) {
     vec peaks = splat(-INFINITY);
-    for (int i = 0; i < count; i += LANES) {
-        vec v = load_some(p + i, count - i, -INFINITY);
-        peaks = choose(v > peaks, v, peaks);
-    }
+    for (int i = 0; i < count; i += LANES)
+        peaks = greater(load_some(p + i, count - i, -INFINITY), peaks);
     float peak = -INFINITY;
     for (int lane = 0; lane < LANES; lane++) peak = MAX(peak, peaks[lane]);
     return peak;
