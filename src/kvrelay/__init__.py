@@ -12,7 +12,16 @@ _NAMES_BY_MODULE = {
     "connection": ["Credentials"],
     "engine": ["Engine"],
     "options": ["InputEmbeds", "Options"],
-    "programs.expressions": ["Expression", "assistant", "gen", "select", "system", "user"],
+    "programs.expressions": [
+        "Expression",
+        "assistant",
+        "gen",
+        "image",
+        "select",
+        "system",
+        "user",
+        "video",
+    ],
     "programs.program": ["Program", "function", "set_default_backend"],
     "programs.state": ["Forks", "ProgramState"],
     "results": [
@@ -45,9 +54,11 @@ if TYPE_CHECKING:
     from kvrelay.client.programs.expressions import Expression as Expression
     from kvrelay.client.programs.expressions import assistant as assistant
     from kvrelay.client.programs.expressions import gen as gen
+    from kvrelay.client.programs.expressions import image as image
     from kvrelay.client.programs.expressions import select as select
     from kvrelay.client.programs.expressions import system as system
     from kvrelay.client.programs.expressions import user as user
+    from kvrelay.client.programs.expressions import video as video
     from kvrelay.client.programs.program import Program as Program
     from kvrelay.client.programs.program import function as function
     from kvrelay.client.programs.program import set_default_backend as set_default_backend

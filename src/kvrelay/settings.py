@@ -237,6 +237,25 @@ class RouterSettings:
     routing_policy: Literal["cache_aware", "round_robin"] = flag(
         "cache_aware", "Choose workers by their caches and load, or in turn.", alias="--policy"
     )
+    max_media_items: int = flag(32, "Most images and videos in one prompt.", low=1, high=1024)
+    max_media_mb: int = flag(
+        64, "Most MiB of image and video files in one prompt. Bodies may grow to hold them.", low=1
+    )
+    max_image_pixels: int = flag(64_000_000, "Most pixels in an image or a video frame.", low=1)
+    max_video_frames: int = flag(64, "Most frames taken from one video.", low=1)
+    media_memory_mb: int = flag(
+        2048, "Most MiB of files and tensors that running requests hold; more are refused.", low=1
+    )
+    media_cache_mb: int = flag(512, "MiB of tensors kept for files that come again.", low=0)
+    media_processes: int = flag(2, "Images and videos decoded at once.", low=1)
+    media_prepare_timeout: float = flag(60.0, "Seconds to decode and resize a file.", low=0.001)
+    media_fetch_timeout: float = flag(20.0, "Seconds to download a file.", low=0.001)
+    allowed_media_hosts: list[str] | None = flag(  # noqa: RUF009 (its default is None)
+        None, "A host, *.domain or CIDR to download media from though it is not public. Repeatable."
+    )
+    allowed_media_folders: list[str] | None = flag(  # noqa: RUF009 (its default is None)
+        None, "A folder of the router's whose files requests may name. Repeatable."
+    )
 
     @property
     def rpc_port(self) -> int:

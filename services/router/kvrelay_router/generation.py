@@ -3,22 +3,27 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from kvrelay.errors import InvalidRequest
+from kvrelay.media.prompt import Media
+from kvrelay.settings import RouterSettings
 from kvrelay.telemetry.spans import Carrier
 from kvrelay.text.chat import Chat
 from kvrelay.text.reply.plan import ReplyPlan, plan_reply
-from kvrelay_router.abort_signals import AbortSignal, AbortSignals
+from kvrelay_router.abort_signals import AbortedOnRequest, AbortSignal, AbortSignals
 from kvrelay_router.admission import Admission
 from kvrelay_router.answer import Delta
 from kvrelay_router.cluster import Cluster, Terms
 from kvrelay_router.descriptions import describe_model
-from kvrelay_router.field_checks import check_size, check_token_ids
+from kvrelay_router.field_checks import check_size, check_token_ids, invalid
 from kvrelay_router.float_rows import InputEmbeds
 from kvrelay_router.interleaving import interleave
+from kvrelay_router.media.intake import MediaIntake
+from kvrelay_router.media.memory import Share
 from kvrelay_router.metrics import Api, RequestMeter, RouterMetrics
 from kvrelay_router.planning import Planner
 from kvrelay_router.pooling import PooledPrompt, PoolingBatch, PoolingRequest, check_against_model
@@ -40,12 +45,20 @@ class Generations:
         async with generations.generate(requests, meter) as deltas: ...
     """
 
-    def __init__(self, cluster: Cluster, model: ServedModel, request_timeout: float) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        model: ServedModel,
+        request_timeout: float,
+        settings: RouterSettings | None = None,
+    ) -> None:
+        """A model that takes media needs `media.running()` around its requests."""
         self.cluster = cluster
         self.model = model
         self.metrics = RouterMetrics(lambda: self.is_ready)
         self.admission = Admission(self.metrics, request_timeout)
         self.aborts = AbortSignals(cluster)
+        self.media = MediaIntake(model, settings or RouterSettings(), self.metrics.registry)
         self._prompts = PromptEncoder(model.tokenizer) if model.tokenizer else None
 
     @property
@@ -74,9 +87,10 @@ class Generations:
         for request in requests:
             check_against_model(request, limits)
         batch, all_terms = PoolingBatch(self.cluster, limits), self._terms(requests, meter)
-        with self.aborts.watch(requests) as signals:
+        with self.aborts.watch(requests) as signals, self.media.memory.share() as share:
             for request, terms, signal in zip(requests, all_terms, signals, strict=True):
-                batch.add(request, await self._token_ids(request), terms, signal)
+                prompt, media = await self._prompt(request, share, signal)
+                batch.add(request, prompt, replace(terms, media=media) if media else terms, signal)
                 await asyncio.sleep(0)  # short prompts are tokenized on the loop
             results = await batch.run()
         meter.record_pooled(
@@ -92,10 +106,19 @@ class Generations:
         assert self._prompts
         return await self._prompts.encode(prompt, field, self.cluster.limits(), add_special_tokens)
 
+    async def tokens_of(
+        self, request: PromptRequest, *, add_special_tokens: bool = True
+    ) -> Sequence[int]:
+        """With the placeholders of its images and videos expanded."""
+        self.media.check(request)
+        with self.media.memory.share() as share:
+            token_ids, _ = await self._prompt(request, share, AbortSignal(), add_special_tokens)
+        return token_ids
+
     async def detokenize(self, token_ids: Sequence[int], field: str, keep_special: bool) -> str:
         tokenizer = self.model.tokenizer_for(field)
         check_size(field, token_ids, MAX_DETOKENIZED_TOKENS, "ids in one text")
-        check_token_ids(field, token_ids, self.cluster.limits().vocab_size)
+        check_token_ids(field, token_ids, self.cluster.limits().prompt_vocab_size)
         return await asyncio.to_thread(tokenizer.decode, token_ids, keep_special)
 
     def model_info(self) -> dict[str, Any]:
@@ -114,8 +137,8 @@ class Generations:
     async def _deltas(
         self, requests: Sequence[GenerationRequest], meter: RequestMeter
     ) -> AsyncGenerator[Delta, None]:
-        with self.aborts.watch(requests) as signals:
-            answers = await self._unstarted_answers(requests, meter, signals)
+        with self.aborts.watch(requests) as signals, self.media.memory.share() as share:
+            answers = await self._unstarted_answers(requests, meter, signals, share)
             meter.expect(len(answers))
             merged = answers[0] if len(answers) == 1 else interleave(answers, MAX_ANSWERS_AT_ONCE)
             async with aclosing(merged) as deltas:
@@ -128,6 +151,7 @@ class Generations:
         requests: Sequence[GenerationRequest],
         meter: RequestMeter,
         signals: Sequence[AbortSignal],
+        share: Share,
     ) -> list[AsyncGenerator[Delta, None]]:
         """Every prompt is checked before any work starts."""
         model, limits = self.model, self.cluster.limits()
@@ -144,7 +168,10 @@ class Generations:
                 await asyncio.sleep(0)  # short prompts are tokenized on the loop
             if field := request.field_that_needs_text:
                 model.tokenizer_for(field)
-            prompt = await self._token_ids(request)
+                if model.makes_images:
+                    raise invalid(field, "cannot be used: this model writes image tokens, not text")
+            prompt, media = await self._prompt(request, share, signal)
+            terms = replace(terms, media=media) if media else terms
             plan = planner.plan(request, prompt, await self._plan_reply(request, prompt), terms)
             run = PromptRun(plan, self.cluster, model.vocabulary, signal)
             answers += [run.answer(len(answers) + choice, choice) for choice in range(request.n)]
@@ -155,14 +182,32 @@ class Generations:
         meter.span.request_id = requests[0].batch_id or requests[0].id
         adapters = self.cluster.catalogue().adapters
         terms = [terms_of(request, self.model, adapters, meter.deadline) for request in requests]
+        for request in requests:
+            self.media.check(request)
         self.cluster.check_room(min(each.priority for each in terms))
         return terms
 
-    async def _token_ids(self, request: PromptRequest) -> Sequence[int]:
-        prompt = request.prompt
-        if isinstance(prompt, str | Chat):
-            return await self.tokenize(prompt, request.names.prompt)
-        return [0] * len(prompt) if isinstance(prompt, InputEmbeds) else prompt
+    async def _prompt(
+        self, request: PromptRequest, share: Share, signal: AbortSignal, adds: bool = True
+    ) -> tuple[Sequence[int], Media | None]:
+        token_ids = await self._token_ids(request, adds)
+        if request.sources or request.media_options or self.model.makes_images:
+            prepare = partial(self.media.prepare, request, token_ids, self.cluster.limits(), share)
+            with suppress(AbortedOnRequest):  # it then ends as any aborted one does, unstarted
+                prepared = await signal.guard(prepare)
+                return prepared.tokens, prepared.media
+        return token_ids, None
+
+    async def _token_ids(self, request: PromptRequest, adds: bool) -> Sequence[int]:
+        prompt, field, encoder = request.prompt, request.names.prompt, self._prompts
+        if not isinstance(prompt, str | Chat):
+            return [0] * len(prompt) if isinstance(prompt, InputEmbeds) else prompt
+        if encoder and request.media and isinstance(prompt, str):
+            prompt = encoder.with_placeholders(prompt, request.media)
+        token_ids = await self.tokenize(prompt, field, add_special_tokens=adds)
+        if encoder and self.model.media and not request.sources:
+            encoder.refuse_placeholders(token_ids, field)
+        return token_ids
 
     async def _plan_reply(
         self, request: GenerationRequest, token_ids: Sequence[int]

@@ -10,7 +10,8 @@ from kvrelay.text.tools import MAX_TOOLS, MAX_TOOLS_CHARACTERS, Tool, ToolUse
 from kvrelay.v1 import inference_pb2
 from kvrelay_router.constraints import parsed_json_object
 from kvrelay_router.field_checks import check_size, invalid
-from kvrelay_router.request import MAX_MESSAGES, check_earlier_calls
+from kvrelay_router.grpc_media import read_sources
+from kvrelay_router.request import MAX_MESSAGES, MAX_SOURCES, check_earlier_calls
 
 # A Struct is converted value by value in Python, on the event loop.
 MAX_TEMPLATE_KWARGS_BYTES = 128 * 2**10
@@ -27,8 +28,10 @@ def read_chat(chat: inference_pb2.Chat) -> Chat:
     if len(chat.messages) > MAX_MESSAGES:
         raise InvalidRequest(f"chat may hold at most {MAX_MESSAGES} messages.", "chat")
     check_earlier_calls("chat", (len(turn.tool_calls) for turn in chat.messages))
+    if sum(len(turn.media) for turn in chat.messages) > MAX_SOURCES:
+        raise invalid("chat", f"may hold at most {MAX_SOURCES} images and videos")
     return Chat(
-        [_read_message(turn) for turn in chat.messages],
+        [_read_message(turn, index) for index, turn in enumerate(chat.messages)],
         _read_template_kwargs(chat),
         _read_tool_use(chat),
         continue_final_message=chat.continue_final_message,
@@ -36,10 +39,11 @@ def read_chat(chat: inference_pb2.Chat) -> Chat:
     )
 
 
-def _read_message(turn: inference_pb2.ChatMessage) -> Message:
+def _read_message(turn: inference_pb2.ChatMessage, index: int) -> Message:
     calls = [ToolCall(call.id, call.name, call.arguments_json) for call in turn.tool_calls]
+    media = read_sources(turn.media, f"messages[{index}].media") if turn.media else ()
     return Message(
-        turn.role, turn.content, turn.name, turn.reasoning_content, calls, turn.tool_call_id
+        turn.role, turn.content, turn.name, turn.reasoning_content, calls, turn.tool_call_id, media
     )
 
 

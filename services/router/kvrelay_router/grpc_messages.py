@@ -13,6 +13,7 @@ from kvrelay_router.answer import Delta, Finish, PromptReport
 from kvrelay_router.cluster import WorkerInfo
 from kvrelay_router.float_rows import as_vector, read_input_embeds
 from kvrelay_router.grpc_chat import read_chat
+from kvrelay_router.grpc_media import read_media
 from kvrelay_router.grpc_options import (
     if_set,
     read_constraint,
@@ -29,6 +30,7 @@ from kvrelay_router.request import (
     FieldNames,
     GenerationRequest,
     Prompt,
+    TokenizeRequest,
     new_request_id,
 )
 
@@ -79,7 +81,13 @@ def read_request(message: inference_pb2.GenerateRequest) -> GenerationRequest:
         constraint=read_constraint(message.constraint),
         logprobs=read_logprobs(message.logprobs) if message.HasField("logprobs") else None,
         hidden_states=read_hidden_states(message),
+        **read_media(message),
     )
+
+
+def read_tokenize(message: inference_pb2.TokenizeRequest) -> TokenizeRequest:
+    field, prompt = read_text_prompt(message)
+    return TokenizeRequest(names=FieldNames(field), prompt=prompt, **read_media(message))
 
 
 def read_text_prompt(

@@ -7,6 +7,7 @@ from typing import Any
 from kvrelay.text.chat import Chat
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_router.field_checks import check_size, invalid
+from kvrelay_router.grpc_media import read_media
 from kvrelay_router.grpc_messages import read_text_prompt, refuse_unknown_fields
 from kvrelay_router.pooling import MAX_POOLED_PROMPTS, PooledPrompt, PoolingRequest
 from kvrelay_router.request import FieldNames, Prompt, new_request_id
@@ -34,8 +35,9 @@ def read_pooling(message: pb.EmbedRequest | pb.ClassifyRequest) -> list[PoolingR
             priority=message.priority,
             classify=isinstance(message, pb.ClassifyRequest),
             dimensions=dimensions,
+            **read_media(each, f"inputs[{index}]."),
         )
-        for each in message.inputs
+        for index, each in enumerate(message.inputs)
     ]
 
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from kvrelay.media.layout import MediaLayout
 from kvrelay.sampling.params import Grammar, ProcessorCall, SamplingParams, ScoringParams
 from kvrelay.text.reply.plan import ReplyPlan
 from kvrelay_router.cluster import Limits, ScoreRequest, Terms, TokenRequest
@@ -24,6 +25,7 @@ MAX_LOGPROB_ENTRIES = 2_000_000
 MAX_HIDDEN_VALUES = 2**24
 
 _PLAIN_TERMS = Terms()
+_NO_MEDIA = MediaLayout()
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +76,7 @@ class Planner:
         self, limits: Limits, eos_ids: frozenset[int], defaults: Sampling, answers: int
     ) -> None:
         self._limits = limits
-        self._eos_ids = eos_ids
+        self._eos_ids = frozenset(each for each in eos_ids if each < limits.vocab_size)
         self._defaults = defaults
         self._answers = answers
         self._most_states = MAX_HIDDEN_VALUES // max(limits.hidden_size, 1)
@@ -92,7 +94,7 @@ class Planner:
         scored_from = logprobs.prompt_start or len(token_ids)
         start = 1 if request.hidden_states == "all" else scored_from
         scored = max(len(token_ids) - start, 0)
-        length = self._fit_answer(request, len(token_ids), scored)
+        length = self._fit_answer(request, len(token_ids), scored, layout_of(terms))
         self._check_against_model(request, token_ids, logprobs)
         if scored_from > len(token_ids) + 1:
             raise invalid(
@@ -122,11 +124,14 @@ class Planner:
         trials = self._trials(request, first_choice, reply)
         return Plan(request, first_choice, score, scored_from, reply, trials)
 
-    def _fit_answer(self, request: GenerationRequest, prompt_tokens: int, scored: int) -> int:
-        names, length, limit = request.names, request.length, describe_length_limit(self._limits)
+    def _fit_answer(
+        self, request: GenerationRequest, prompt_tokens: int, scored: int, layout: MediaLayout
+    ) -> int:
+        names, length = request.names, request.length
+        limit = describe_length_limit(self._limits, layout.lead)
         if prompt_tokens == 0:
             raise invalid(names.prompt, "must hold at least one token")
-        room = longest_sequence(self._limits) - prompt_tokens
+        room = longest_sequence(self._limits) - layout.lead - prompt_tokens
         # The prompt's last hidden state comes with a token, even if that is then dropped.
         samples = length.most != 0 or request.hidden_states
         if room < 0 and not samples:
@@ -137,6 +142,8 @@ class Planner:
                 f"has {prompt_tokens} tokens, which leaves no room for an answer in {limit}",
             )
         most = length.most
+        if most is None and layout.placed_stop > layout.lead + prompt_tokens:
+            most = layout.placed_stop - layout.lead - prompt_tokens  # the image that it is to make
         if most is None:
             most = length.default_most or room
             if logprobs := request.logprobs:
@@ -163,7 +170,7 @@ class Planner:
             raise invalid(
                 names.prompt, f"must have rows of {width} numbers, not {request.prompt.width}"
             )
-        check_token_ids(names.prompt, prompt, size)
+        check_token_ids(names.prompt, prompt, self._limits.prompt_vocab_size)
         check_token_ids("stop_token_ids", request.stops.token_ids, size)
         check_token_ids("logit_bias", request.sampling.logit_bias, size)
         check_token_ids(names.logprob_token_ids, logprobs.token_ids, size)
@@ -206,10 +213,14 @@ class Planner:
                 choice.prompt[:1],
                 SamplingParams(1, stop_token_ids=self._eos_ids, grammar=grammar, processor=call),
                 choice.cache_salt,
-                terms=replace(choice.terms, input_embeds=b""),
+                terms=replace(choice.terms, input_embeds=b"", media=None),
             )
             for grammar, call in untried
         ]
+
+
+def layout_of(terms: Terms) -> MediaLayout:
+    return terms.media.layout if terms.media else _NO_MEDIA
 
 
 def check_batch_tokens(field: str, tokens: int, limits: Limits) -> None:

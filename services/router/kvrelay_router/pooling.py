@@ -14,7 +14,7 @@ from kvrelay_router.cluster import Binding, Cluster, Limits, Pooled, PoolRequest
 from kvrelay_router.field_checks import check_range, check_token_ids, invalid
 from kvrelay_router.float_rows import Vector, as_vector
 from kvrelay_router.interleaving import interleave
-from kvrelay_router.planning import check_batch_tokens
+from kvrelay_router.planning import check_batch_tokens, layout_of
 from kvrelay_router.request import PromptRequest, describe_length_limit, longest_sequence
 from kvrelay_router.terms import salt_of
 
@@ -74,10 +74,11 @@ class PoolingBatch:
         field, limits = request.names.prompt, self._limits
         if not token_ids:
             raise invalid(field, "must hold at least one token")
-        if len(token_ids) > longest_sequence(limits):
-            limit = describe_length_limit(limits)
+        lead = layout_of(terms).lead
+        if len(token_ids) > longest_sequence(limits) - lead:
+            limit = describe_length_limit(limits, lead)
             raise invalid(field, f"has {len(token_ids)} tokens, and must fit {limit}")
-        check_token_ids(field, token_ids, limits.vocab_size)
+        check_token_ids(field, token_ids, limits.prompt_vocab_size)
         self._tokens += len(token_ids)
         check_batch_tokens(field, self._tokens, limits)
         work = PoolRequest(request.id, list(token_ids), request.classify, salt_of(request), terms)

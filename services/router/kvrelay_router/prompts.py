@@ -1,9 +1,12 @@
 """Tokenizes prompts without holding up the event loop."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 
 from kvrelay.errors import InvalidRequest, Overloaded
+from kvrelay.media.source import Source, interleaved
 from kvrelay.text.chat import Chat
 from kvrelay.text.tokenizer import Tokenizer
 from kvrelay_router.cluster import Limits
@@ -24,6 +27,10 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tokenize")
         self._waiting = 0
+        self._placeholder_ids = {
+            kind: (text, {id for token, id in tokenizer.added_ids.items() if token in text})
+            for kind, text in tokenizer.placeholders.items()
+        }
 
     async def encode(
         self, prompt: str | Chat, field: str, limits: Limits, add_special_tokens: bool = True
@@ -52,7 +59,25 @@ class PromptEncoder:
                 f"{describe_length_limit(limits)}.",
                 field,
             )
-        return self._tokenizer.encode(text, add_special_tokens=adds and isinstance(prompt, str))
+        adds = adds and (isinstance(prompt, str) or self._tokenizer.needs_special_tokens(text))
+        return self._tokenizer.encode(text, add_special_tokens=adds)
+
+    def with_placeholders(self, text: str, sources: Sequence[Source]) -> str:
+        """For the sources that say where they lie. The text holds those of the others."""
+        placed = sorted((each for each in sources if each.at is not None), key=attrgetter("at"))
+        return "".join(
+            piece if isinstance(piece, str) else self._tokenizer.placeholders[piece.kind]
+            for piece in interleaved(text, placed)
+        )
+
+    def refuse_placeholders(self, token_ids: Sequence[int], field: str) -> None:
+        """In a prompt that has no media."""
+        for kind, (placeholder, ids) in self._placeholder_ids.items():
+            if ids and ids.issubset(token_ids):
+                raise InvalidRequest(
+                    f"{field} holds the placeholder {placeholder}, and the request has no {kind}.",
+                    field,
+                )
 
 
 def _is_short(prompt: str | Chat) -> bool:

@@ -1,9 +1,11 @@
 """The request that every front builds for each prompt, and the limits that it must keep."""
 
 import uuid
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
+from kvrelay.media.source import Source
 from kvrelay.sampling.params import Grammar
 from kvrelay.text.chat import Chat
 from kvrelay_router.cluster import Limits
@@ -22,6 +24,7 @@ from kvrelay_router.options import (
 MAX_BODY_BYTES = 8 * 2**20
 MAX_MESSAGES = 10_000
 MAX_EARLIER_CALLS = 10_000
+MAX_SOURCES = 2048  # in one list; --max-media-items is the usual limit
 MAX_N = 128
 MAX_BATCH_PROMPTS = 1024
 MAX_BATCH_ANSWERS = 4096
@@ -55,6 +58,8 @@ class FieldNames:
 class PromptRequest:
     """One prompt of a call. Checks, when built, what does not depend on the model."""
 
+    may_be_empty: ClassVar[bool] = False
+
     names: FieldNames
     prompt: Prompt
     id: str
@@ -63,16 +68,44 @@ class PromptRequest:
     adapter: str | None = None
     priority: int = 0
     batch_id: str | None = None  # what `id` was made from; aborting it aborts the whole batch
+    media: Sequence[Source] = ()  # besides those in a chat's messages
+    media_options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         names = self.names
-        if not (self.prompt.messages if isinstance(self.prompt, Chat) else self.prompt):
+        content = self.prompt.messages if isinstance(self.prompt, Chat) else self.prompt
+        if not (content or self.media or self.may_be_empty):
             raise invalid(names.prompt, "must not be empty")
         check_range("priority", self.priority, *PRIORITIES)
         check_size("cache_salt", self.cache_salt or "", MAX_SALT_CHARACTERS, "characters")
         check_size(names.id, self.id, MAX_ID_CHARACTERS, "characters")
         if not self.id.isprintable():  # it goes into log lines
             raise invalid(names.id, "must hold only printable characters")
+        if self.media or self.media_options:
+            self._check_media()
+
+    @property
+    def sources(self) -> Sequence[Source]:
+        """Those of a kind are in the order of their placeholders."""
+        if self.media or not isinstance(self.prompt, Chat):
+            return self.media
+        return [source for message in self.prompt.messages for source in message.media]
+
+    def _check_media(self) -> None:
+        name, prompt = self.media[0].field if self.media else "media_options", self.prompt
+        if isinstance(prompt, InputEmbeds):
+            raise invalid(name, "cannot go with input_embeds")
+        if self.media and isinstance(prompt, Chat) and any(each.media for each in prompt.messages):
+            raise invalid(name, "cannot go with messages that hold images or videos of their own")
+        if not isinstance(prompt, str) and any(each.at is not None for each in self.media):
+            raise invalid(name, "may have a text_offset only in a message or a prompt of text")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TokenizeRequest(PromptRequest):
+    may_be_empty: ClassVar[bool] = True
+
+    id: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -140,7 +173,9 @@ def longest_sequence(limits: Limits) -> int:
     return min(limits.context_length, limits.pool_tokens)
 
 
-def describe_length_limit(limits: Limits) -> str:
+def describe_length_limit(limits: Limits, lead: int = 0) -> str:
+    if lead:
+        return f"{describe_length_limit(limits)}, of which its images take {lead}"
     if limits.context_length <= limits.pool_tokens:
         return f"the context length of {limits.context_length} tokens"
     return f"the KV pool of {limits.pool_tokens} tokens (--max-total-tokens)"

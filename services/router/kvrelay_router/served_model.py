@@ -7,11 +7,13 @@ from typing import Any
 
 from kvrelay.errors import InvalidRequest, NotFound, SetupError
 from kvrelay.hub import model_folder
+from kvrelay.media.support import MediaSupport, media_support
 from kvrelay.models.config_fields import read_config
 from kvrelay.settings import FetchedModel, ModelSettings, RouterSettings, handed_over
 from kvrelay.text.tokenizer import ChatOptions, Tokenizer, configured_eos_ids
 from kvrelay.text.vocabulary import NO_VOCABULARY, Vocabulary
 from kvrelay_router.options import Sampling
+from kvrelay_router.request import MAX_BODY_BYTES
 from kvrelay_router.sampling_defaults import read_sampling_defaults
 
 # What SGLang's clients send when they mean whichever model is served.
@@ -32,6 +34,10 @@ _PUBLIC_FLAGS = (
     "routing_policy",
     "max_migrations",
     "request_timeout",
+    "max_media_items",
+    "max_media_mb",
+    "max_image_pixels",
+    "max_video_frames",
 )
 
 
@@ -47,14 +53,25 @@ class ServedModel:
     flags: Mapping[str, Any] = field(default_factory=dict)  # those that any caller may see
     folder: Path | None = None  # holds config.json
     tokenizer_folder: Path | None = None  # None unless a real tokenizer is loaded
+    media: MediaSupport | None = None  # None if it takes only text
+    most_body_bytes: int = MAX_BODY_BYTES
+
+    @property
+    def makes_images(self) -> bool:
+        """Its output ids are then no tokens of the tokenizer's."""
+        return bool(self.media and self.media.makes_images)
 
     @property
     def eos_ids(self) -> frozenset[int]:
-        return self.tokenizer.eos_ids if self.tokenizer else self.configured_eos_ids
+        if self.tokenizer and not self.makes_images:
+            return self.tokenizer.eos_ids
+        return self.configured_eos_ids
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self.tokenizer.vocabulary if self.tokenizer else NO_VOCABULARY
+        return (
+            self.tokenizer.vocabulary if self.tokenizer and not self.makes_images else NO_VOCABULARY
+        )
 
     @property
     def aliases(self) -> tuple[str, str]:
@@ -89,11 +106,18 @@ def load_served_model(model: ModelSettings, settings: RouterSettings) -> ServedM
     where = handed_over(FetchedModel).folder or model.model
     folder = model_folder(where, model.revision, weights=False)
     eos_ids = configured_eos_ids(folder)
+    media = media_support(folder)
+    # Base64 adds a third, and line breaks and JSON's escapes a little more.
+    media_bytes = settings.max_media_mb * 2**20 * 3 // 2 if media else 0
     chat = ChatOptions(settings.chat_template, settings.tool_call_parser, settings.reasoning_parser)
     tokenizer, tokenizer_folder = None, _tokenizer_folder(folder, model)
     if tokenizer_folder:
         tokenizer = Tokenizer.load(
-            tokenizer_folder, folder, trust_remote_code=settings.trust_remote_code, chat=chat
+            tokenizer_folder,
+            folder,
+            trust_remote_code=settings.trust_remote_code,
+            chat=chat,
+            media=media,
         )
     elif not model.skip_tokenizer_init:
         tokenizer = Tokenizer.numbered(folder, chat)
@@ -110,6 +134,8 @@ def load_served_model(model: ModelSettings, settings: RouterSettings) -> ServedM
         flags={name: flags[name] for name in _PUBLIC_FLAGS} | {"grpc_port": settings.rpc_port},
         folder=folder,
         tokenizer_folder=tokenizer_folder,
+        media=media,
+        most_body_bytes=MAX_BODY_BYTES + media_bytes,
     )
 
 

@@ -25,6 +25,9 @@ def chat(
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="A file or URL for the first message. Repeatable.")
+    ] = None,
 ) -> None:
     """Chat with the served model. Piped input is read as one message a line."""
     from kvrelay.bench.endpoint import Endpoint
@@ -40,4 +43,4 @@ def chat(
     }
     sampling = {name: value for name, value in flags.items() if value is not None}
     endpoint = Endpoint(url, api_key, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key)
-    Conversation(endpoint, model, system, sampling).hold()
+    Conversation(endpoint, model, system, sampling, image or ()).hold()

@@ -5,29 +5,39 @@ import contextlib
 import io
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import typer
 
 from kvrelay.bench.endpoint import Connection, Endpoint, ServerError
+from kvrelay.cli.attachments import image_part
 from kvrelay.errors import SetupError
 
-_HELP = "/clear forgets the chat, /exit leaves it, Ctrl-C stops an answer."
+_HELP = (
+    "/clear forgets the chat, /exit leaves it, Ctrl-C stops an answer.\n"
+    "/image PATH attaches a picture to your next message."
+)
 # Every C0 and C1 code but tab and newline. Without them no escape sequence can start.
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Conversation:
     def __init__(
-        self, endpoint: Endpoint, model: str | None, system: str | None, sampling: dict[str, Any]
+        self,
+        endpoint: Endpoint,
+        model: str | None,
+        system: str | None,
+        sampling: dict[str, Any],
+        images: Sequence[str] = (),
     ) -> None:
+        self._attached = [image_part(place) for place in images]
         self._endpoint = endpoint
         self._model = model or asyncio.run(self._served_model())
         self._sampling = sampling
         self._opening = [{"role": "system", "content": system}] if system else []
         # The server's context length bounds this: a turn that it refuses is not kept.
-        self._turns: list[dict[str, str]] = []
+        self._turns: list[dict[str, Any]] = []
         self._is_interactive = sys.stdin.isatty()
 
     def hold(self) -> None:
@@ -46,7 +56,10 @@ class Conversation:
                     break
                 case "/clear":
                     self._turns.clear()
+                    self._attached.clear()
                     _note("The chat is forgotten.")
+                case _ if message.startswith("/image "):
+                    self._attach(message.removeprefix("/image ").strip())
                 case _ if re.fullmatch(r"/\w+", message):
                     _note(_HELP)
                 case _:
@@ -54,8 +67,19 @@ class Conversation:
         if failed and not self._is_interactive:
             raise SetupError(f"{failed} of the messages got no full answer; see the errors above.")
 
+    def _attach(self, place: str) -> None:
+        try:
+            self._attached.append(image_part(place))
+        except SetupError as error:
+            if not self._is_interactive:  # the next line would be answered without its picture
+                raise
+            _note(f"error: {error}", color="red")
+        else:
+            _note("The picture goes with your next message.")
+
     def _take_turn(self, message: str) -> bool:
-        question = {"role": "user", "content": message}
+        parts, self._attached = [*self._attached, {"type": "text", "text": message}], []
+        question = {"role": "user", "content": parts if len(parts) > 1 else message}
         pieces: list[str] = []
         try:
             finish_reason = asyncio.run(self._stream_answer(question, pieces))
@@ -73,7 +97,7 @@ class Conversation:
             self._turns += [question, {"role": "assistant", "content": "".join(pieces)}]
         return True
 
-    async def _stream_answer(self, question: dict[str, str], pieces: list[str]) -> str | None:
+    async def _stream_answer(self, question: dict[str, Any], pieces: list[str]) -> str | None:
         """Print the answer as it comes. `pieces` keeps what came, even after Ctrl-C."""
         messages = [*self._opening, *self._turns, question]
         body = {"model": self._model, "messages": messages, "stream": True, **self._sampling}

@@ -10,6 +10,7 @@ import grpc
 
 from kvrelay.client import pooling, requests, responses
 from kvrelay.client.connection import CHANNEL_OPTIONS as CHANNEL_OPTIONS
+from kvrelay.client.media import of_each_prompt
 from kvrelay.client.options import Inputs, Options, Prompt, merged
 from kvrelay.client.results import Classifications, Embeddings, ModelInfo, Worker
 from kvrelay.errors import InvalidRequest, SetupError
@@ -171,9 +172,10 @@ def batch_items(
     if isinstance(prompts, str):
         raise InvalidRequest("prompts must be a list of prompts, not one text.", "prompts")
     if not isinstance(each, Sequence):
-        return [(prompt, merged(shared, each)) for prompt in prompts]
+        shared, each = merged(shared, each), [{}] * len(prompts)
     if len(each) != len(prompts):
         raise InvalidRequest(
             f"There are {len(prompts)} prompts but {len(each)} sampling_params.", "sampling_params"
         )
-    return [(prompt, merged(shared, own)) for prompt, own in zip(prompts, each, strict=True)]
+    layers = zip(prompts, of_each_prompt(shared, len(prompts)), each, strict=True)
+    return [(prompt, merged(common, own)) for prompt, common, own in layers]

@@ -7,6 +7,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from kvrelay.client.media import media_fields
+
 # OpenAI's clients add these to a reply, which callers send back as they got it.
 _ADDED_TO_CALLS = ("index", "parsed_arguments")
 
@@ -21,7 +23,7 @@ def message_fields(message: Mapping[str, Any]) -> dict[str, Any]:
     if fields.get("annotations") == []:
         del fields["annotations"]
     if isinstance(parts := fields.get("content"), list):
-        fields["content"] = "".join(map(_text_of, parts))
+        fields |= _content_fields(parts)
     fields["tool_calls"] = [_call_fields(call) for call in fields.get("tool_calls", ())]
     return fields
 
@@ -59,11 +61,21 @@ def _flattened(entry: Mapping[str, Any]) -> dict[str, Any]:
     return fields | function
 
 
-def _text_of(part: Mapping[str, Any]) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise ValueError('each part of a content must be {"type": "text", "text": ...}')
+def _content_fields(parts: list[Mapping[str, Any]]) -> dict[str, Any]:
+    content, media = "", []
+    for part in parts:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                content += text
+            case {"type": "image_url" | "video_url" | "image" | "video" as name} if name in part:
+                item = media_fields(name.removesuffix("_url"), part[name])
+                media.append(item | {"text_offset": len(content)})
+            case _:
+                raise ValueError(
+                    'each part of a content must be as {"type": "text", "text": ...} is, with '
+                    "text, image_url or video_url"
+                )
+    return {"content": content, "media": media}
 
 
 def _stated(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,10 @@ class PromptOptions(TypedDict, total=False):
     continue_final_message: bool | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
+    # A path, a URL, bytes, a PIL image or a processor's output, or a list of them.
+    image_data: Any
+    video_data: Any
+    media_options: Mapping[str, Any] | None
 
 
 class ClassifyOptions(PromptOptions, total=False):

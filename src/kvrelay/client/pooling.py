@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
+from kvrelay.client.media import of_each_prompt
 from kvrelay.client.options import ClassifyOptions, EmbedOptions, Inputs, Prompt, merged
-from kvrelay.client.requests import blaming, generate_request
+from kvrelay.client.requests import blaming, generate_request, prompt_fields
 from kvrelay.client.responses import read_rows, read_usage
 from kvrelay.client.results import Classification, Classifications, Embeddings
 from kvrelay.errors import InvalidRequest
@@ -50,12 +51,14 @@ def _stated(call: str, options: Mapping[str, Any], known: frozenset[str]) -> dic
 def _filled(request: Request, inputs: Inputs, options: Mapping[str, Any]) -> Request:
     is_batch = isinstance(inputs, Sequence) and not isinstance(inputs, str | bytes)
     is_batch = is_batch and all(isinstance(each, Sequence) for each in inputs)
-    for prompt in cast(Sequence[Prompt], inputs if is_batch else [inputs]):
-        written = generate_request(prompt, options)
+    prompts = cast(Sequence[Prompt], inputs if is_batch else [inputs])
+    all_options = of_each_prompt(options, len(prompts)) if is_batch else [options]
+    for prompt, own in zip(prompts, all_options, strict=True):
+        written = generate_request(prompt, own)
         kind = written.WhichOneof("prompt")
         if kind in (None, "input_embeds"):
             raise InvalidRequest("An input is text, token ids or messages.", "inputs")
-        request.inputs.add(**{kind: getattr(written, kind)})
+        request.inputs.add(**prompt_fields(written))
         for name in _AS_IN_GENERATE:
             setattr(request, name, getattr(written, name))
     return request

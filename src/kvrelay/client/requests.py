@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from kvrelay.client.chat_fields import json_text, message_fields, tool_choice_fields, tool_fields
+from kvrelay.client.media import listed_media
 from kvrelay.client.options import InputEmbeds, Messages, Prompt, PromptOptions
 from kvrelay.errors import InvalidRequest
 from kvrelay.v1.inference_pb2 import GenerateRequest, TokenizeRequest
@@ -66,6 +67,9 @@ FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "tool_choice": ("chat.tool_choice", tool_choice_fields),
     "parallel_tool_calls": ("chat.single_tool_call", operator.not_),
     "separate_reasoning": ("chat.reasoning_in_text", operator.not_),
+    "image_data": ("media", lambda given: listed_media("image", given)),
+    "video_data": ("media", lambda given: listed_media("video", given)),
+    "media_options": ("media_options_json", json_text),
     "model": ("model", _unchanged),
     "rid": ("request_id", _unchanged),
     "cache_salt": ("cache_salt", _unchanged),
@@ -94,9 +98,13 @@ def tokenize_request(prompt: Prompt, options: Mapping[str, Any]) -> TokenizeRequ
     request = generate_request(prompt, options)
     if request.WhichOneof("prompt") not in ("text", "chat"):
         raise InvalidRequest("Only text and messages can be tokenized.", "prompt")
-    if request.HasField("chat"):
-        return TokenizeRequest(chat=request.chat)
-    return TokenizeRequest(text=request.text)
+    return TokenizeRequest(**prompt_fields(request))
+
+
+def prompt_fields(request: GenerateRequest) -> dict[str, Any]:
+    """Those that the other calls have under the same names."""
+    names = (str(request.WhichOneof("prompt")), "media", "media_options_json")
+    return {name: getattr(request, name) for name in names}
 
 
 def _prompt_field(prompt: Prompt) -> dict[str, Any]:

@@ -139,6 +139,8 @@ class ModelInfo:
     hidden_size: int = 0
     labels: list[str] = field(default_factory=list)  # of the score head, if there is one
     adapters: dict[str, str] = field(default_factory=dict)  # each one's path, by its name
+    has_image_understanding: bool = False
+    has_video_understanding: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

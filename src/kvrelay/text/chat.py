@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay.errors import InvalidRequest
+from kvrelay.media.source import Source, interleaved
+from kvrelay.text.parts import mark_of
 from kvrelay.text.tools import ToolUse
 
 # Parsing holds the interpreter's lock, so this bounds the pause that one call gives other streams.
@@ -54,6 +56,7 @@ class Message:
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None  # the call that a `tool` message answers
+    media: Sequence[Source] = ()  # in order, each at its place in `content`
 
     def for_template(self) -> dict[str, Any]:
         """Without empty fields: templates test whether a key is there."""
@@ -73,7 +76,11 @@ class Message:
             "tool_call_id": self.tool_call_id,
         }
         given = {key: value for key, value in optional.items() if value}
-        return {"role": role, "content": self.content, **given}
+        content = "".join(
+            piece if isinstance(piece, str) else mark_of(piece.kind)
+            for piece in interleaved(self.content, self.media)
+        )
+        return {"role": role, "content": content, **given}
 
 
 @dataclass(frozen=True, slots=True)

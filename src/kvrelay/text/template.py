@@ -4,12 +4,14 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvrelay.errors import InvalidRequest, SetupError
+from kvrelay.media.prompt import Kind
 from kvrelay.text.chat import Chat, Message, ToolCall
+from kvrelay.text.parts import ContentShapes
 from kvrelay.text.reply.formats import HERMES, CallFormat, choose_call_format
 from kvrelay.text.tools import Tool
 
@@ -37,9 +39,13 @@ _PROBE_ROUND = [
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", file: str | None, tool_call_parser: str
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        file: str | None,
+        tool_call_parser: str,
+        placeholders: Mapping[Kind, str] | None = None,
     ) -> None:
-        """`file` replaces the tokenizer's own template."""
+        """`file` replaces the tokenizer's own template. A vision model has `placeholders`."""
         self._tokenizer = tokenizer
         self._source = None if file is None else _read_template(file)
         self.exists = file is not None or bool(tokenizer.chat_template)
@@ -50,6 +56,9 @@ class ChatTemplate:
             "messages",
             "self",
         }
+        self._shapes: ContentShapes | None = None  # until it has tried the template as it is
+        if placeholders:
+            self._shapes = ContentShapes(self._try, placeholders)
         if file is not None:
             self._check_custom_template(file)
 
@@ -124,7 +133,7 @@ class ChatTemplate:
         variables: Any = None,
     ) -> str:
         prompt = self._tokenizer.apply_chat_template(
-            turns,
+            list(map(self._shapes.shaped, turns)) if self._shapes else turns,
             tools=[tool.for_template() for tool in tools] or None,
             chat_template=self._source,
             tokenize=False,
@@ -135,9 +144,12 @@ class ChatTemplate:
         return str(prompt)
 
     def _probe(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        return self._try([message.for_template() for message in messages], tools)
+
+    def _try(self, turns: list[_Turn], tools: Sequence[Tool] = ()) -> str:
         """Empty if the template refuses, as many do at the sight of a tool."""
         try:
-            return self._apply([message.for_template() for message in messages], tools)
+            return self._apply(turns, tools)
         except Exception:
             return ""
 

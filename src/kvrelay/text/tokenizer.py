@@ -5,10 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvrelay.errors import InvalidRequest, SetupError
-from kvrelay.models.config_fields import ConfigFields, read_config
+from kvrelay.media.support import MediaSupport
+from kvrelay.models.config_fields import ConfigFields, read_config, read_json
 from kvrelay.text.chat import Chat
 from kvrelay.text.reply.formats import choose_thinking
 from kvrelay.text.template import ChatTemplate
@@ -45,16 +46,25 @@ class Tokenizer:
     """Safe to use from several threads."""
 
     def __init__(
-        self, inner: "PreTrainedTokenizerBase", model_eos_ids: frozenset[int], chat: ChatOptions
+        self,
+        inner: "PreTrainedTokenizerBase",
+        model_eos_ids: frozenset[int],
+        chat: ChatOptions,
+        media: MediaSupport | None = None,
     ) -> None:
         self._inner = inner
+        self.placeholders = media.placeholders if media else {}
+        if media and media.new_tokens:
+            inner.add_tokens(list(media.new_tokens), special_tokens=True)
         # Its first encode turns off stored truncation and padding, which threads could race on.
         self.vocabulary = Vocabulary(inner)
         self.eos_ids = model_eos_ids | _as_id_set(inner.eos_token_id)
         self.added_ids = {
             token.content: token_id for token_id, token in inner.added_tokens_decoder.items()
         }
-        self.template = ChatTemplate(inner, chat.chat_template, chat.tool_call_parser)
+        self.template = ChatTemplate(
+            inner, chat.chat_template, chat.tool_call_parser, self.placeholders
+        )
         self.has_chat_template = self.template.exists
         self.thinking = choose_thinking(chat.reasoning_parser)
 
@@ -66,6 +76,7 @@ class Tokenizer:
         *,
         trust_remote_code: bool = False,
         chat: ChatOptions = _MODELS_OWN_CHAT,
+        media: MediaSupport | None = None,
     ) -> "Tokenizer":
         """`model_folder` holds the model's configuration, where that is not `folder`."""
         from transformers import AutoTokenizer  # slow, so paid only after the quick start-up checks
@@ -85,7 +96,9 @@ class Tokenizer:
         # Given only a config.json, transformers builds a tokenizer with no vocabulary.
         if len(inner) <= len(inner.added_tokens_decoder):
             raise SetupError(f"{folder} holds no tokenizer files: pass --tokenizer-path.")
-        return cls(inner, eos_ids, chat)
+        if media:
+            inner.chat_template = _processors_template(folder) or inner.chat_template
+        return cls(inner, eos_ids, chat, media)
 
     @classmethod
     def numbered(cls, model_folder: Path, chat: ChatOptions = _MODELS_OWN_CHAT) -> "Tokenizer":
@@ -96,7 +109,8 @@ class Tokenizer:
         from transformers import PreTrainedTokenizerFast
 
         eos_ids = configured_eos_ids(model_folder)
-        config = ConfigFields(read_config(model_folder)).renamed(vocab_size="padded_vocab_size")
+        fields = read_config(model_folder)
+        config = ConfigFields(fields | _nested(fields)).renamed(vocab_size="padded_vocab_size")
         size = config.size("vocab_size")
         backend = Backend(WordLevel({str(token): token for token in range(size)}, unk_token="0"))
         backend.pre_tokenizer = WhitespaceSplit()
@@ -122,6 +136,25 @@ class Tokenizer:
         """The prompt for the assistant's next turn. It already holds its special tokens."""
         return self.template.render(chat)
 
+    def needs_special_tokens(self, rendered: str) -> bool:
+        """Unlike a tokenizer, a vision model's processor adds them to a chat that has no BOS."""
+        bos = self._inner.bos_token
+        return bool(self.placeholders) and not (bos and rendered.startswith(str(bos)))
+
+
+def _processors_template(folder: Path) -> Any:
+    """It wins over the tokenizer's. A chat_template.jinja is read by both."""
+    for path in (folder / "processor_config.json", folder / "chat_template.json"):
+        if path.is_file() and (template := read_json(path).get("chat_template")):
+            return template
+    return None
+
+
+def _nested(config: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a vision model's language half."""
+    text = config.get("text_config")
+    return text if isinstance(text, dict) else {}
+
 
 def configured_eos_ids(folder: Path) -> frozenset[int]:
     """Chat models often name their end-of-turn token in only one of the two files."""
@@ -130,11 +163,14 @@ def configured_eos_ids(folder: Path) -> frozenset[int]:
         if not path.is_file():
             continue
         try:
-            ids = json.loads(path.read_bytes()).get("eos_token_id")
+            config = json.loads(path.read_bytes())
+            ids = config.get("eos_token_id")
         except (OSError, ValueError, AttributeError) as error:
             raise SetupError(
                 f"{path} is not a JSON object ({error}): repair it or fetch it again."
             ) from error
+        if ids is None and not eos_ids:  # last, since it is often only its class's default
+            ids = _nested(config).get("eos_token_id")
         listed = ids if isinstance(ids, list) else [ids]
         if ids is not None and not all(type(each) is int for each in listed):
             raise SetupError(

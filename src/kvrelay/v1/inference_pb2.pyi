@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "input_ids", "chat", "input_embeds", "sampling", "logprobs", "model", "request_id", "cache_salt", "constraint", "text_options", "adapter", "priority", "hidden_states")
+    __slots__ = ("text", "input_ids", "chat", "input_embeds", "sampling", "logprobs", "model", "request_id", "cache_salt", "constraint", "text_options", "adapter", "priority", "hidden_states", "media", "media_options_json")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     INPUT_IDS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,8 @@ class GenerateRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_OPTIONS_JSON_FIELD_NUMBER: _ClassVar[int]
     text: str
     input_ids: TokenIds
     chat: Chat
@@ -37,7 +39,31 @@ class GenerateRequest(_message.Message):
     adapter: str
     priority: int
     hidden_states: HiddenStateOptions
-    def __init__(self, text: _Optional[str] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., input_embeds: _Optional[_Union[Vectors, _Mapping]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[str] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., text_options: _Optional[_Union[TextOptions, _Mapping]] = ..., adapter: _Optional[str] = ..., priority: _Optional[int] = ..., hidden_states: _Optional[_Union[HiddenStateOptions, _Mapping]] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[Media]
+    media_options_json: str
+    def __init__(self, text: _Optional[str] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., input_embeds: _Optional[_Union[Vectors, _Mapping]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[str] = ..., constraint: _Optional[_Union[Constraint, _Mapping]] = ..., text_options: _Optional[_Union[TextOptions, _Mapping]] = ..., adapter: _Optional[str] = ..., priority: _Optional[int] = ..., hidden_states: _Optional[_Union[HiddenStateOptions, _Mapping]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., media_options_json: _Optional[str] = ...) -> None: ...
+
+class Media(_message.Message):
+    __slots__ = ("kind", "data", "url", "processor_output", "text_offset")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Media.Kind]
+        KIND_IMAGE: _ClassVar[Media.Kind]
+        KIND_VIDEO: _ClassVar[Media.Kind]
+    KIND_UNSPECIFIED: Media.Kind
+    KIND_IMAGE: Media.Kind
+    KIND_VIDEO: Media.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    kind: Media.Kind
+    data: bytes
+    url: str
+    processor_output: bytes
+    text_offset: int
+    def __init__(self, kind: _Optional[_Union[Media.Kind, str]] = ..., data: _Optional[bytes] = ..., url: _Optional[str] = ..., processor_output: _Optional[bytes] = ..., text_offset: _Optional[int] = ...) -> None: ...
 
 class Vectors(_message.Message):
     __slots__ = ("rows",)
@@ -122,20 +148,22 @@ class ToolCall(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., arguments_json: _Optional[str] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id")
+    __slots__ = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id", "media")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     REASONING_CONTENT_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     name: str
     reasoning_content: str
     tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     tool_call_id: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[Media]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
     __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "n", "min_new_tokens", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "logit_processor")
@@ -357,14 +385,18 @@ class RouteInfo(_message.Message):
     def __init__(self, decode_worker: _Optional[str] = ..., prefill_worker: _Optional[str] = ..., transferred_tokens: _Optional[int] = ..., migrations: _Optional[int] = ..., retractions: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., pull_seconds: _Optional[float] = ..., verify_steps: _Optional[int] = ...) -> None: ...
 
 class Input(_message.Message):
-    __slots__ = ("text", "input_ids", "chat")
+    __slots__ = ("text", "input_ids", "chat", "media", "media_options_json")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     INPUT_IDS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_OPTIONS_JSON_FIELD_NUMBER: _ClassVar[int]
     text: str
     input_ids: TokenIds
     chat: Chat
-    def __init__(self, text: _Optional[str] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[Media]
+    media_options_json: str
+    def __init__(self, text: _Optional[str] = ..., input_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., media_options_json: _Optional[str] = ...) -> None: ...
 
 class EmbedRequest(_message.Message):
     __slots__ = ("inputs", "model", "request_id", "cache_salt", "adapter", "priority", "dimensions")
@@ -447,14 +479,18 @@ class AbortResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class TokenizeRequest(_message.Message):
-    __slots__ = ("text", "chat", "no_special_tokens")
+    __slots__ = ("text", "chat", "no_special_tokens", "media", "media_options_json")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     NO_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_OPTIONS_JSON_FIELD_NUMBER: _ClassVar[int]
     text: str
     chat: Chat
     no_special_tokens: bool
-    def __init__(self, text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., no_special_tokens: bool = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[Media]
+    media_options_json: str
+    def __init__(self, text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., no_special_tokens: bool = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., media_options_json: _Optional[str] = ...) -> None: ...
 
 class TokenizeResponse(_message.Message):
     __slots__ = ("token_ids",)
@@ -481,7 +517,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("served_model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "max_total_tokens", "eos_token_ids", "has_chat_template", "is_generation", "weight_version", "hidden_size", "labels", "adapters")
+    __slots__ = ("served_model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "max_total_tokens", "eos_token_ids", "has_chat_template", "is_generation", "weight_version", "hidden_size", "labels", "adapters", "has_image_understanding", "has_video_understanding")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -502,6 +538,8 @@ class GetModelInfoResponse(_message.Message):
     HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    HAS_IMAGE_UNDERSTANDING_FIELD_NUMBER: _ClassVar[int]
+    HAS_VIDEO_UNDERSTANDING_FIELD_NUMBER: _ClassVar[int]
     served_model_name: str
     model_path: str
     tokenizer_path: str
@@ -515,7 +553,9 @@ class GetModelInfoResponse(_message.Message):
     hidden_size: int
     labels: _containers.RepeatedScalarFieldContainer[str]
     adapters: _containers.ScalarMap[str, str]
-    def __init__(self, served_model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., is_generation: bool = ..., weight_version: _Optional[str] = ..., hidden_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    has_image_understanding: bool
+    has_video_understanding: bool
+    def __init__(self, served_model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., is_generation: bool = ..., weight_version: _Optional[str] = ..., hidden_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., has_image_understanding: bool = ..., has_video_understanding: bool = ...) -> None: ...
 
 class GetServerInfoRequest(_message.Message):
     __slots__ = ()

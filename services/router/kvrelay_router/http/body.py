@@ -13,6 +13,7 @@ from starlette.requests import Request
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.cluster import Cluster, Limits
 from kvrelay_router.field_checks import check_size
+from kvrelay_router.http.json_tensors import LiftedArrays
 from kvrelay_router.http.upload import Uploads
 from kvrelay_router.planning import MAX_BATCH_TOKENS
 from kvrelay_router.request import MAX_BATCH_PROMPTS, longest_sequence
@@ -66,6 +67,8 @@ class Fields(BaseModel):
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     # Options that are built, but under another name or in another place.
     elsewhere: ClassVar[Mapping[str, str]] = {}
+    # Fields that may hold a processor's output.
+    tensor_fields: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
@@ -129,6 +132,8 @@ def _parse_large(raw: bytearray, shape: type[Body], limits: Limits) -> Body:
 
     Numbers are the quickest to parse, and only token ids come in such quantity.
     """
+    lifted = LiftedArrays(raw) if shape.tensor_fields and b'"processor_output"' in raw else None
+    raw = lifted.rest if lifted else raw
     most_strings = 2 * _VALUES_BESIDE_TOKEN_IDS  # a key and a string for every value
     pieces = raw.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"', 2 * most_strings + 1)
     _check_count(len(pieces) // 2, most_strings, "strings")
@@ -142,6 +147,8 @@ def _parse_large(raw: bytearray, shape: type[Body], limits: Limits) -> Body:
         parsed = from_json(raw)  # apart from validation, which then lets other threads take turns
     except ValueError as error:
         raise InvalidRequest(f"The body must be a JSON object. Invalid JSON: {error}.") from None
+    if lifted:
+        lifted.put_back(parsed, shape.tensor_fields)
     return shape.model_validate(parsed)
 
 

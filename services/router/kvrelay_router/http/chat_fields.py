@@ -6,27 +6,48 @@ from typing import Any, ClassVar, Literal
 from pydantic import ConfigDict, Field, model_validator
 
 from kvrelay.errors import InvalidRequest
+from kvrelay.media.source import Source
 from kvrelay.text.chat import Chat, Message, ToolCall
 from kvrelay.text.tools import MAX_TOOLS, Tool, ToolUse
+from kvrelay_router.field_checks import invalid
 from kvrelay_router.http.body import Fields, Items
+from kvrelay_router.http.media_fields import MediaOptionFields, MediaUrl
 from kvrelay_router.request import MAX_MESSAGES, check_earlier_calls
 
+_PART_TYPES: list[Any] = ["text", "image_url", "video_url"]
 _ECHOED = "Has no effect. OpenAI's clients add it to a reply, and send it back."
 
 
-class TextPart(Fields):
-    type: str = Field(json_schema_extra={"const": "text"})
-    text: str
+class ContentPart(Fields):
+    type: str = Field(json_schema_extra={"enum": _PART_TYPES})
+    text: str | None = None
+    image_url: str | MediaUrl | None = None
+    video_url: str | MediaUrl | None = None
+    modalities: str | None = Field(None, description="Has no effect.")
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_other_types(cls, part: Any) -> Any:
-        if isinstance(part, dict) and part.get("type", "text") != "text":
+        if isinstance(part, dict) and part.get("type", "text") not in _PART_TYPES:
             raise InvalidRequest(
-                f"messages may hold only text, not content of type {part['type']!r:.100}.",
+                "messages may hold only text, image_url and video_url, not content of type "
+                f"{part['type']!r:.100}.",
                 "messages",
             )
         return part
+
+    def read(self, field: str, at: int) -> str | Source:
+        field = f"{field}.{self.type}"
+        if [name for name in _PART_TYPES if getattr(self, name) is not None] != [self.type]:
+            raise invalid(field, "is required, and must be the part's only content")
+        given: str | MediaUrl = getattr(self, self.type)
+        content = given if isinstance(given, str) else given.url
+        if self.type == "text":
+            return content
+        return Source("image" if self.type == "image_url" else "video", content, field, at=at)
+
+
+TextPart = ContentPart
 
 
 class CalledFunction(Fields):
@@ -61,27 +82,44 @@ class ChatMessage(Fields):
     role: str = Field(
         json_schema_extra={"enum": ["system", "developer", "user", "assistant", "tool"]}
     )
-    content: str | Items[TextPart] | None = None
+    content: str | Items[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[EarlierCall] | None = None
     tool_call_id: str | None = Field(None, description="The call that a tool message answers.")
     parsed: Any = Field(None, description=_ECHOED)
 
-    def to_message(self) -> Message:
+    def to_message(self, field: str = "message") -> Message:
         if self.content is None and self.role != "assistant":
             raise InvalidRequest("In messages, only the assistant may have no content.", "messages")
-        content = self.content or ""
-        text = content if isinstance(content, str) else "".join(part.text for part in content)
+        text, media = self._content(f"{field}.content")
         calls = [call.to_call() for call in self.tool_calls or ()]
         return Message(
-            self.role, text, self.name, self.reasoning_content or "", calls, self.tool_call_id
+            self.role,
+            text,
+            self.name,
+            self.reasoning_content or "",
+            calls,
+            self.tool_call_id,
+            media,
         )
+
+    def _content(self, field: str) -> tuple[str, Sequence[Source]]:
+        if not isinstance(self.content, list):
+            return self.content or "", ()
+        texts, media, at = [], [], 0
+        for index, part in enumerate(self.content):
+            if isinstance(piece := part.read(f"{field}[{index}]", at), str):
+                texts.append(piece)
+                at += len(piece)
+            else:
+                media.append(piece)
+        return "".join(texts), tuple(media)
 
 
 def to_messages(messages: Sequence[ChatMessage]) -> list[Message]:
     check_earlier_calls("messages", (len(each.tool_calls or ()) for each in messages))
-    return [message.to_message() for message in messages]
+    return [each.to_message(f"messages[{index}]") for index, each in enumerate(messages)]
 
 
 class OfferedFunction(Fields):
@@ -109,7 +147,7 @@ class NamedChoice(Fields):
     function: FunctionName
 
 
-class ChatFields(Fields):
+class ChatFields(MediaOptionFields):
     messages: Items[ChatMessage] = Field(max_length=MAX_MESSAGES, json_schema_extra={"minItems": 1})
     chat_template_kwargs: dict[str, Any] | None = Field(
         None, description="Extra variables for the chat template."

@@ -154,6 +154,9 @@ class ChatBody(_OpenAIBody, ChatFields):
     elsewhere: ClassVar[Mapping[str, str]] = {
         **_OpenAIBody.elsewhere,
         "functions": "tools",
+        "mm_processor_kwargs": "media_options",
+        "image_data": "image_url parts of messages",
+        "video_data": "video_url parts of messages",
         "function_call": "tool_choice",
     }
 
@@ -175,6 +178,7 @@ class ChatBody(_OpenAIBody, ChatFields):
         request = GenerationRequest(
             names=FieldNames("messages", length_field, "min_tokens", "logprobs", "top_logprobs"),
             prompt=self.to_chat(),
+            media_options=self.media_options or {},
             length=Length(most=length, least=self.min_tokens or 0),
             logprobs=LogprobOptions(top=self.top_logprobs or 0) if self.logprobs else None,
             **self._shared_options("chatcmpl-"),

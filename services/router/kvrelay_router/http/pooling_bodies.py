@@ -14,6 +14,7 @@ from kvrelay_router.field_checks import check_size
 from kvrelay_router.http.body import Fields, Items, TokenIds, example, limited, listed_prompts
 from kvrelay_router.http.chat_fields import ChatMessage, to_messages
 from kvrelay_router.http.json_array import JsonArray
+from kvrelay_router.http.media_fields import MediaDataFields, MediaOptionFields
 from kvrelay_router.http.prompt_fields import OpenAIPromptFields, SglangPromptFields
 from kvrelay_router.metrics import Api, RequestMeter
 from kvrelay_router.pooling import MAX_POOLED_PROMPTS, PooledPrompt, PoolingRequest
@@ -64,7 +65,7 @@ class PoolingBody(Fields):
         ]
 
 
-class _OpenAIPooling(PoolingBody, OpenAIPromptFields):
+class _OpenAIPooling(PoolingBody, OpenAIPromptFields, MediaOptionFields):
     prompt_fields = ("input", "messages")
 
     input: str | TokenIds | Items[str] | Items[TokenIds] | None = Field(
@@ -73,7 +74,9 @@ class _OpenAIPooling(PoolingBody, OpenAIPromptFields):
 
     def _requests(self, id_prefix: str, **asked: Any) -> list[PoolingRequest]:
         names, prompts = self._prompts()
-        options = self.prompt_options(id_prefix) | asked
+        options = (
+            self.prompt_options(id_prefix) | asked | {"media_options": self.media_options or {}}
+        )
         return [PoolingRequest(names=names, prompt=prompt, **options) for prompt in prompts]
 
     def _around(self, data: JsonArray, results: Sequence[PooledPrompt], name: str) -> _Json:
@@ -136,14 +139,12 @@ class LabelsBody(_OpenAIPooling):
         return self._around(data, results, model.name_in_reply(self.model))
 
 
-class EncodeBody(PoolingBody, SglangPromptFields):
+class EncodeBody(PoolingBody, SglangPromptFields, MediaDataFields):
     api: ClassVar[Api] = "embeddings"
     prompt_fields = ("text", "input_ids", "messages")
     model_config = example(*prompt_fields, text="The first text")
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "sampling_params": ({},),
-        "image_data": ([],),
-        "video_data": ([],),
         "audio_data": ([],),
         "is_cross_encoder_request": (False,),
         "log_metrics": (True,),
@@ -158,11 +159,17 @@ class EncodeBody(PoolingBody, SglangPromptFields):
         # SGLang's clients get rewards from /encode too.
         classify = self.api == "classify" or limits.labels > 0
         all_options = self.prompt_options(len(prompts), is_batch=self.holds_batch)
+        all_media = self.media_of_prompts(len(prompts), is_batch=self.holds_batch)
         return [
             PoolingRequest(
-                names=names, prompt=prompt, classify=classify, dimensions=self.dimensions, **options
+                names=names,
+                prompt=prompt,
+                classify=classify,
+                dimensions=self.dimensions,
+                **options,
+                **media,
             )
-            for prompt, options in zip(prompts, all_options, strict=True)
+            for prompt, options, media in zip(prompts, all_options, all_media, strict=True)
         ]
 
     def reply(

@@ -175,6 +175,8 @@ class ModelInfo(_Shape):
     hidden_size: int
     labels: list[str]
     adapters: dict[str, str]
+    has_image_understanding: bool = False
+    has_video_understanding: bool = False
 
 
 class ServerInfo(ModelInfo):

@@ -10,6 +10,7 @@ from kvrelay_router.field_checks import invalid
 from kvrelay_router.float_rows import read_input_embeds
 from kvrelay_router.http.body import Items, TokenIds, example, is_batch, limited, listed_prompts
 from kvrelay_router.http.exchange import GenerationBody, Reply
+from kvrelay_router.http.media_fields import MediaDataFields
 from kvrelay_router.http.prompt_fields import Each, SglangPromptFields
 from kvrelay_router.http.sampling_fields import SamplingFields
 from kvrelay_router.http.sglang_replies import GenerateReply
@@ -53,7 +54,7 @@ class GenerateSampling(SamplingFields):
         }
 
 
-class GenerateBody(GenerationBody, SglangPromptFields):
+class GenerateBody(GenerationBody, SglangPromptFields, MediaDataFields):
     api = "generate"
     model_config = example(
         "text",
@@ -64,8 +65,6 @@ class GenerateBody(GenerationBody, SglangPromptFields):
     )
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "return_routed_experts": (False,),
-        "image_data": ([],),
-        "video_data": ([],),
         "audio_data": ([],),
         "log_metrics": (True,),
     }
@@ -136,13 +135,15 @@ class GenerateBody(GenerationBody, SglangPromptFields):
                 hidden_states=_HIDDEN_STATES.get(states),
                 **labels,
                 **options,
+                **media,
             )
-            for each, labels, logprobs, states, options in zip(
+            for each, labels, logprobs, states, options, media in zip(
                 prompts,
                 self.prompt_options(count, is_batch=self.holds_batch),
                 self._logprob_options(count),
                 self.for_each("return_hidden_states", count),
                 self._request_options(count),
+                self.media_of_prompts(count, is_batch=self.holds_batch),
                 strict=True,
             )
         ]

@@ -22,7 +22,7 @@ from kvrelay_router.http.body import (
 from kvrelay_router.http.chat_fields import ChatFields, ChatMessage
 from kvrelay_router.http.errors import json_response
 from kvrelay_router.http.openapi import described
-from kvrelay_router.request import MAX_MESSAGES, longest_sequence
+from kvrelay_router.request import MAX_MESSAGES, FieldNames, TokenizeRequest, longest_sequence
 from kvrelay_router.terms import adapter_in
 
 
@@ -66,7 +66,10 @@ def token_routes(generations: Generations) -> APIRouter:
         prompts: Any = [body.to_chat()] if field == "messages" else listed_prompts(field, prompt)
         adds, tokens = body.add_special_tokens is not False, []
         for each in prompts:
-            tokens.append(await generations.tokenize(each or "", field, add_special_tokens=adds))
+            asked = TokenizeRequest(
+                names=FieldNames(field), prompt=each or "", media_options=body.media_options or {}
+            )
+            tokens.append(await generations.tokens_of(asked, add_special_tokens=adds))
             await asyncio.sleep(0)  # short prompts are tokenized on the loop
         is_list = field == "prompt" and is_batch(prompt)
         return json_response(

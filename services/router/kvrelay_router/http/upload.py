@@ -16,14 +16,17 @@ UNCOUNTED_BYTES = 64 * 2**10
 
 
 class Uploads:
-    def __init__(self) -> None:
+    def __init__(self, most_body_bytes: int = MAX_BODY_BYTES) -> None:
+        self._media_bytes = most_body_bytes - MAX_BODY_BYTES
         self.held_bytes = 0
 
     @asynccontextmanager
     async def receive(self, request: Request) -> AsyncIterator[bytearray]:
         """The whole body, which counts against the bound until the block ends."""
-        too_large = TooLarge(f"The request's body is over the limit of {MAX_BODY_BYTES} bytes.")
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        most = MAX_BODY_BYTES + self._media_bytes
+        limit = f"{most} bytes (--max-media-mb)" if self._media_bytes else f"{most} bytes"
+        too_large = TooLarge(f"The request's body is over the limit of {limit}.")
+        if int(request.headers.get("content-length", 0)) > most:
             raise too_large
         raw, counted = bytearray(), 0
         try:
@@ -31,7 +34,7 @@ class Uploads:
                 async with asyncio.timeout(MAX_UPLOAD_SECONDS):
                     async for chunk in request.stream():
                         raw += chunk
-                        if len(raw) > MAX_BODY_BYTES:
+                        if len(raw) > most:
                             raise too_large
                         counted += self._take(len(raw) - UNCOUNTED_BYTES - counted)
             except TimeoutError:
@@ -43,7 +46,7 @@ class Uploads:
     def _take(self, count: int) -> int:
         if count <= 0:
             return 0
-        if self.held_bytes + count > MAX_BYTES_AT_ONCE:
+        if self.held_bytes + count > MAX_BYTES_AT_ONCE + 4 * self._media_bytes:
             raise Overloaded("Too many large bodies are being read. Try again later.")
         self.held_bytes += count
         return count

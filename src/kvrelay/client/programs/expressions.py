@@ -1,13 +1,14 @@
-"""What a program can append to its state: text, roles, `gen` and `select`."""
+"""What a program can append to its state: text, images, roles, `gen` and `select`."""
 
 import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 from kvrelay.client.blocking import Client
+from kvrelay.client.media import loaded, located
 from kvrelay.client.options import Options, merged
 from kvrelay.client.programs.selection import score_choices
 from kvrelay.client.programs.transcript import Transcript
@@ -63,6 +64,18 @@ def assistant(content: str | Expression) -> Expression:
     return begin_turn("assistant") + content + end_turn()
 
 
+def image(source: Any) -> Expression:
+    """A path, a URL, bytes or a PIL image. A file is read once, and now."""
+    content = loaded(located(source))
+    return _edit(lambda transcript: transcript.with_media("image", content))
+
+
+def video(source: Any, num_frames: int | None = None) -> Expression:
+    """As `image`. `num_frames` holds for every video of the program."""
+    content = loaded(located(source))
+    return _edit(lambda transcript: transcript.with_media("video", content, num_frames))
+
+
 def gen(name: str | None = None, **options: Unpack[Options]) -> Expression:
     """Text from the model, kept as the variable `name`. With `choices`, this is `select`."""
     if (choices := options.get("choices")) is not None:
@@ -88,6 +101,7 @@ def _generate(
 ) -> Transcript:
     prompt, of_prompt = transcript.prompt()
     options = merged(_GEN_DEFAULTS, of_prompt, of_run, own)
+    options["media_options"] = transcript.media_options(options)
     if "tools" in options:
         raise InvalidRequest("A program holds only text: for tools, call Client.chat.", "tools")
     answer = client.generate(prompt, options)

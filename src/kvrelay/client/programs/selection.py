@@ -12,7 +12,7 @@ def score_choices(
     transcript: Transcript, choices: list[str], client: Client, options: Options
 ) -> list[list[PositionLogprobs]]:
     """For each choice, the logprobs of the tokens that it adds to the transcript."""
-    timeout = options.get("timeout")
+    timeout, media = options.get("timeout"), transcript.media_data()
 
     def tokenize(prompt: str | Messages, of_prompt: Options) -> list[int]:
         return client.tokenize(
@@ -20,6 +20,9 @@ def score_choices(
             timeout=timeout,
             chat_template_kwargs=options.get("chat_template_kwargs"),
             continue_final_message=of_prompt.get("continue_final_message"),
+            image_data=of_prompt.get("image_data"),
+            video_data=of_prompt.get("video_data"),
+            media_options=transcript.media_options(options),
         )
 
     def score(choice: str) -> list[PositionLogprobs]:
@@ -39,6 +42,9 @@ def score_choices(
             cache_salt=options.get("cache_salt"),
             lora_path=options.get("lora_path"),
             priority=options.get("priority"),
+            image_data=media.get("image_data"),
+            video_data=media.get("video_data"),
+            media_options=transcript.media_options(options),
         ).positions
 
     contexts = [tokenize(*transcript.prompt())]

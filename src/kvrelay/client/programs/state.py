@@ -65,7 +65,7 @@ class ProgramState:
         lines = [f"{role}: {content}" for role, content in transcript.turns]
         return transcript.plain_text or "\n".join(lines)
 
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> list[dict[str, Any]]:
         return self._current().messages()
 
     def variables(self) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Gets the files that a request names, within limits, and has them made into tensors."""

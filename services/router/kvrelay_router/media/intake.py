@@ -1,0 +1,107 @@
+"""Turns a tokenized prompt and its sources into the tokens and tensors that workers take."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from prometheus_client import CollectorRegistry
+
+from kvrelay.errors import InvalidRequest
+from kvrelay.media.limits import MIB, MediaLimits
+from kvrelay.media.pool import MediaPool
+from kvrelay.media.prompt import MediaPrompt
+from kvrelay.settings import RouterSettings
+from kvrelay_router.cluster import Limits
+from kvrelay_router.field_checks import check_token_ids, invalid
+from kvrelay_router.media.memory import MediaMemory, Share
+from kvrelay_router.media.metrics import MediaMetrics
+from kvrelay_router.media.reader import SourceReader
+from kvrelay_router.request import PromptRequest, describe_length_limit, longest_sequence
+from kvrelay_router.served_model import ServedModel
+from kvrelay_router.terms import salt_of
+
+
+class MediaIntake:
+    def __init__(
+        self, model: ServedModel, settings: RouterSettings, registry: CollectorRegistry
+    ) -> None:
+        self.memory = MediaMemory(settings.media_memory_mb * MIB)
+        self._model = model
+        self._limits = _limits_of(settings)
+        self._reader = SourceReader(settings)
+        self._metrics = MediaMetrics(registry, lambda: self.memory.held_bytes)
+        self._pool = None
+        if model.media and model.folder:
+            self._pool = MediaPool(
+                model.folder,
+                model.media,
+                self._limits,
+                settings.trust_remote_code,
+                model.tokenizer_folder,
+            )
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        try:
+            if self._pool:
+                await self._pool.start()
+            yield
+        finally:
+            if self._pool:
+                await self._pool.close()
+
+    def check(self, request: PromptRequest) -> None:
+        """What can be refused before anything is tokenized or fetched."""
+        kinds = self._model.media.placeholders if self._model.media else {}
+        for source in request.sources:
+            if source.kind not in kinds:
+                takes = "text and images" if kinds else "text"
+                raise InvalidRequest(
+                    f"{source.field} cannot be used: the served model takes only {takes}.",
+                    source.field.partition("[")[0],
+                )
+        if request.media_options and not kinds:
+            raise invalid("media_options", "cannot be used: the served model takes only text")
+        if len(request.sources) > (most := self._limits.max_items):
+            limit = f"{most} images and videos in a prompt (--max-media-items)"
+            raise invalid(request.sources[most].field, f"is over the limit of {limit}")
+
+    async def prepare(
+        self, request: PromptRequest, token_ids: Sequence[int], limits: Limits, share: Share
+    ) -> MediaPrompt:
+        """For a request that has passed `check`, and has sources or options."""
+        assert self._pool
+        field, longest = request.names.prompt, longest_sequence(limits)
+        if len(token_ids) > longest:
+            limit = describe_length_limit(limits)
+            raise invalid(field, f"has {len(token_ids)} tokens, and must fit {limit}")
+        if min(token_ids, default=0) < 0 or max(token_ids, default=0) >= 2**31:
+            # The rest are checked later: a placeholder may be an id that the model lacks.
+            check_token_ids(field, token_ids, limits.prompt_vocab_size)
+        for source in request.sources:
+            self._metrics.items.labels(source.kind).inc()
+        share.hold_inline(request.sources)
+        with self._metrics.measure("read"):
+            attachments = await self._reader.read(request.sources, share.take)
+        with self._metrics.measure("prepare"):
+            prompt = await self._pool.prepare(
+                list(token_ids),
+                attachments,
+                request.media_options,
+                salt=salt_of(request).encode(errors="surrogatepass"),
+                max_tokens=longest,
+            )
+            share.give_back(sum(len(each.data) for each in attachments))
+            return MediaPrompt(prompt.tokens, share.keep(prompt.media))
+
+
+def _limits_of(settings: RouterSettings) -> MediaLimits:
+    return MediaLimits(
+        max_items=settings.max_media_items,
+        max_bytes=settings.max_media_mb * MIB,
+        max_pixels=settings.max_image_pixels,
+        max_frames=settings.max_video_frames,
+        max_prepared_bytes=settings.media_memory_mb * MIB,
+        timeout=settings.media_prepare_timeout,
+        processes=settings.media_processes,
+        cache_bytes=settings.media_cache_mb * MIB,
+    )

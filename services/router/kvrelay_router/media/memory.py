@@ -1,0 +1,86 @@
+"""Bounds the files and tensors that a router holds for all of its requests together."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from kvrelay.errors import Overloaded, TooLarge
+from kvrelay.media.prompt import Media
+from kvrelay.media.source import Source
+
+
+class MediaMemory:
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
+        self.held_bytes = 0
+        # Requests about the same picture share one copy of its tensors.
+        self._tensors: dict[bytes, bytes] = {}
+        self._holders: Counter[bytes] = Counter()
+
+    @contextmanager
+    def share(self) -> Iterator["Share"]:
+        """All that one call takes is given back at the end of the block."""
+        share = Share(self)
+        try:
+            yield share
+        finally:
+            self.held_bytes -= share.file_bytes
+            for digest in share.tensors:
+                self._holders[digest] -= 1
+                if not self._holders[digest]:
+                    del self._holders[digest]
+                    self.held_bytes -= len(self._tensors.pop(digest))
+
+    def take(self, count: int) -> None:
+        if self.held_bytes + count > self.most_bytes:
+            raise Overloaded("The router holds too many images and videos. Try again later.")
+        self.held_bytes += count
+
+    def hold(self, digest: bytes, tensors: bytes) -> bytes:
+        if digest not in self._tensors:
+            self.take(len(tensors))
+            self._tensors[digest] = tensors
+        self._holders[digest] += 1
+        return self._tensors[digest]
+
+
+class Share:
+    def __init__(self, memory: MediaMemory) -> None:
+        self._memory = memory
+        self.file_bytes = 0
+        self.tensors: dict[bytes, bytes] = {}
+        self._tensor_bytes = 0
+        self._inline: set[int] = set()
+
+    def hold_inline(self, sources: Iterable[Source]) -> None:
+        """What came in the request stays in memory with it. A batch's prompts may share it."""
+        for source in sources:
+            if id(source.content) not in self._inline:
+                self._inline.add(id(source.content))
+                self.take(source.size)
+
+    def take(self, count: int) -> None:
+        self._check_fits_alone(count)
+        self._memory.take(count)
+        self.file_bytes += count
+
+    def give_back(self, count: int) -> None:
+        self._memory.held_bytes -= count
+        self.file_bytes -= count
+
+    def keep(self, media: Media) -> Media:
+        for digest, tensors in media.tensors.items():
+            if digest not in self.tensors:
+                self._check_fits_alone(len(tensors))
+                self.tensors[digest] = self._memory.hold(digest, tensors)
+                self._tensor_bytes += len(tensors)
+        return replace(media, tensors={digest: self.tensors[digest] for digest in media.tensors})
+
+    def _check_fits_alone(self, count: int) -> None:
+        """Trying again would not help."""
+        if self.file_bytes + self._tensor_bytes + count > self._memory.most_bytes:
+            raise TooLarge(
+                f"The request's images and videos, with their tensors, need more than "
+                f"{self._memory.most_bytes} bytes (--media-memory-mb): send fewer in one call."
+            )
