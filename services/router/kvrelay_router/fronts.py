@@ -25,7 +25,6 @@ from kvrelay_router.generation import Generations
 from kvrelay_router.http.app import build_app
 from kvrelay_router.http.guard import HttpGuard
 from kvrelay_router.http.server import serve_http
-from kvrelay_router.request import MAX_BODY_BYTES
 from kvrelay_router.served_model import load_served_model
 
 log = logging.getLogger(__name__)
@@ -44,14 +43,17 @@ async def serve_fronts(
         # Ports first, so that a busy one is reported before the slow part.
         listener = stack.enter_context(bind_port(settings.host, settings.port, "--port"))
         listener.listen()
-        door = Door(access.admit_rpc, tls)
-        grpc_server = GrpcServer(
-            settings.host, grpc_port, grpc_front.SERVICES, "--grpc-port", MAX_BODY_BYTES, door
-        )
-        stack.push_async_callback(grpc_server.stop)
+        bind_port(settings.host, grpc_port, "--grpc-port").close()
 
         served = await asyncio.to_thread(load_served_model, model, settings)
-        generations = Generations(cluster, served, settings.request_timeout)
+        grpc_server = GrpcServer(
+            *(settings.host, grpc_port, grpc_front.SERVICES, "--grpc-port"),
+            max_request_bytes=served.most_body_bytes,
+            door=Door(access.admit_rpc, tls),
+        )
+        stack.push_async_callback(grpc_server.stop)
+        generations = Generations(cluster, served, settings.request_timeout, settings)
+        await stack.enter_async_context(generations.media.running())
         await stack.enter_async_context(grpc_front.serve_grpc(grpc_server, generations))
         app = HttpGuard(build_app(generations), access)
         await stack.enter_async_context(serve_http(app, listener, tls.for_http() if tls else None))

@@ -58,9 +58,9 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with errors_as_status(context):
-            field, prompt = grpc_messages.read_text_prompt(message)
-            token_ids = await self._generations.tokenize(
-                prompt, field, add_special_tokens=not message.no_special_tokens
+            token_ids = await self._generations.tokens_of(
+                grpc_messages.read_tokenize(message),
+                add_special_tokens=not message.no_special_tokens,
             )
         return pb.TokenizeResponse(token_ids=token_ids)
 

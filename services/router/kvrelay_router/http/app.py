@@ -43,7 +43,7 @@ _PROMPT_ROUTES: list[tuple[str, _Body, type[BaseModel], str]] = [
 
 def build_app(generations: Generations) -> FastAPI:
     app = DescribedApp(title="kvrelay", version=VERSION, redoc_url=None)
-    app.state.uploads = Uploads()
+    app.state.uploads = Uploads(generations.model.most_body_bytes)
     for route in _PROMPT_ROUTES:
         _add_prompt_route(app, generations, *route)
     app.include_router(token_routes(generations))
