@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -35,6 +36,9 @@ log = logging.getLogger(__name__)
 
 _STOP_GRACE_SECONDS = 0.5
 _HEALTH_POLL_SECONDS = 0.2
+# A step makes a few objects for each stream, which the next step frees. At Python's own threshold
+# of 700 they are collected in between, and soon set off full collections.
+_COLLECTOR_THRESHOLDS = (10_000, 3, 3)
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,7 @@ def run_service(
     A first SIGTERM only sets `draining`, and gives `serve()` --drain-timeout to return.
     """
     configure_logging(name, handed_over(LogSettings))
+    gc.set_threshold(*_COLLECTOR_THRESHOLDS)
 
     async def traced() -> None:
         start_tracing(name, handed_over(LogSettings))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvrelay.errors import Aborted, InvalidRequest
 from kvrelay_router import caller
@@ -28,29 +28,33 @@ class AbortSignal:
 
     def __init__(self) -> None:
         self._is_set = False
-        self._waits: set[asyncio.Timeout] = set()
+        self._guarded: set[asyncio.Task[Any]] = set()
 
     def set(self) -> None:
         if not self._is_set:
             self._is_set = True
-            for wait in self._waits:
-                wait.reschedule(0)
+            for task in self._guarded:
+                task.cancel()
 
     async def guard(self, work: Callable[[], Awaitable[Result]]) -> Result:
         """Once the signal is set, `work` is cancelled and `AbortedOnRequest` is raised."""
         if self._is_set:
             raise AbortedOnRequest
-        wait = asyncio.timeout(None)  # the standard library's only cancel scope
+        # What `asyncio.timeout` does, at a tenth of its cost: this runs for every token.
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+        self._guarded.add(task)
         try:
-            async with wait:
-                self._waits.add(wait)
-                return await work()
-        except TimeoutError:
-            if not wait.expired():
-                raise
-            raise AbortedOnRequest from None
+            return await work()
+        except asyncio.CancelledError:
+            if self._is_set and task.cancelling() == cancellations + 1:  # ours alone
+                raise AbortedOnRequest from None
+            raise
         finally:
-            self._waits.discard(wait)
+            self._guarded.discard(task)
+            if self._is_set:
+                task.uncancel()
 
 
 class AbortSignals:

@@ -90,7 +90,9 @@ class Answer:
         self._last_state = prompt.hidden_states[-1:]
 
     def extend(self, update: TokenUpdate) -> Delta:
-        parts: list[ReplyParts] = []
+        parser, stops = self._parser, self._stops
+        pieces: list[str] = []  # without a parser
+        parts: list[ReplyParts] = []  # with one
         ending = ""
         offsets: list[int] = []
         finish = Finish(update.finish) if update.finish else None
@@ -104,17 +106,20 @@ class Answer:
                 break
             piece = self._detokenizer.add(token.id)
             self._characters += len(piece)
-            parts.append(self._parse(self._stops.feed(piece, may_stop=count > unstoppable)))
-            if self._stops.matched is not None:
-                finish = Finish("stop", self._stops.matched)
+            piece = stops.feed(piece, may_stop=count > unstoppable)
+            if parser:
+                parts.append(parser.feed(piece))
+            else:
+                pieces.append(piece)
+            if stops.matched is not None or (parser and parser.is_complete):
+                finish = Finish("stop", stops.matched)
                 break
-            if self._parser and self._parser.is_complete:
-                finish = Finish("stop")
-                break
-        if finish:
-            parts.append(self._parse(self._stops.release() + ending, is_last=True))
-            if finish.reason == "stop" and self._parser and self._parser.made_whole_calls:
+        if finish and parser:
+            parts.append(parser.feed(stops.release() + ending, is_last=True))
+            if finish.reason == "stop" and parser.made_whole_calls:
                 finish = finish._replace(reason="tool_calls")
+        elif finish:
+            pieces.append(stops.release() + ending)
         self._completion_tokens += len(offsets)
         prompt, self._unreported_prompt = self._unreported_prompt, None
         tokens = update.tokens[: len(offsets)]
@@ -130,7 +135,7 @@ class Answer:
             self._answer_index,
             self._choice,
             prompt,
-            *join_parts(parts),
+            *(join_parts(parts) if parser else ("".join(pieces), "", ())),
             tokens,
             offsets,
             finish,
@@ -139,9 +144,6 @@ class Answer:
             update.route,
             states,
         )
-
-    def _parse(self, text: str, *, is_last: bool = False) -> ReplyParts:
-        return self._parser.feed(text, is_last=is_last) if self._parser else ReplyParts(text)
 
 
 def detokenizer_for(

@@ -63,7 +63,8 @@ class Attempt:
         self._undelivered: list[SampledToken] = []
         self._finish: FinishReason | None = None
         self._error: Exception | None = None
-        self._has_news = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None  # while it waits for news
         self._sourcing: asyncio.Task[None] | None = None
         self._missing = len(tokens)  # at its last miss
 
@@ -83,7 +84,7 @@ class Attempt:
         lacking = len(tokens) - decode.tokens_held(self._names)
         self._until_first_token.enter_context(decode.load.tokens(lacking))
         self._until_closed.enter_context(decode.running(self._names))
-        now, crowd = asyncio.get_running_loop().time(), decode.load.sequences
+        now, crowd = self._loop.time(), decode.load.sequences
         self._until_closed.callback(self._record_pace, now, len(tokens), crowd)
         self._stream = decode.stream
         self._key = self._stream.start(start, self)
@@ -92,8 +93,8 @@ class Attempt:
         while not self._undelivered:
             if self._error:
                 raise self._error
-            self._has_news.clear()
-            await self._has_news.wait()
+            self._reader = self._loop.create_future()
+            await self._reader
         tokens, self._undelivered = self._undelivered, []
         return TokenUpdate(tokens, self._finish, self.route)
 
@@ -110,9 +111,9 @@ class Attempt:
                 message = event.token
                 self._tokens.append(message.id)
                 self._undelivered.append(read_token(message))
-                self._finish = cast(FinishReason | None, message.finish_reason or None)
-                self._has_news.set()
-                if self._finish:
+                self._wake_reader()
+                if message.finish_reason:
+                    self._finish = cast(FinishReason, message.finish_reason)
                     self.close()  # or a slow reader would count as load, and hold up a drain
                 elif len(self._undelivered) > MAX_UNREAD_TOKENS:
                     self._undelivered.clear()
@@ -136,7 +137,7 @@ class Attempt:
 
     def _record_pace(self, started: float, length_before: int, crowd_before: int) -> None:
         pace, tokens = self._decode.pace, len(self._tokens) - length_before
-        now, crowd = asyncio.get_running_loop().time(), self._decode.load.sequences
+        now, crowd = self._loop.time(), self._decode.load.sequences
         pace.record(started, now, self._request.terms.deadline, tokens, (crowd_before + crowd) / 2)
         if self._finish:
             pace.record_length(tokens)
@@ -159,8 +160,13 @@ class Attempt:
 
     def _end(self, error: Exception) -> None:
         self._error = self._error or error
-        self._has_news.set()
+        self._wake_reader()
         self.close()
+
+    def _wake_reader(self) -> None:
+        if self._reader:
+            self._fleet.turns.wake(self._reader)
+            self._reader = None
 
     def _record(self, history: pb.SequenceHistory) -> None:
         earlier = self._earlier

@@ -15,6 +15,7 @@ from kvrelay_router.aborts import Aborts
 from kvrelay_router.discovery import Discovery, Resolver, system_resolver
 from kvrelay_router.media_supply import MediaSupply
 from kvrelay_router.membership import Expected, refusals
+from kvrelay_router.turns import Turns
 from kvrelay_router.worker_link import Role, State, WorkerLink
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Fleet:
         if not settings.decode_workers.replace(",", " ").split():
             raise SetupError("The router needs a decode worker: pass --decode-workers host:port.")
         self.aborts = Aborts()
+        self.turns = Turns()
         self.media = MediaSupply()
         self.record = pb.FleetRecord()  # the newest that it has seen
         self.members: list[WorkerLink] = []  # up and not refused, the longest-standing first

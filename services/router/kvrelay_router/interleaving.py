@@ -17,14 +17,12 @@ async def interleave(
     """
     unstarted = iter(streams)
     arrivals: asyncio.Queue[Item | Exception | None] = asyncio.Queue()  # None: a pump has ended
-    room = asyncio.Semaphore(
-        at_once
-    )  # not the queue's own bound, which a failure must not wait for
+    # Not the queue's own bound, which a failure must not wait for.
+    room = asyncio.Semaphore(at_once)
 
     def stop_pumps() -> None:
-        for each in pumps:
-            if not each.cancelling():  # or its stream would be interrupted as it cleans up
-                each.cancel()
+        while unstopped:  # once each, or a stream would be interrupted as it cleans up
+            unstopped.pop().cancel()
 
     async def pump() -> None:
         try:
@@ -39,6 +37,7 @@ async def interleave(
             stop_pumps()
 
     pumps = [asyncio.create_task(pump()) for _ in range(min(at_once, len(streams)))]
+    unstopped = pumps[::-1]
     try:
         for _ in pumps:
             while (arrival := await arrivals.get()) is not None:

@@ -65,11 +65,12 @@ class PromptRun:
         try:
             request = self._bound(plan.choice(choice))
             async with aclosing(self._cluster.generate(request)) as updates:
-                while update := await self._abort.guard(partial(anext, updates, None)):
-                    route = update.route
+                next_update = partial(anext, updates, None)
+                while update := await self._abort.guard(next_update):
                     if self._scores:  # what this request computed for itself was no cache hit
-                        route = replace(route, cached_tokens=self._scores.cached_tokens)
-                    delta = answer.extend(update)._replace(route=route)
+                        route = replace(update.route, cached_tokens=self._scores.cached_tokens)
+                        update = replace(update, route=route)
+                    route, delta = update.route, answer.extend(update)
                     if delta.finish:
                         break
                     yield delta

@@ -24,6 +24,8 @@ class ReplyParts(NamedTuple):
 def join_parts(parts: Iterable[ReplyParts]) -> ReplyParts:
     """With one part for each call."""
     listed = list(parts)
+    if len(listed) == 1 and not listed[0].calls:
+        return listed[0]
     return ReplyParts(
         "".join(each.content for each in listed),
         "".join(each.reasoning for each in listed),
