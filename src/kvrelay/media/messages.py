@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kvrelay.media.layout import MediaLayout, Run
+from kvrelay.media.layout import MediaLayout, Run, View
 from kvrelay.media.splicing import Placed, Spliced
 
 _LENGTH = struct.Struct("<Q")
@@ -52,6 +52,7 @@ def prompt_message(prompt: Spliced, **more: Any) -> Message:
         "items": [item._asdict() | {"digest": item.digest.hex()} for item in prompt.items],
         "runs": [(run.start, run.stop, run.digest.hex(), run.row) for run in layout.runs],
         "numbers": (layout.first_placed, layout.next_position, layout.lead),
+        "views": layout.views,
     }
     return Message(fields | more, [layout.positions])
 
@@ -61,5 +62,6 @@ def read_prompt(message: Message) -> Spliced:
     items = [Placed(**item | {"digest": bytes.fromhex(item["digest"])}) for item in fields["items"]]
     runs = (Run(start, stop, bytes.fromhex(name), row) for start, stop, name, row in fields["runs"])
     first_placed, next_position, lead = fields["numbers"]
-    layout = MediaLayout(tuple(runs), first_placed, positions, next_position, lead)
+    views = tuple(View(*view) for view in fields["views"])
+    layout = MediaLayout(tuple(runs), first_placed, positions, next_position, lead, views)
     return Spliced(fields["tokens"], items, layout)
