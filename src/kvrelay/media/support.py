@@ -22,7 +22,14 @@ _QWEN: Mapping[Kind, str] = {
     "video": "<|vision_start|><|video_pad|><|vision_end|>",
 }
 _GLM_IMAGE: Mapping[Kind, str] = {"image": "<|dit_token_16384|><|image|><|dit_token_16385|>"}
+_LLAVA: Mapping[Kind, str] = {"image": "<image>", "video": "<video>"}
+_PIXTRAL = MediaSupport("pixtral:Pixtral", {"image": "[IMG]"})
 _BY_MODEL_TYPE: dict[str, MediaSupport] = {
+    "llava": MediaSupport("llava:Llava", {"image": "<image>"}),
+    "llava_next": MediaSupport("llava:Llava", {"image": "<image>"}),
+    "llava_next_video": MediaSupport("llava:Llava", _LLAVA),
+    "llava_onevision": MediaSupport("llava:Llava", _LLAVA),
+    "mistral3": _PIXTRAL,
     "idefics3": MediaSupport("idefics3:Idefics3", {"image": "<image>"}),
     "smolvlm": MediaSupport("idefics3:Idefics3", {"image": "<image>"}),
     "qwen2_vl": MediaSupport("qwen_vl:Qwen2VL", _QWEN, ("max_pixels",)),
@@ -32,7 +39,11 @@ _BY_MODEL_TYPE: dict[str, MediaSupport] = {
         "glm_image:GlmImage", _GLM_IMAGE, ("target_h", "target_w"), makes_images=True
     ),
 }
-_BY_ARCHITECTURE: dict[str, MediaSupport] = {}  # wins, for layouts that share a model type
+# These win, for layouts that share a model type.
+_BY_ARCHITECTURE = dict.fromkeys(
+    (f"Llava{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen", "Vid")),
+    MediaSupport("llava:OriginalLlava", _LLAVA, new_tokens=tuple(_LLAVA.values())),
+)
 
 
 def media_support(folder: Path) -> MediaSupport | None:
@@ -41,5 +52,7 @@ def media_support(folder: Path) -> MediaSupport | None:
         config = json.loads((folder / "config.json").read_bytes())
     except FileNotFoundError:
         return None
+    if (config.get("vision_config") or {}).get("model_type") == "pixtral":
+        return _PIXTRAL
     architecture = (config.get("architectures") or [""])[0]
     return _BY_ARCHITECTURE.get(architecture) or _BY_MODEL_TYPE.get(config.get("model_type"))

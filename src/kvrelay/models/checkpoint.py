@@ -12,6 +12,7 @@ from kvrelay.errors import SetupError
 from kvrelay.models.config_fields import read_json
 from kvrelay.models.pickle_file import PickleFile
 from kvrelay.models.tensor_file import FLOATS, Entry, TensorFile
+from kvrelay.models.vision.tower_folder import HELD_TOWER, tower_folder
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 
@@ -40,6 +41,10 @@ class Checkpoint:
         self._files = _open_files(folder)
         self._file_of = {name: file for file in self._files for name in file.entries}
         self._unread = set(self._file_of)
+        self._renamed: dict[str, str] = {}  # where a file has another name for a tensor
+        holds_tower = any(name.startswith(HELD_TOWER) for name in self._file_of)
+        if not holds_tower and (tower := tower_folder(folder, weights=True)):
+            self._add(tower, HELD_TOWER)
         self._passed_over: set[str] = set()
         self._in_memory: PickleFile | None = None
 
@@ -53,7 +58,7 @@ class Checkpoint:
     def entry(self, name: str) -> Entry:
         if name not in self._file_of:
             raise SetupError(f"The checkpoint lacks the tensor {name}: download it again.")
-        return self._file_of[name].entries[name]
+        return self._file_of[name].entries[self._renamed.get(name, name)]
 
     def read(self, name: str, *shape: int, stored_as: str | None = None) -> Tensor:
         """Floats, unless `stored_as` names a type of quantized codes, as safetensors does."""
@@ -62,7 +67,7 @@ class Checkpoint:
         if isinstance(file, PickleFile) and file is not self._in_memory:
             self.release()
             self._in_memory = file
-        tensor = file.read(name, stored_as)
+        tensor = file.read(self._renamed.get(name, name), stored_as)
         if tensor.shape != shape:
             raise SetupError(
                 f"The tensor {name} is {list(tensor.shape)}, but config.json implies "
@@ -108,6 +113,13 @@ class Checkpoint:
 
     def content_hash(self) -> str:
         return hashlib.sha256("".join(file.sha256() for file in self._files).encode()).hexdigest()
+
+    def _add(self, folder: Path, prefix: str) -> None:
+        """Another model's tensors, which need not all be read."""
+        for file in _open_files(folder):
+            self._files.append(file)
+            self._file_of |= {prefix + name: file for name in file.entries}
+            self._renamed |= {prefix + name: name for name in file.entries}
 
 
 def _open_files(folder: Path) -> list[TensorFile | PickleFile]:

@@ -1,0 +1,92 @@
+"""Each vision family's tiny checkpoint against transformers, across a page transfer."""
+
+import functools
+
+import pytest
+import torch
+from safetensors.torch import save
+
+from kvrelay.media.prompt import Attachment
+from kvrelay.media.support import media_support
+from kvrelay_router.cluster import Terms
+from tests.support import grid_families, vision_families
+from tests.support.in_process import in_process_cluster
+from tests.support.preparing import pool_here
+from tests.support.vision_models import attached, distributions, film, picture, processed
+
+CASES = {**vision_families.CASES, **grid_families.CASES}
+CHUNK = 7  # shorter than any picture
+TOLERANCE = 0.005
+
+
+def cases():
+    marks = {True: [pytest.mark.torchvision], False: []}
+    return [pytest.param(name, marks=marks[case.needs_torchvision]) for name, case in CASES.items()]
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    @functools.cache
+    def saved(name):
+        CASES[name].save(folder := tmp_path_factory.mktemp(name))
+        return folder
+
+    return saved
+
+
+def prompts(case):
+    yield f"<s>What is {case.image} of?", [picture(1)]
+    yield f"<s>What is {case.image} of?", [picture(2)]
+    yield f"A big one: {case.image}.", [picture(3, 131, 140)]
+    yield (
+        f"{case.image}{case.image} or\n{case.image}?",
+        [picture(4, 30, 90), picture(5), picture(1)],
+    )
+    if case.video:
+        yield f"What happens in {case.video}?", [film(1)]
+        yield f"{case.video}, {case.image} and {case.video}:", [film(2), picture(6), film(3)]
+
+
+async def prepared(pool, folder, text, attachments):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(list(media_support(folder).new_tokens), special_tokens=True)
+    has_video = any(each.kind == "video" and not each.is_processed for each in attachments)
+    options = {"num_frames": len(film(1))} if has_video else None
+    return await pool.prepare(tokenizer.encode(text), attachments, options)
+
+
+async def checked_answer(cluster, folder, prompt, inputs):
+    """Transformers' logprobs of the whole vocabulary, at the first output token."""
+    terms = Terms(media=prompt.media)
+    answer = await cluster.generate(prompt.tokens, 6, terms=terms, seed=1)
+    expected = distributions(folder, inputs, [token.id for token in answer.tokens])
+    wanted = [row[token.id].item() for row, token in zip(expected, answer.tokens, strict=True)]
+    assert [token.logprob for token in answer.tokens] == pytest.approx(wanted, abs=TOLERANCE)
+    assert answer.route.transferred_tokens > 0
+    return expected[0]
+
+
+def as_attachments(inputs, media):
+    """The processor's whole output, once for each kind that it holds."""
+    data = save({name: x.contiguous() for name, x in inputs.items() if torch.is_tensor(x)})
+    kinds = {attached(each).kind for each in media}
+    return [Attachment(kind, data, f"{kind}_data", is_processed=True) for kind in sorted(kinds)]
+
+
+@pytest.mark.parametrize("name", cases())
+async def test_pictures_and_films_give_transformers_logprobs(name, folder_of):
+    case, folder, firsts = CASES[name], folder_of(name), []
+    await (pool := pool_here(folder)).start()
+    async with in_process_cluster(folder, dtype="float32", chunked_prefill_size=CHUNK) as cluster:
+        for text, media in prompts(case):
+            inputs = processed(folder, text, media, **case.video_options)
+            prompt = await prepared(pool, folder, text, [attached(each) for each in media])
+            assert len(prompt.tokens) == inputs["input_ids"].shape[1]
+            firsts.append(await checked_answer(cluster, folder, prompt, inputs))
+            if len(media) > 1:
+                ready_made = await prepared(pool, folder, text, as_attachments(inputs, media))
+                assert ready_made.tokens == prompt.tokens
+                await checked_answer(cluster, folder, ready_made, inputs)
+    assert (firsts[0] - firsts[1]).abs().mean() > 10 * TOLERANCE  # so the picture matters
