@@ -11,7 +11,6 @@ import resource
 import signal
 import socket
 import sys
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -54,7 +53,6 @@ def main(control: socket.socket, setup: str) -> None:
 
 
 def _load(setup: str) -> "Jobs":
-    warnings.simplefilter("ignore")  # callers' files must not fill the log
     from PIL import Image
 
     from kvrelay.media.jobs import Jobs
@@ -87,6 +85,7 @@ def _work(jobs: "Jobs", peer: socket.socket, parent: int) -> NoReturn:
 
 
 def _confine(memory_bytes: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # libtiff would quote callers' files in the log
     os.nice(_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -1,17 +1,26 @@
 """How many frames to take from a video."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from kvrelay.errors import InvalidRequest
 from kvrelay.media.limits import MediaLimits
 from kvrelay.media.splicing import Options
 
+Choose = Callable[[int, int], list[int]]  # as `Family.choose_frames`
+
 VIDEO_OPTIONS = ("fps", "num_frames", "max_frames")
 _FPS, _FEWEST, _MOST = 2.0, 4, 32  # by default
 
 
-class Sampling(NamedTuple):
+def check_length(frames: int, limits: MediaLimits) -> None:
+    if frames > limits.max_video_frames:
+        raise InvalidRequest(f"the video is over the limit of {limits.max_video_frames} frames")
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
     fps: float
     num_frames: int | None  # wins
     max_frames: int

@@ -1,6 +1,5 @@
 """The work of a decoding process: a file becomes items, or a prompt gets its positions."""
 
-import logging
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,6 @@ from kvrelay.media.limits import MediaLimits
 from kvrelay.media.messages import Message, prompt_message, read_prompt
 from kvrelay.media.packing import pack
 from kvrelay.media.videos import decode_video
-
-logger = logging.getLogger(__name__)
 
 _MAX_ERROR_CHARACTERS = 400
 _NUMBER_TYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
@@ -55,7 +52,6 @@ class Jobs:
                 return Message(
                     {"error": f"it needs more than the limit of {limit} bytes of memory"}
                 )
-            logger.debug("A processor failed", exc_info=True)
             reason = f"the model's processor cannot take it ({type(error).__name__}: {error})"
             return Message({"error": reason[:_MAX_ERROR_CHARACTERS]})
 

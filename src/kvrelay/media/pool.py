@@ -130,8 +130,13 @@ class MediaPool:
         self, attachment: Attachment, several: bool, options: Options, salt: bytes
     ) -> list[Prepared]:
         kind = attachment.kind
-        fields = {"job": "items", "kind": kind, "is_processed": attachment.is_processed}
-        fields |= {"several": several and kind == "image", "options": options}
+        fields = {
+            "job": "items",
+            "kind": kind,
+            "is_processed": attachment.is_processed,
+            "several": several and kind == "image",
+            "options": options,
+        }
         job = Message(fields, [attachment.data])
         key = await asyncio.to_thread(_key, job, salt)
         if items := self._recent.get(key):

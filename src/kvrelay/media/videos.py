@@ -1,7 +1,8 @@
 """The chosen frames of a video file or an animation."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from io import BytesIO
 from itertools import islice
 from typing import Any
@@ -14,14 +15,12 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from kvrelay.errors import InvalidRequest
+from kvrelay.media.animations import animation_format, decode_animation
 from kvrelay.media.families.family import Video
-from kvrelay.media.frame_choice import Sampling
-from kvrelay.media.images import check_size, opened, shown
+from kvrelay.media.frame_choice import Choose, Sampling, check_length
+from kvrelay.media.images import check_size
 from kvrelay.media.limits import MediaLimits
 
-Choose = Callable[[int, int], list[int]]  # as `Family.choose_frames`
-
-_ANIMATIONS = {b"GIF8": "GIF", b"\x89PNG": "PNG", b"WEBP": "WEBP"}
 _CODECS = (
     "h264,hevc,vp8,vp9,libvpx,libvpx-vp9,av1,libdav1d,mpeg4,mpeg2video,mpeg1video,mjpeg,prores,"
     "ffv1,h263,flv,msmpeg4,msmpeg4v2,png,rawvideo"
@@ -32,13 +31,12 @@ _CLOSED = {
     "protocol_whitelist": "none",
     "codec_whitelist": _CODECS,
 }
-_UNTIMED_FRAME_MS = 100  # as in browsers
 _MISSING_SECONDS = 0.5  # of the stated length, past which a file counts as cut off
 
 
 def decode_video(data: bytes, sampling: Sampling, choose: Choose, limits: MediaLimits) -> Video:
-    if name := _ANIMATIONS.get(data[8:12] if data.startswith(b"RIFF") else data[:4]):
-        return _animation(data, name, sampling, choose, limits)
+    if name := animation_format(data):
+        return decode_animation(data, name, sampling, choose, limits)
     # FFmpeg pads rows, and decodes a few frames as it opens a file. `check_size` is the exact test.
     decoding = {"max_pixels": str(min(2 * limits.max_pixels + 65536, 2**31 - 1)), "threads": "1"}
     try:
@@ -61,48 +59,21 @@ def decode_video(data: bytes, sampling: Sampling, choose: Choose, limits: MediaL
             raise InvalidRequest(f"the video is cut off or damaged ({error})") from error
 
 
-def _animation(
-    data: bytes, name: str, sampling: Sampling, choose: Choose, limits: MediaLimits
-) -> Video:
-    with opened(data, [name], limits) as image:
-        total = getattr(image, "n_frames", 1)
-        _check_length(total, limits)
-        milliseconds = 0.0
-        for index in range(total):
-            image.seek(index)
-            check_size(*image.size, limits)  # a GIF's frame can enlarge its canvas
-            image.load()
-            milliseconds += image.info.get("duration") or _UNTIMED_FRAME_MS
-        fps, pixels = 1000 * total / milliseconds, image.width * image.height
-    indices = choose(total, sampling.count(total, fps, pixels, limits))
-    with opened(data, [name], limits) as image:
-        frames = []
-        for index in indices:
-            image.seek(index)
-            frames.append(np.asarray(shown(image)))
-        return Video(np.stack(frames), indices, total, fps)
-
-
 def _video_stream(container: InputContainer, limits: MediaLimits) -> VideoStream:
     cover = av.stream.Disposition.attached_pic
     stream = next((one for one in container.streams.video if not one.disposition & cover), None)
     if stream is None:
-        raise InvalidRequest("the file has no video track")
+        raise InvalidRequest("the file has no video track, or is cut off before it")
     codec = stream.codec_context
     if codec is None or codec.name not in _CODECS.split(","):
-        raise InvalidRequest("the video's codec is not supported: use H.264, HEVC, VP9 or AV1")
+        raise InvalidRequest("the video is damaged, or needs another codec, such as H.264 or VP9")
     if not codec.width or not codec.height:
         raise InvalidRequest(
             f"the video is damaged, or its frames are over the limit of {limits.max_pixels} pixels"
         )
     check_size(codec.width, codec.height, limits)
-    _check_length(stream.frames, limits)
+    check_length(stream.frames, limits)
     return stream
-
-
-def _check_length(frames: int, limits: MediaLimits) -> None:
-    if frames > limits.max_video_frames:
-        raise InvalidRequest(f"the video is over the limit of {limits.max_video_frames} frames")
 
 
 def _film(
@@ -116,12 +87,17 @@ def _film(
     times = [packet.pts for packet in packets if not packet.is_discard]
     total, fps = len(times), float(stream.average_rate or stream.guessed_rate or 25)
     if not total:
-        raise InvalidRequest("the video has no frames")
+        raise InvalidRequest("the video is cut off before its first frame")
     width, height = stream.codec_context.width, stream.codec_context.height
-    indices = choose(total, sampling.count(total, fps, width * height, limits))
     # AVI and MPEG streams have times that are guessed, or that start again.
-    if container.format.name.startswith(("mov", "matroska")) and None not in times:
+    is_timed = container.format.name.startswith(("mov", "matroska")) and None not in times
+    if is_timed:
         times.sort()
+        seconds = float((times[-1] - times[0]) * (stream.time_base or 0))
+        if seconds and not math.isclose(fps * seconds, total - 1, rel_tol=0.1):
+            fps = (total - 1) / seconds  # screen and browser recordings state no rate, or any
+    indices = choose(total, sampling.count(total, fps, width * height, limits))
+    if is_timed:
         frames = _at_times(stream, packets, [times[index] for index in indices])
     else:
         frames = _at_indices(_decoded(stream, packets), indices)
@@ -138,7 +114,7 @@ def _packets(container: InputContainer, stream: VideoStream, limits: MediaLimits
             if packet.is_corrupt:
                 raise InvalidRequest("the video is cut off or damaged")
             packets.append(packet)
-            _check_length(len(packets), limits)
+            check_length(len(packets), limits)
     stated = (container.duration or 0) / av.time_base
     if len(packets) != stream.frames and end < stated - _MISSING_SECONDS:
         raise InvalidRequest(f"the video is cut off after {end:.1f} of {stated:.1f} seconds")
@@ -180,7 +156,7 @@ def _stacked(
     filled = turns = 0
     for frame in frames:
         turns = turns or round(frame.rotation / 90)
-        stack[filled] = frame.to_ndarray(width=width, height=height, format="rgb24")
+        stack[filled] = frame.to_ndarray(width=width, height=height, format="rgb24", threads=1)
         filled += 1
     if filled < count:
         raise InvalidRequest("the video is cut off or damaged: some of its frames do not decode")
