@@ -81,6 +81,7 @@ async def test_pictures_and_films_give_transformers_logprobs(name, folder_of):
     await (pool := pool_here(folder)).start()
     async with in_process_cluster(folder, dtype="float32", chunked_prefill_size=CHUNK) as cluster:
         for text, media in prompts(case):
+            text = case.opening + text
             inputs = processed(folder, text, media, **case.video_options)
             prompt = await prepared(pool, folder, text, [attached(each) for each in media])
             assert len(prompt.tokens) == inputs["input_ids"].shape[1]

@@ -37,6 +37,7 @@ class VisionCase:
     video: str | None = None
     needs_torchvision: bool = False  # for the oracle
     video_options: Mapping[str, Any] = field(default_factory=dict)  # for the oracle's processor
+    opening: str = ""  # of every prompt, where the oracle's processor would add it
 
 
 def save_tokenizer(
@@ -133,6 +134,8 @@ def processed(folder: Path, text: str, media: Sequence[Any], **video_options: An
     images = [each for each in media if isinstance(each, Image.Image)]
     videos = [each for each in media if isinstance(each, np.ndarray)]
     given = {"images": [images]} if images else {}
+    if metadata := video_options.get("video_metadata"):
+        video_options["video_metadata"] = [metadata] * len(videos)
     given |= {"videos": videos, **video_options} if videos else {}
     return oracle(folder)[0](text=[text], return_tensors="pt", **given)
 

@@ -136,7 +136,7 @@ class Job(Observer):
         try:
             self._loop.limits.check(sequence)  # before its helpers rely on its token ids
             prompt_length = len(sequence.tokens) - sequence.generated
-            lead = sequence.media.lead if sequence.media else 0
+            lead = self._start.terms.media.lead
             sequence.shaper, sequence.drafter = await self._setup.helpers(
                 sequence.sampling, sequence.tokens, prompt_length, sequence.input_embeds, lead
             )

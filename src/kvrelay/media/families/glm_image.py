@@ -61,13 +61,14 @@ class GlmImage(Family):
         is_announced = tokens[-1:] == [self._config.image_start_token_id]
         if (given or is_announced) and _DEFAULT_TARGET.keys() & options.keys():
             raise InvalidRequest("target_h and target_w are for a prompt with no target grids")
-        if is_announced and not given:
-            given = self._announced(tokens)
-        elif not given:
-            given = self._targets(options, with_preview=not pictures)
-            tokens = tokens + self._announcement(given)
-        elif len(given) > len(shapes) and given[: len(shapes)] == shapes:
-            shapes = []  # the list names the source pictures too
+        if len(given) > len(shapes) and given[: len(shapes)] == shapes:
+            given = given[len(shapes) :]  # the list names the source pictures too
+        if is_announced:
+            given = given or self._announced(tokens)
+        else:
+            given = given or self._targets(options, with_preview=not pictures)
+            sources = tokens.count(self._config.image_end_token_id)
+            tokens = tokens + self._announcement((shapes + given)[sources:])
         placed = self._placed(tokens, shapes + given)
         if not {item.start for item in pictures} <= {grid.start for grid in placed}:
             raise InvalidRequest(
@@ -77,10 +78,8 @@ class GlmImage(Family):
 
     def _item(self, frames: Tensor | Shades) -> Item:
         sides = (frames.pixels if isinstance(frames, Shades) else frames).shape[2:]
-        shape, marker = (
-            [side // self._processor.patch_size for side in sides],
-            self.markers["image"],
-        )
+        shape = [side // self._processor.patch_size for side in sides]
+        marker = self.markers["image"]
         return Item({"frames": frames}, [marker] * math.prod(shape), marker, {"shape": shape})
 
     def _targets(self, options: Options, with_preview: bool) -> list[Shape]:

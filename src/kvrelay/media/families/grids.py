@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kvrelay.errors import InvalidRequest
 from kvrelay.media.families.family import checked
+from kvrelay.media.families.shading import shaded
 from kvrelay.media.layout import AXES, MediaLayout
 from kvrelay.media.packing import Shades
 
@@ -55,16 +56,7 @@ def resized_picture(processor: Any, image: Image, size: Any) -> Shades:
         pixels = processor.resize(pixels, size=size, resample=processor.resample, factor=unit)
     except ValueError as error:  # too narrow, or too small
         raise InvalidRequest(f"the model cannot take a picture of this shape: {error}") from error
-    return Shades(torch.from_numpy(pixels.copy())[None], shade_table(processor))
-
-
-def shade_table(processor: Any) -> Tensor:
-    shades: NDArray[Any] = np.tile(np.arange(256, dtype=np.float32), (3, 1, 1))
-    if processor.do_rescale:
-        shades = processor.rescale(shades, processor.rescale_factor)
-    if processor.do_normalize:
-        shades = processor.normalize(shades, processor.image_mean, processor.image_std)
-    return torch.tensor(shades[:, 0], dtype=torch.float32)
+    return shaded(pixels.copy()[None], processor)
 
 
 def checked_grids(tensors: Mapping[str, Tensor], name: str, merge: int) -> list[list[int]]:

@@ -30,8 +30,8 @@ class Mllama(Family):
         self._processor = load_image_processor(folder)
 
     def image(self, image: Image, several: bool, options: Options) -> Item:
-        processed = self._processor([[image]], return_tensors="pt")
-        return self.split("image", processed)[0]
+        # Not as bytes and shades: the tiles that pad it are zeros, and not black.
+        return self.split("image", self._processor([[image]], return_tensors="pt"))[0]
 
     def split(self, kind: Kind, tensors: Mapping[str, Tensor]) -> list[Item]:
         tiles, side = self._vision.max_num_tiles, self._vision.image_size

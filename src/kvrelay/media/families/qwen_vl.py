@@ -18,6 +18,7 @@ from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as pillow
 from kvrelay.errors import InvalidRequest
 from kvrelay.media.families import grids
 from kvrelay.media.families.family import Family, Item, Video, checked, load_image_processor
+from kvrelay.media.families.shading import shaded
 from kvrelay.media.packing import Shades
 from kvrelay.media.prompt import Kind
 from kvrelay.media.splicing import Options, Placed, Spliced
@@ -58,8 +59,7 @@ class Qwen2VL(Family):
         frames = torch.from_numpy(video.frames).permute(0, 3, 1, 2)
         frames = F.interpolate(frames, sides, mode="bicubic", antialias=True)
         rate = len(video.indices) / video.total_frames * video.fps
-        shades = Shades(frames, grids.shade_table(self._frames))
-        return self._item("video", shades, seconds=self._depth / rate)
+        return self._item("video", shaded(frames, self._frames), seconds=self._depth / rate)
 
     def split(self, kind: Kind, tensors: Mapping[str, Tensor]) -> list[Item]:
         pixels, grid = _TENSORS[kind]

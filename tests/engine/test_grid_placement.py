@@ -1,0 +1,125 @@
+"""Placement changes no answer under M-RoPE, cross-attention or target grids."""
+
+import asyncio
+
+import pytest
+import torch
+
+from kvrelay.cache.names import extend_names
+from kvrelay.sampling.ngram import NgramDrafter
+from tests.support.fleets import begun, site_of
+from tests.support.gates import StepGate, decoded_together
+from tests.support.grid_families import GridModel, generate
+from tests.support.in_process import in_process_cluster
+from tests.support.vision_models import picture
+
+FLAGS = {"max_running_requests": 4}
+TEXT = "Look at @ and then at @, and say what they have in common, in many words."
+PICTURES = picture(0, 64, 30), picture(1, 70, 60)
+NEW_TOKENS = 40
+
+
+@pytest.fixture(scope="module", params=["qwen2.5-vl", "mllama", "glm-image"])
+def model(request, tmp_path_factory):
+    model = GridModel(request.param, tmp_path_factory.mktemp("model"))
+    model.prompts = [model.prepare(TEXT, *PICTURES), model.prepare("And @?", picture(2))]
+    model.plain = model.ids("No picture at all")
+
+    async def alone():
+        plainest = {"disable_cuda_graph": True, "disable_overlap_schedule": True}
+        async with in_process_cluster(model.folder, colocated=True, **plainest) as cluster:
+            return [(await each).tokens for each in requests(cluster, model)]
+
+    model.expected = asyncio.run(alone())
+    return model
+
+
+def requests(cluster, model):
+    pictured = [generate(cluster, prompt, NEW_TOKENS) for prompt in model.prompts]
+    return [*pictured, cluster.generate(model.plain, NEW_TOKENS)]
+
+
+def length_of(prompt):
+    return prompt.media.layout.lead + len(prompt.tokens)
+
+
+async def test_company_chunks_transfers_and_cache_hits(model):
+    async with in_process_cluster(model.folder, chunked_prefill_size=23, **FLAGS) as cluster:
+        answers = await decoded_together(cluster.decode, *requests(cluster, model))
+        tower_runs = cluster.prefill.features.counters.runs
+        again = await generate(cluster, model.prompts[0], NEW_TOKENS)
+        assert cluster.prefill.features.counters.runs == tower_runs == 3
+        assert cluster.decode.features.counters.runs == 0
+    assert [answer.tokens for answer in answers] == model.expected
+    assert answers[0].route.transferred_tokens == length_of(model.prompts[0]) - 1
+    assert again.tokens == model.expected[0]
+    assert again.route.cached_tokens >= len(model.prompts[0].tokens) - 16
+
+
+async def test_drafts_and_prompts_among_decode_rows(model, monkeypatch):
+    prompts = [[0] * each.media.layout.lead + each.tokens for each in model.prompts] + [model.plain]
+    pairs = zip(prompts, model.expected, strict=True)
+    wholes = [prompt + [token.id for token in output] for prompt, output in pairs]
+
+    def two_right_and_one_wrong(self, tokens, limit):
+        whole = next(each for each in wholes if each[: len(tokens)] == tokens)
+        return [*whole[len(tokens) : len(tokens) + 2], 1][:limit]
+
+    monkeypatch.setattr(NgramDrafter, "propose", two_right_and_one_wrong)
+    flags = {"speculative_algorithm": "NGRAM", "chunked_prefill_size": 37}
+    async with in_process_cluster(model.folder, colocated=True, **flags | FLAGS) as cluster:
+        answers = await asyncio.gather(*requests(cluster, model))
+    assert [answer.tokens for answer in answers] == model.expected
+    assert all(answer.route.verify_steps < NEW_TOKENS / 2 for answer in answers)
+
+
+@pytest.mark.parametrize("colocated", [False, True])
+async def test_retraction(model, colocated):
+    pages = sum(-(-length_of(prompt) // 16) for prompt in model.prompts) + 2
+    flags = {"max_total_tokens": 16 * pages, "disable_radix_cache": True} | FLAGS
+    async with in_process_cluster(model.folder, colocated=colocated, **flags) as cluster:
+        both = (generate(cluster, prompt, NEW_TOKENS) for prompt in model.prompts)
+        answers = await decoded_together(cluster.decode, *both)
+    assert sum(answer.route.retractions for answer in answers) > 0
+    assert [answer.tokens for answer in answers] == model.expected[:2]
+
+
+async def test_failover_in_the_middle_of_a_stream(model):
+    async with site_of(model.folder, "prefill", "decode", "decode", **FLAGS) as site:
+        cluster = await site.router(disaggregate="always")
+        gates = {worker.description.id: StepGate(worker, 9) for worker in site.workers[1:]}
+        first, rest = await generate(cluster, model.prompts[0], NEW_TOKENS, start=begun)
+        dying = first.route.decode_worker
+        next(gate for name, gate in gates.items() if name != dying).allow()
+        await site.stop(site.worker(dying))
+        tokens, route = await rest
+    assert route.migrations == 1
+    assert tokens == model.expected[0]
+
+
+def names_of(prompt, output=0):
+    names, layout = [], prompt.media.layout
+    extend_names(names, b"root", [0] * layout.lead + prompt.tokens + [7] * output, 16, layout)
+    return names
+
+
+def test_another_picture_shares_no_page_from_its_first_token_on(model):
+    one, other = (model.prepare(f"@{TEXT[9:18]}" * 3, *[picture(seed)] * 3) for seed in (3, 4))
+    assert one.tokens == other.tokens
+    assert set(names_of(one)).isdisjoint(names_of(other))
+
+
+def test_another_target_grid_shares_no_page_of_the_output(tmp_path):
+    glm = GridModel("glm-image", tmp_path / "glm")
+    ids = glm.ids("A text of 16 ids")
+    tall, wide = (
+        names_of(glm.prepare(ids, {"image_grid_thw": torch.tensor([grid])}), output=48)
+        for grid in ([1, 8, 6], [1, 6, 8])
+    )
+    assert [one == other for one, other in zip(tall, wide, strict=True)] == [True] + [False] * 3
+
+
+def test_a_later_picture_renames_no_earlier_page(tmp_path):
+    qwen = GridModel("qwen2.5-vl", tmp_path)
+    first = names_of(qwen.prepare("@" + "words " * 10, PICTURES[0]))
+    assert names_of(qwen.prepare("@" + "words " * 10 + "@", *PICTURES))[: len(first)] == first

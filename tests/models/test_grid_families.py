@@ -1,0 +1,232 @@
+"""M-RoPE, cross-attention and GLM-Image's grids, against transformers."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+from kvrelay.errors import InvalidRequest
+from kvrelay.sampling.params import Penalties, ScoringParams
+from kvrelay_router.cluster import ScoreRequest, Terms
+from tests.support.grid_families import GLM_OUTPUTS, GridModel, generate, largest_error
+from tests.support.in_process import in_process_cluster
+from tests.support.vision_models import distributions, oracle, picture, processed
+
+TOLERANCE = 0.005
+FLAGS = {"dtype": "float32", "max_running_requests": 4, "chunked_prefill_size": 50}
+WIDE, SMALL, LARGE = picture(0, 64, 30), picture(1, 30, 30), picture(2, 70, 60)  # 2, 1, 4 tiles
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return GridModel("qwen2.5-vl", tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="module")
+def mllama(tmp_path_factory):
+    return GridModel("mllama", tmp_path_factory.mktemp("mllama"))
+
+
+@pytest.fixture(scope="module")
+def glm(tmp_path_factory):
+    return GridModel("glm-image", tmp_path_factory.mktemp("glm"))
+
+
+def error_of(model, inputs, answer):
+    output = [token.id for token in answer.tokens]
+    return largest_error(distributions(model.folder, inputs, output), answer.tokens)
+
+
+async def mllama_error(cluster, model, text, *pictures):
+    inputs = processed(model.folder, model.text(text), pictures)
+    prompt = model.prepare(text, *pictures)
+    assert prompt.tokens == inputs["input_ids"][0].tolist()
+    return error_of(model, inputs, await generate(cluster, prompt, 4))
+
+
+async def glm_error(cluster, model, text, *pictures, new_tokens=16):
+    processor, options = oracle(model.folder)[0], model.options
+    inputs = processor([[*pictures]], [model.text(text)], return_tensors="pt", **options)
+    prompt = model.prepare(text, *pictures)
+    assert prompt.tokens == inputs["input_ids"][0].tolist()
+    return error_of(model, inputs, await generate(cluster, prompt, new_tokens))
+
+
+async def qwen_error(cluster, model, new_tokens=4):
+    """Its full processor needs torchvision, so the video is given as tensors."""
+    pictures = AutoImageProcessor.from_pretrained(model.folder, backend="pil")
+    video = {
+        "pixel_values_videos": torch.randn(72, 96, generator=torch.manual_seed(0)),
+        "video_grid_thw": torch.tensor([[3, 4, 6]]),
+        "second_per_grid_ts": torch.tensor([0.7]),
+    }
+    prompt = model.prepare("Here @ and #, then @. Well?", WIDE, video, LARGE)
+    answer = await generate(cluster, prompt, new_tokens)
+
+    ids = torch.tensor([prompt.tokens + [token.id for token in answer.tokens[:-1]]])
+    reference = transformers.Qwen2_5_VLForConditionalGeneration.from_pretrained(model.folder)
+    kinds = (ids == reference.config.image_token_id) + 2 * (ids == reference.config.video_token_id)
+    images = pictures([WIDE, LARGE], return_tensors="pt")
+    with torch.no_grad():
+        logits = reference(ids, mm_token_type_ids=kinds, **images, **video).logits[0]
+    return largest_error(logits[-new_tokens:].log_softmax(-1), answer.tokens)
+
+
+async def test_qwen_places_pictures_and_a_video_by_its_clock(qwen):
+    async with in_process_cluster(qwen.folder, **FLAGS) as cluster:
+        assert await qwen_error(cluster, qwen) < TOLERANCE
+
+
+async def test_a_video_whose_clock_runs_past_the_context_is_refused(qwen):
+    video = {"pixel_values_videos": torch.ones(8, 96), "video_grid_thw": torch.tensor([[2, 2, 2]])}
+    prompt = qwen.prepare("See #", video | {"second_per_grid_ts": torch.tensor([200.0])})
+    async with in_process_cluster(qwen.folder, colocated=True, **FLAGS) as cluster:
+        with pytest.raises(InvalidRequest, match="--context-length"):
+            await generate(cluster, prompt)
+
+
+async def test_mllama_tokens_see_the_pictures_and_tiles_that_they_do_in_transformers(mllama):
+    async with in_process_cluster(mllama.folder, **FLAGS) as cluster:
+        for text, *pictures in [
+            ("<s>Before @ and after", WIDE),
+            ("@<s>Nothing before", SMALL),
+            ("<s>Side by side @@ and last @", SMALL, WIDE, LARGE),
+            ("<s>One @, the same @, and two @@ more", WIDE, WIDE, LARGE, SMALL),
+        ]:
+            assert await mllama_error(cluster, mllama, text, *pictures) < TOLERANCE, text
+        text = await cluster.generate(ids := mllama.ids("<s>No picture for this @"))
+    assert error_of(mllama, {"input_ids": torch.tensor([ids])}, text) < TOLERANCE
+
+
+async def test_mllama_scores_the_tokens_that_it_could_have_written(mllama):
+    prompt = mllama.prepare("<s>See @ there", WIDE)
+    after, terms = prompt.tokens.index(mllama.ids("@")[0]) + 1, Terms(media=prompt.media)
+    inputs = processed(mllama.folder, mllama.text("<s>See @ there"), [WIDE])
+    expected = oracle(mllama.folder)[1](**inputs).logits[0, after - 1 : -1].log_softmax(-1)
+    async with in_process_cluster(mllama.folder, **FLAGS) as cluster:
+
+        def score(start):
+            request = ScoreRequest("test", prompt.tokens, ScoringParams(start), terms=terms)
+            return cluster.relay.score(request)
+
+        assert largest_error(expected, (await score(after)).tokens) < TOLERANCE
+        with pytest.raises(InvalidRequest, match="cannot output it"):
+            await score(1)
+
+
+async def test_a_repetition_penalty_covers_neither_the_lead_nor_the_image_token(mllama):
+    prompt = mllama.prepare("<s>See @", WIDE)
+    inputs = processed(mllama.folder, mllama.text("<s>See @"), [WIDE])
+    logits = oracle(mllama.folder)[1](**inputs).logits[0, -1]
+    lift = (logits.max() - logits[0]).item() + 0.1  # the lead's token wins, unless it is penalized
+    sampling = {"logit_bias": ((0, lift),), "penalties": Penalties(repetition=2), "temperature": 0}
+    async with in_process_cluster(mllama.folder, colocated=True, **FLAGS) as cluster:
+        answer = await generate(cluster, prompt, 1, **sampling)
+    assert answer.tokens[0].id == 0
+
+
+async def test_mllama_refuses_pictures_on_pages_that_its_lead_does_not_fill(mllama):
+    async with in_process_cluster(mllama.folder, colocated=True, page_size=256) as cluster:
+        with pytest.raises(InvalidRequest, match="--page-size"):
+            await generate(cluster, mllama.prepare("@", SMALL))
+
+
+async def test_glm_image_fills_its_preview_and_its_target(glm):
+    inputs = oracle(glm.folder)[0](text=["A cat"], return_tensors="pt")
+    inputs["image_grid_thw"] = grids = torch.tensor([[1, 3, 5], [1, 3, 2]])
+    prompt = glm.prepare(inputs["input_ids"][0].tolist(), {"image_grid_thw": grids})
+    async with in_process_cluster(glm.folder, **FLAGS) as cluster:
+        assert error_of(glm, inputs, await generate(cluster, prompt, 15 + 6 + 2)) < TOLERANCE
+        assert await glm_error(cluster, glm, "@ and @ as one", WIDE, LARGE) < TOLERANCE
+
+
+async def test_glm_image_reads_tokens_that_it_cannot_write(glm):
+    prompt = glm.prepare("A cat")
+    assert max(prompt.tokens) >= GLM_OUTPUTS
+    async with in_process_cluster(glm.folder, colocated=True, **FLAGS) as cluster:
+        limits = cluster.relay.limits()
+        assert (limits.vocab_size, limits.prompt_vocab_size) == (GLM_OUTPUTS, 384)
+        answer = await generate(cluster, prompt, 40, penalties=Penalties(repetition=1.5))
+        assert max(token.id for token in answer.tokens) < GLM_OUTPUTS
+        for beyond in (
+            {"logit_bias": ((GLM_OUTPUTS, 1.0),)},
+            {"stop_token_ids": frozenset([GLM_OUTPUTS])},
+            {"logprob_token_ids": (GLM_OUTPUTS,)},
+        ):
+            with pytest.raises(InvalidRequest, match=f"from 0 to {GLM_OUTPUTS - 1}"):
+                await generate(cluster, prompt, **beyond)
+
+
+def test_glm_image_takes_its_targets_in_any_form(glm):
+    processor = oracle(glm.folder)[0]
+    for text, pictures in (("A cat", []), ("@ in blue", [WIDE])):
+        wanted = glm.prepare(text, *pictures)
+        images = {"images": [pictures]} if pictures else {}
+        inputs = dict(
+            processor(text=[glm.text(text)], return_tensors="pt", **images, **glm.options)
+        )
+        grids = inputs["image_grid_thw"]
+        for media in (
+            pictures,  # the prompt's own end gives the sizes
+            [*pictures, {"image_grid_thw": grids}],
+            [*pictures, {"image_grid_thw": grids[len(pictures) :]}],
+            [inputs],
+        ):
+            prompt = glm.prepare(wanted.tokens, *media)
+            assert prompt.tokens == wanted.tokens
+            assert prompt.media.layout.positions == wanted.media.layout.positions
+
+
+@pytest.mark.parametrize(
+    ("text", "grids", "cause"),
+    [
+        ("A cat", [[1, 0, 4]], "must be positive"),
+        ("A cat", [[2, 4, 4]], "must start with 1"),
+        ("A cat", [[1, 1 << 40, 1 << 40]], "model's context"),
+        ("<|dit_token_16384|>abc<|dit_token_16385|>", [[1, 1, 3]], "no target grid"),
+        ("<|dit_token_16384|>abc<|dit_token_16385|>", [[1, 2, 2], [1, 2, 2]], "do not fit"),
+    ],
+)
+def test_grids_that_do_not_fit_are_refused(glm, text, grids, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        glm.prepare(glm.ids(text), {"image_grid_thw": torch.tensor(grids)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", [{"backend": "triton", "disable_cuda_graph": True}, {"tp_size": 2}], ids=str
+)
+async def test_on_triton_and_on_two_ranks(qwen, mllama, glm, flags):
+    async with in_process_cluster(qwen.folder, colocated=True, **FLAGS | flags) as cluster:
+        assert await qwen_error(cluster, qwen, 2) < TOLERANCE
+    async with in_process_cluster(mllama.folder, colocated=True, **FLAGS | flags) as cluster:
+        assert await mllama_error(cluster, mllama, "<s>@a@b", WIDE, SMALL) < TOLERANCE
+    async with in_process_cluster(glm.folder, colocated=True, **FLAGS | flags) as cluster:
+        assert await glm_error(cluster, glm, "@", SMALL, new_tokens=7) < TOLERANCE
+
+
+async def test_mllama_follows_an_adapter_and_new_weights(tmp_path):
+    """Here its first layer is one of cross-attention, which has no update before it."""
+    from peft import LoraConfig, get_peft_model
+
+    old, new = (
+        GridModel("mllama", tmp_path / str(seed), seed=seed, cross_layers=(0, 2)) for seed in (0, 1)
+    )
+    reference = transformers.MllamaForConditionalGeneration.from_pretrained(new.folder)
+    config = LoraConfig(r=4, target_modules=r".*language_model.*_proj", init_lora_weights=False)
+    adapted = get_peft_model(reference, config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    merged = shutil.copytree(new.folder, tmp_path / "merged")
+    adapted.merge_and_unload().save_pretrained(merged)
+
+    prompt = old.prepare("<s>See @ there", WIDE)
+    async with in_process_cluster(old.folder, **FLAGS) as cluster:
+        await generate(cluster, prompt)
+        await cluster.relay.admin.update_weights(str(new.folder))
+        await cluster.relay.admin.load_adapter("a", str(tmp_path / "adapter"))
+        answer = await generate(cluster, prompt, 1, adapter="a")
+    inputs = processed(merged, old.text("<s>See @ there"), [WIDE])
+    expected = oracle(merged)[1](**inputs, use_cache=False).logits[0, -1:].log_softmax(-1)
+    assert largest_error(expected, answer.tokens) < TOLERANCE
