@@ -13,6 +13,7 @@ VERSION = version("kvrelay")
 def describe_model(model: ServedModel, cluster: Cluster) -> dict[str, Any]:
     """Keyed by the fields of `GetModelInfoResponse`."""
     limits, catalogue = cluster.limits(), cluster.catalogue()
+    kinds = model.media.placeholders if model.media else {}
     return {
         "served_model_name": model.name,
         "model_path": catalogue.weights_path or model.path,
@@ -27,6 +28,8 @@ def describe_model(model: ServedModel, cluster: Cluster) -> dict[str, Any]:
         "hidden_size": limits.hidden_size,
         "labels": [model.label_of(output) for output in range(limits.labels)],
         "adapters": dict(catalogue.adapters),
+        "has_image_understanding": "image" in kinds,
+        "has_video_understanding": "video" in kinds,
     }
 
 
