@@ -256,6 +256,9 @@ class RouterSettings:
     allowed_media_folders: list[str] | None = flag(  # noqa: RUF009 (its default is None)
         None, "A folder of the router's whose files requests may name. Repeatable."
     )
+    router_processes: int = flag(
+        1, "Processes that share the router's ports. Each can use one core.", low=1, high=256
+    )
 
     @property
     def rpc_port(self) -> int:
