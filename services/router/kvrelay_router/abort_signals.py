@@ -60,19 +60,28 @@ class AbortSignal:
 class AbortSignals:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._running: dict[AbortSignal, tuple[str, PromptRequest]] = {}  # with the tenant
+        # Tenants, under each id that aborts the request. The empty one stands for all.
+        self._running: dict[str, dict[AbortSignal, str]] = {}
         cluster.on_abort(self._obey)
 
     @contextmanager
     def watch(self, requests: Sequence[PromptRequest]) -> Iterator[list[AbortSignal]]:
         """A signal for each request."""
-        watched = {AbortSignal(): (caller.tenant.get(), request) for request in requests}
-        self._running |= watched
+        signals = [AbortSignal() for _ in requests]
+        entries = [
+            (name, signal)
+            for signal, request in zip(signals, requests, strict=True)
+            for name in {"", request.id, request.batch_id or ""}
+        ]
+        for name, signal in entries:
+            self._running.setdefault(name, {})[signal] = caller.tenant.get()
         try:
-            yield list(watched)
+            yield signals
         finally:
-            for signal in watched:
-                del self._running[signal]
+            for name, signal in entries:
+                del self._running[name][signal]
+                if not self._running[name]:
+                    del self._running[name]
 
     async def order(self, field: str, request_id: str, everything: bool) -> None:
         """Reaches the caller's requests on every router. `field` is its name for the id."""
@@ -82,7 +91,6 @@ class AbortSignals:
         await self._cluster.abort(AbortOrder(caller.tenant.get(), "" if everything else request_id))
 
     def _obey(self, order: AbortOrder) -> None:
-        for signal, (tenant, request) in self._running.items():
-            is_named = order.request_id in ("", request.id, request.batch_id)
-            if is_named and order.tenant in (tenant, EVERY_TENANT):
+        for signal, tenant in self._running.get(order.request_id, {}).items():
+            if order.tenant in (tenant, EVERY_TENANT):
                 signal.set()

@@ -32,6 +32,9 @@ class KnownPages:
     def stop_expecting(self, names: Sequence[PageName]) -> None:
         asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._forget, names)
 
+    def has(self, name: PageName, or_expected: bool = True) -> bool:
+        return name in self._stored or (or_expected and name in self._expected)
+
     def leading(self, names: Sequence[PageName], or_expected: bool = True) -> int:
         """How many of a prompt's pages it has. Leaves are evicted first, so bisection finds out."""
         stored, expected = self._stored, self._expected if or_expected else ()

@@ -19,7 +19,7 @@ class Pace:
     def __init__(self) -> None:
         self._seconds: deque[float] = deque(maxlen=_REMEMBERED)  # for each token and sequence
         self._lengths: deque[int] = deque(maxlen=_REMEMBERED)  # of whole answers
-        self._alert_until = -math.inf
+        self.alert_until = -math.inf
 
     def record(
         self, started: float, now: float, deadline: float, tokens: int, sequences: float
@@ -30,16 +30,16 @@ class Pace:
         if tokens:
             self._seconds.append((now - started) / (tokens * sequences))
         if now - started > _SAFE_SHARE * (deadline - started):
-            self._alert_until = now + _ALERT_SECONDS
+            self.alert_until = now + _ALERT_SECONDS
 
     def record_length(self, tokens: int) -> None:
         self._lengths.append(tokens)
 
     def would_be_late(self, now: float, deadline: float, most_tokens: int, sequences: int) -> bool:
-        if now > self._alert_until or sequences < _CROWD or len(self._seconds) < _ENOUGH:
+        if now > self.alert_until or sequences < _CROWD or len(self._seconds) < _ENOUGH:
             return False
         tokens = min(most_tokens, median(self._lengths or [most_tokens]))
         if median(self._seconds) * tokens * (sequences + 1) <= _SAFE_SHARE * (deadline - now):
             return False
-        self._alert_until = now + _ALERT_SECONDS
+        self.alert_until = now + _ALERT_SECONDS
         return True

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -75,7 +75,9 @@ class Placement:
     ) -> WorkerLink | None:
         """None: the decode worker computes what neither it nor a decoding peer has."""
         usable = self._usable_prefill(ready, decode, miss.length)
-        if not (usable := [x for x in usable if x.description.id != miss.failed_worker_id]):
+        if failed := miss.failed_worker_id:
+            usable = [link for link in usable if link.description.id != failed]
+        if not usable:
             return None
         best = self._cheapest(usable, prompt)
         uncached = min(miss.missing, miss.length - held_by_peer)
@@ -97,10 +99,19 @@ class Placement:
         if self.policy == "round_robin":
             return Supply(self.prefill_worker(prefill_workers, decode, miss))
         held = {decode: miss.length - miss.missing}
-        for link in members:
-            is_peer = link is not decode and link.description.id != miss.failed_worker_id
-            if is_peer and can_exchange_pages(link, decode):
-                held[link] = min(link.tokens_held(prompt, or_expected=False), miss.length)
+        names, size = prompt.on(decode.description), decode.description.page_size
+        for role in ("decode", "prefill"):
+            # A peer matters only if it has the first page that all before it lack.
+            next_page = max(held.values()) // (size or 1)
+            for link in members:
+                if next_page >= len(names):
+                    break
+                if link.role == role and link.pages.has(names[next_page], or_expected=False):
+                    is_peer = link is not decode and link.description.id != miss.failed_worker_id
+                    if is_peer and can_exchange_pages(link, decode):
+                        tokens = link.tokens_held(prompt, or_expected=False)
+                        held[link] = min(tokens, miss.length)
+                        next_page = max(next_page, tokens // size)
         by_decoders = max(tokens for link, tokens in held.items() if link.role == "decode")
         prefill = self.prefill_worker(prefill_workers, decode, miss, prompt, by_decoders)
         holder = max(held, key=held.__getitem__)
@@ -110,33 +121,32 @@ class Placement:
     def _usable_prefill(
         self, ready: list[WorkerLink], decode: WorkerLink, tokens: int
     ) -> list[WorkerLink]:
+        if self.disaggregate == "never":
+            return []
         return [
             link
             for link in ready
-            if self.disaggregate != "never"
-            and can_exchange_pages(link, decode)
-            and tokens <= min(link.description.pool_tokens, link.description.context_length)
+            if can_exchange_pages(link, decode)
+            and link.description.pool_tokens >= tokens <= link.description.context_length
         ]
 
     def _cheapest(self, links: list[WorkerLink], prompt: PromptNames | None) -> WorkerLink:
         """The one cost function. Among equals, the one whose turn it is."""
         if self.policy == "round_robin" or len(links) == 1:
             return min(links, key=lambda link: link.load.last_chosen)
-        held = {link: link.tokens_held(prompt) if prompt else 0 for link in links}
-        best = max(links, key=held.__getitem__)
-        pullable = best.tokens_held(prompt, or_expected=False) if prompt else 0
+        if prompt is None:
+            return min(links, key=_load_cost)
+        # One that is busier than another, and holds no more of the prompt, cannot be cheapest.
+        held = _ever_longer(sorted(links, key=_load_cost), prompt)
+        best = max(held, key=held.__getitem__)
+        pullable = best.tokens_held(prompt, or_expected=False)
 
         def cost(link: WorkerLink) -> tuple[float, int]:
-            load, pulled = link.load, max(0, pullable - held[link])
-            return (
-                held[best] - held[link] - pulled  # beyond what it would be on any worker
-                + _PULLED_TOKEN * pulled
-                + _QUEUED_TOKEN * load.backlog
-                + _SEQUENCE * load.sequences
-                + _WAITING_SEQUENCE * load.waiting
-            ), load.last_chosen  # fmt: skip
+            (of_load, turn), pulled = _load_cost(link), max(0, pullable - held[link])
+            computed = held[best] - held[link] - pulled  # beyond what it would be on any worker
+            return computed + _PULLED_TOKEN * pulled + of_load, turn
 
-        return min(links, key=cost)
+        return min(held, key=cost)
 
     def _choose(self, link: WorkerLink) -> WorkerLink:
         link.load.last_chosen = next(self._choices)
@@ -173,6 +183,29 @@ class Families:
                 del self._seats[family]
 
 
+def _load_cost(link: WorkerLink) -> tuple[float, int]:
+    load = link.load
+    return (
+        _QUEUED_TOKEN * load.backlog + _SEQUENCE * load.sequences + _WAITING_SEQUENCE * load.waiting
+    ), load.last_chosen
+
+
+def _ever_longer(links: Iterable[WorkerLink], prompt: PromptNames) -> dict[WorkerLink, int]:
+    """The tokens held by the first, and by each that holds more than all before it.
+
+    Any other costs one look-up: of the page that it would need to come out ahead.
+    """
+    held: dict[WorkerLink, int] = {}
+    most, model_id, size = 0, None, 1
+    for link in links:
+        if (worker := link.description).model_id != model_id:
+            model_id, names, size = worker.model_id, prompt.on(worker), worker.page_size or 1
+        if not held or (most // size < len(names) and link.pages.has(names[most // size])):
+            held[link] = link.tokens_held(prompt)
+            most = max(most, held[link])
+    return held
+
+
 def can_exchange_pages(one: WorkerLink, other: WorkerLink) -> bool:
     ours, theirs = one.description, other.description
-    return (ours.weights_id, ours.page_format) == (theirs.weights_id, theirs.page_format)
+    return ours.weights_id == theirs.weights_id and ours.page_format == theirs.page_format

@@ -32,6 +32,7 @@ from kvrelay_router.cluster import (
 from kvrelay_router.fleet import Fleet
 from kvrelay_router.media_lead import with_lead, without_lead
 from kvrelay_router.placement import Families, Placement
+from kvrelay_router.room import in_time, shared_limits, with_room
 from kvrelay_router.scoring import pool_on, score_on
 from kvrelay_router.worker_link import WorkerLink
 
@@ -51,6 +52,7 @@ class Relay:
         self._placement = Placement(settings.disaggregate, settings.routing_policy)
         self._families = Families(self._placement)
         self._max_migrations = settings.max_migrations
+        self._limits: tuple[list[pb.WorkerDescription], Limits] | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -58,16 +60,10 @@ class Relay:
 
     def limits(self) -> Limits:
         self.lobby.check_not_deserted()
-        workers = self._fleet.decoders
-        return Limits(
-            vocab_size=min(worker.vocab_size for worker in workers),
-            context_length=min(worker.context_length for worker in workers),
-            pool_tokens=min(worker.pool_tokens for worker in workers),
-            hidden_size=workers[0].hidden_size,
-            generates=not workers[0].cannot_generate,
-            labels=workers[0].labels,
-            input_vocab_size=workers[0].input_vocab_size,
-        )
+        workers = self._fleet.decoders  # a new list at each change
+        if self._limits is None or self._limits[0] is not workers:
+            self._limits = workers, shared_limits(workers)
+        return self._limits[1]
 
     def catalogue(self) -> Catalogue:
         record = self._fleet.record
@@ -77,7 +73,7 @@ class Relay:
 
     def check_room(self, priority: int) -> None:
         ready = self._fleet.ready("decode")
-        if ready and not any(_has_room(link, priority) for link in ready):
+        if ready and not any(with_room(ready, priority)):
             raise Overloaded("Every worker's queue is full (--max-queued-requests).")
 
     async def abort(self, order: AbortOrder) -> None:
@@ -106,8 +102,8 @@ class Relay:
         while True:
             able = await self.lobby.decode_workers(claim)
             if not (claim.bound or route.migrations or self._families.is_seated(request.family)):
-                able = _in_time(request, able)
-            roomy = [x for x in able if x not in full and _has_room(x, request.terms.priority)]
+                able = in_time(request, able)
+            roomy = [x for x in with_room(able, request.terms.priority) if x not in full]
             names = claim.names(tokens)
             with self._families.seat(request.family, roomy or able, names) as (decode, has_elder):
                 attempt = Attempt(
@@ -191,22 +187,3 @@ class Relay:
                 "times (--max-migrations)."
             )
         log.info("Request %r lost its worker, and will move.", request_id)
-
-
-def _in_time(request: TokenRequest, links: list[WorkerLink]) -> list[WorkerLink]:
-    if request.terms.priority > 0:  # it passes those that make a worker slow
-        return links
-    now, deadline = asyncio.get_running_loop().time(), request.terms.deadline
-    most = request.sampling.max_new_tokens
-    if timely := [
-        link
-        for link in links
-        if not link.pace.would_be_late(now, deadline, most, link.load.sequences)
-    ]:
-        return timely
-    raise Overloaded("At the workers' present pace, the answer would come after its deadline.")
-
-
-def _has_room(link: WorkerLink, priority: int) -> bool:
-    is_full = 0 < link.description.max_queued <= link.load.waiting
-    return not is_full or priority > link.status.lowest_priority

@@ -11,28 +11,28 @@ class Load:
         self.own_sequences = 0
         self.own_backlog = 0  # tokens whose KV this router waits for it to get
         self.last_chosen = 0  # the number of the choice
-        self._status = pb.WorkerStatus()
-        self._own_when_reported = (0, 0)
+        self._others_sequences = self._others_backlog = 0
+        self._waiting_less_own: int | None = None  # None while it has no queue
 
     @property
     def sequences(self) -> int:
-        reported = self._status.running + self._status.waiting
-        return self.own_sequences + max(0, reported - self._own_when_reported[0])
+        return self.own_sequences + self._others_sequences
 
     @property
     def backlog(self) -> int:
-        return self.own_backlog + max(0, self._status.backlog_tokens - self._own_when_reported[1])
+        return self.own_backlog + self._others_backlog
 
     @property
     def waiting(self) -> int:
         """Once it has a queue, what this router sends joins it, and what ends makes room."""
-        if not self._status.waiting:
+        if self._waiting_less_own is None:
             return 0
-        return max(0, self._status.waiting + self.own_sequences - self._own_when_reported[0])
+        return max(0, self._waiting_less_own + self.own_sequences)
 
     def report(self, status: pb.WorkerStatus) -> None:
-        self._status = status
-        self._own_when_reported = (self.own_sequences, self.own_backlog)
+        self._others_sequences = max(0, status.running + status.waiting - self.own_sequences)
+        self._others_backlog = max(0, status.backlog_tokens - self.own_backlog)
+        self._waiting_less_own = status.waiting - self.own_sequences if status.waiting else None
 
     @contextlib.contextmanager
     def sequence(self) -> Iterator[None]:

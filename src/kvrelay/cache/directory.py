@@ -1,6 +1,7 @@
 """The names of the pages that a worker could lend, in any tier, and who follows them."""
 
 import contextlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
 from kvrelay.cache.names import PageName
@@ -51,6 +52,12 @@ class Directory:
     def leading(self, names: Sequence[PageName]) -> int:
         """How many of `names`, from the first on, are here."""
         return next((at for at, name in enumerate(names) if name not in self._copies), len(names))
+
+    def about_leading(self, names: Sequence[PageName]) -> int:
+        """The same by bisection, which is off if a page has gone before its child."""
+        if not names or names[0] not in self._copies:
+            return 0
+        return bisect_left(names, True, key=lambda name: name not in self._copies)
 
     @contextlib.contextmanager
     def followed(self, on_change: Callable[[], None]) -> Iterator[NameChanges]:

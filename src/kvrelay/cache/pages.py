@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from kvrelay.cache.directory import Directory
@@ -43,6 +42,7 @@ class PageCache:
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._saved: set[int] = set()  # the first of the cached
         self._being_saved: set[int] = set()  # the next
+        self._unsaved: OrderedDict[int, None] = OrderedDict()  # the rest, above another tier
         self._is_save_sound = False
         self._being_written: set[int] = set()
         self._page_named: dict[PageName, int] = {}
@@ -137,11 +137,13 @@ class PageCache:
         for page in reversed(pages):
             if page in self._cached:
                 self._uncache(page)
-                self._cached[page] = None
+                self._cache(page)
 
     def begin_save(self, count: int) -> list[tuple[int, PageName]]:
         """The coldest unsaved pages. They can still be matched. One save runs at a time."""
-        pages = list(islice(self._cached, len(self._saved), len(self._saved) + count))
+        pages = [
+            self._unsaved.popitem(last=False)[0] for _ in range(min(count, len(self._unsaved)))
+        ]
         self._being_saved.update(pages)
         self._is_save_sound = True
         return [(page, self._name_of[page]) for page in pages]
@@ -179,10 +181,17 @@ class PageCache:
         self._unname(page)
         return page
 
+    def _cache(self, page: int) -> None:
+        self._cached[page] = None
+        if self.saves_before_evicting:
+            self._unsaved[page] = None
+
     def _uncache(self, page: int) -> None:
         self._cached.pop(page, None)
-        self._saved.discard(page)
-        self._being_saved.discard(page)
+        if self.saves_before_evicting:
+            self._unsaved.pop(page, None)
+            self._saved.discard(page)
+            self._being_saved.discard(page)
 
     def _unname(self, page: int) -> None:
         name = self._name_of.pop(page)
@@ -195,6 +204,6 @@ class PageCache:
             return
         del self._holders[page]
         if page in self._name_of:
-            self._cached[page] = None
+            self._cache(page)
         elif page not in self._being_written:
             self._free.append(page)

@@ -1,12 +1,14 @@
 """Who waits, who holds pages, and when one becomes the other."""
 
-from bisect import insort
+import itertools
+from bisect import bisect_left, insort
 from collections.abc import Callable
 
+from kvrelay.cache.names import PageName
 from kvrelay.cache.pages import PageCache
 from kvrelay.scheduler.batching import SchedulerConfig
 from kvrelay.scheduler.paging import Needs, Paging
-from kvrelay.scheduler.priority import preempted_for, retraction_order
+from kvrelay.scheduler.priority import is_cache_pin, preempted_for, retraction_order
 from kvrelay.scheduler.queue import WaitingQueue
 from kvrelay.scheduler.sequence import Phase, Sequence
 
@@ -31,6 +33,12 @@ class Admission:
         self._paging = paging
         self._retract = retract
         self._seatless: set[Sequence] = set()  # active, but never in a step
+        # So that no admission has to visit the active ones:
+        self._serials = itertools.count()
+        self._ranks: dict[Sequence, tuple[float, int]] = {}  # the order of `active`
+        # A page for each stream to grow into, or admission would cause retraction.
+        self._spare_pages = 0
+        self._filler_of: dict[PageName, Sequence] = {}  # of the pages that each lacked at first
 
     def admit(self) -> list[Sequence]:
         self.is_preempting = False
@@ -53,30 +61,35 @@ class Admission:
         return admitted
 
     def unseat(self, sequence: Sequence) -> None:
-        self.active.remove(sequence)
+        del self.active[
+            bisect_left(self.active, self._ranks[sequence], key=self._ranks.__getitem__)
+        ]
+        del self._ranks[sequence]
+        self._spare_pages -= sequence.sampling is not None
+        for name in sequence.names:
+            if self._filler_of.get(name) is sequence:
+                del self._filler_of[name]
         self._seatless.discard(sequence)
 
     @property
     def _free_seats(self) -> int:
         return self._config.max_running - len(self.active) + len(self._seatless)
 
-    @property
-    def _spare_pages(self) -> int:
-        """A page for each stream to grow into, or admission would cause retraction."""
-        return sum(each.sampling is not None for each in self.active)
-
     def _may_find_seat(self) -> bool:
-        top = self.waiting.highest_priority
-        return self._free_seats > 0 or any(each.priority < top for each in reversed(self.active))
+        return self._free_seats > 0 or self._outranks_any(self.waiting.highest_priority)
+
+    def _outranks_any(self, priority: int) -> bool:
+        lowest = next(itertools.filterfalse(is_cache_pin, reversed(self.active)), None)
+        return lowest is not None and lowest.priority < priority
 
     def _next_waiting(self) -> Sequence | None:
         """The best waiting sequence, passing over those that have something else to wait for."""
         size, counts, paging = self._config.page_size, self._cache.counts(), self._paging
-        filling = (each for each in self.active if each.filled < len(each.names) * size)
-        under_way = {each.names[each.filled // size] for each in filling}
         for sequence in self.waiting.in_order(paging.known):
             known = paging.known(sequence)
-            is_coming = known < paging.reusable(sequence) and sequence.names[known] in under_way
+            lacks_a_page = known < paging.reusable(sequence)
+            filler = self._filler_of.get(sequence.names[known]) if lacks_a_page else None
+            is_coming = filler is not None and filler.filled // size == known
             # A quarantine lasts as long as a peer stays frozen, and must not hold up the queue.
             can_fit = len(sequence.tokens) <= (counts.total - counts.quarantined) * size
             if can_fit and not is_coming:
@@ -96,6 +109,8 @@ class Admission:
         return self._free_seats > 0 and self._activate(sequence, needs, self._spare_pages)
 
     def _preempt_for(self, sequence: Sequence, needs: Needs) -> bool:
+        if not self._outranks_any(sequence.priority):
+            return False
         seats = 1 - self._free_seats
         pages = self._cache.shortfall(needs.matched, needs.fresh + self._spare_pages)
         victims = preempted_for(
@@ -113,5 +128,9 @@ class Admission:
             return False
         sequence.phase = Phase.PULLING  # and so in no step, at least until its pages are back
         self.waiting.take(sequence)
-        insort(self.active, sequence, key=retraction_order)
+        self._ranks[sequence] = retraction_order(sequence), next(self._serials)
+        insort(self.active, sequence, key=self._ranks.__getitem__)
+        self._spare_pages += sequence.sampling is not None
+        lacking = sequence.names[sequence.filled // self._config.page_size :]
+        self._filler_of |= dict.fromkeys(lacking, sequence)
         return True

@@ -39,7 +39,7 @@ class Paging:
 
     def missing_tokens(self, sequence: Sequence) -> int:
         """Of a waiting sequence, in every tier."""
-        found = min(self._cache.directory.leading(sequence.names), self.reusable(sequence))
+        found = min(self._cache.directory.about_leading(sequence.names), self.reusable(sequence))
         return sequence.prefix_length - found * self._size
 
     def needs(self, sequence: Sequence) -> Needs:
