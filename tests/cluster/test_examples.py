@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+ELSEWHERE = {"picture.py"}  # needs a vision model: see tests/router/media
 EXPECTED = {
     "abort.py": r"^abort after \d+ tokens",
     "async_batch.py": r"France is Paris\n.*Japan is Tokyo",
@@ -22,7 +23,7 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({each.name for each in EXAMPLES.glob("*.py")} - ELSEWHERE))
 def test_an_example_runs(name, served, small_model):
     argument = {"engine.py": small_model, "openai_chat.py": served.url}.get(
         name, served.grpc_target

@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from kvrelay.media.prompt import Kind
 
@@ -53,7 +53,7 @@ class ContentShapes:
         role = turn["role"]
         text, *rest = _MARKS.split(turn["content"])
         parts: list[dict[str, str]] = []
-        for kind, following in zip(rest[::2], rest[1::2], strict=True):
+        for kind, following in zip(cast(list[Kind], rest[::2]), rest[1::2], strict=True):
             if (role, kind) in self._shown:
                 parts += [_text_part(text), {"type": kind}] if text else [{"type": kind}]
                 text = following

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import orjson
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from kvrelay.errors import InvalidRequest
 from kvrelay.media.arrays import as_numbers
@@ -39,10 +39,10 @@ class LiftedArrays:
             if len(self._arrays) == _MAX_ARRAYS:
                 raise InvalidRequest(f"The body holds more than {_MAX_ARRAYS} arrays of pixels.")
             start, name = key.end(), secrets.token_hex(16)
-            next_key = raw.find(b'"', start) % (len(raw) + 1)
-            stop = raw.rfind(b"]", start, raw.find(b"}", start, next_key) % (next_key + 1)) + 1
+            next_key = _find(raw, b'"', start, len(raw))
+            stop = raw.rfind(b"]", start, _find(raw, b"}", start, next_key)) + 1
             try:
-                self._arrays[name] = _read_array(raw, start, stop)
+                self._arrays[name] = _read_array(raw, start, stop, is_mask=b"mask" in key[1])
             except ValueError:
                 field = key[1].decode()
                 complaint = f"{field} must be a rectangular array of numbers."
@@ -65,18 +65,21 @@ class LiftedArrays:
             raise InvalidRequest("Arrays of pixels belong in image_data or video_data.")
 
 
-def _read_array(raw: bytearray, start: int, stop: int) -> NDArray[Any]:
+def _find(raw: bytearray, byte: bytes, start: int, stop: int) -> int:
+    return stop if (at := raw.find(byte, start, stop)) < 0 else at
+
+
+def _read_array(raw: bytearray, start: int, stop: int, *, is_mask: bool) -> NDArray[Any]:
     values, marks = [], []
     while start < stop:
-        end = raw.find(b",", start + _SLICE_BYTES, stop) % (stop + 1)
+        end = _find(raw, b",", start + _SLICE_BYTES, stop)
         piece = raw[start:end]
         marks.append(piece.translate(None, _ALL_BUT_STRUCTURE))
-        numbers = orjson.loads(b"[%b]" % piece.translate(_BRACKETS_TO_SPACES))
-        values.append(as_numbers(numbers))
+        numbers = from_json(b"[" + piece.translate(_BRACKETS_TO_SPACES) + b"]")
+        values.append(as_numbers(numbers).astype(np.bool_ if is_mask else np.float32))
         start = end + 1
-    shape = _shape_of(b",".join(marks))
-    has_floats = any(each.dtype.kind == "f" for each in values)
-    return np.concatenate(values, dtype=np.float32 if has_floats else None).reshape(shape)
+    array: NDArray[Any] = np.concatenate(values)
+    return array.reshape(_shape_of(b",".join(marks)))
 
 
 def _shape_of(marks: bytes) -> list[int]:

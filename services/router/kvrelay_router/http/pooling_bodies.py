@@ -75,7 +75,8 @@ class _OpenAIPooling(PoolingBody, OpenAIPromptFields, MediaOptionFields):
     def _requests(self, id_prefix: str, **asked: Any) -> list[PoolingRequest]:
         names, prompts = self._prompts()
         options = (
-            self.prompt_options(id_prefix) | asked | {"media_options": self.media_options or {}}
+            self.prompt_options(id_prefix) | asked
+        options["media_options"] = self.media_options or {}
         )
         return [PoolingRequest(names=names, prompt=prompt, **options) for prompt in prompts]
 

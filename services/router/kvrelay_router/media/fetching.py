@@ -11,6 +11,7 @@ import aiohttp
 from aiohttp.abc import AbstractResolver
 from yarl import URL
 
+from kvrelay.errors import Overloaded
 from kvrelay_router.field_checks import invalid
 from kvrelay_router.media.addresses import AllowedHosts
 
@@ -34,10 +35,14 @@ class Fetcher:
 
     async def fetch(self, url: str, field: str, take: Callable[[int], None]) -> bytes:
         """`take` is told the size of each piece before it is kept, and raises to refuse it."""
+        has_started = False
         try:
             async with asyncio.timeout(self._seconds), self._turns:
+                has_started = True
                 return await self._follow(url, field, take)
         except TimeoutError:
+            if not has_started:
+                raise Overloaded("Too many files are being downloaded. Try again later.") from None
             complaint = f"took over {self._seconds:g} s to download (--media-fetch-timeout)"
         except aiohttp.ClientSSLError:
             complaint = "could not be downloaded: its server's certificate or TLS is not valid"

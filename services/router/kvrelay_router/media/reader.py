@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from aiohttp.abc import AbstractResolver
+
 from kvrelay.media.arrays import as_safetensors
 from kvrelay.media.prompt import Attachment
 from kvrelay.media.source import Source
@@ -24,9 +26,9 @@ _FILES_AT_ONCE = 4  # of one prompt, so that it cannot take every download's tur
 
 
 class SourceReader:
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, resolver: AbstractResolver | None = None) -> None:
         hosts = AllowedHosts(settings.allowed_media_hosts or ())
-        self._fetcher = Fetcher(hosts, settings.media_fetch_timeout)
+        self._fetcher = Fetcher(hosts, settings.media_fetch_timeout, resolver)
         self._folders = AllowedFolders(settings.allowed_media_folders or ())
         self._most_bytes = settings.max_media_mb * 2**20
 
