@@ -23,7 +23,7 @@ SQUASHED = {"size": {"height": 32, "width": 32}, "image_mean": [0.5] * 3, "image
 GRIDS = [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96], [96, 96]]
 
 
-def save_smolvlm(folder, name="Idefics3", seed=0):
+def save_smolvlm(folder, name="Idefics3", seed=0, **tower):
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     special = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
     ids = save_tokenizer(folder, [*special, *tiles])
@@ -32,7 +32,7 @@ def save_smolvlm(folder, name="Idefics3", seed=0):
         f"{name}ForConditionalGeneration",
         seed,
         text_config=TEXT_SHAPE | {"model_type": "llama"},
-        vision_config=TOWER,
+        vision_config=TOWER | tower,
         image_token_id=ids["<image>"],
     )
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}

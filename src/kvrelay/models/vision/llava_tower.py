@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kvrelay.errors import InvalidRequest
+from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay.media.llava_rows import LlavaRows
 from kvrelay.models.vision.backbones import square_backbone
 from kvrelay.models.vision.configs import thawed
@@ -37,6 +37,10 @@ class Projector:
     def load(self, parts: Parts, prefixes: Sequence[str], inputs: int) -> nn.Module:
         from transformers.activations import ACT2FN
 
+        if self.activation not in ACT2FN:
+            raise SetupError(
+                f"projector_hidden_act in config.json is unknown: {self.activation!r:.60}."
+            )
         modules = []
         for name in self.linears:
             build = partial(nn.Linear, inputs, self.outputs, self.has_bias)

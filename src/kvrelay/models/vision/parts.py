@@ -1,18 +1,22 @@
 """Fills transformers' modules from a checkpoint, through the loader, so that updates reach them."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kvrelay.machine import usable_cores
+from kvrelay.errors import SetupError
+from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.models.loader import CheckingLoader, Loader
 from kvrelay.models.reader import Reader
 from kvrelay.models.vision.products import PiecedLinear, register_attention
 from kvrelay.models.vision.threads import ThreadedTower
 from kvrelay.models.vision.tower import Encoder, Tower
+
+_BUILDING = threading.Lock()  # `no_init_weights` patches torch for the whole process
 
 
 class Parts:
@@ -32,11 +36,7 @@ class Parts:
 
     def module(self, build: Callable[[], nn.Module], prefixes: Sequence[str]) -> Any:
         """Its parameters are read from under whichever of `prefixes` has them."""
-        from transformers.initialization import no_init_weights
-
-        register_attention()
-        with no_init_weights():  # so its memory is never touched
-            module = build().eval().requires_grad_(False)
+        module = _blank(build)
         for path, owner in list(module.named_modules()):
             dtype = self._matrix_dtype if type(owner) is nn.Linear else self._dtype
             for name, blank in list(owner.named_parameters(path, recurse=False)):
@@ -60,7 +60,7 @@ class Parts:
 
     def tower(self, encode: Encoder) -> Tower:
         kernels = self._loader.kernels
-        threads = usable_cores() if kernels.name == "cpu" else None
+        threads = kernels.threads if isinstance(kernels, CpuKernels) else None
         return ThreadedTower(encode, self._device, self._dtype, threads)
 
     def _tensor(
@@ -77,6 +77,20 @@ class Parts:
             return nn.Parameter(values.to(device, dtype, copy=True), requires_grad=False)
 
         return loader.keep(functools.partial(_read, names, shape, rows), place, Tensor.copy_)
+
+
+def _blank(build: Callable[[], nn.Module]) -> nn.Module:
+    """With its buffers, and with parameters whose memory is never touched."""
+    from transformers.initialization import no_init_weights
+
+    register_attention()
+    try:
+        with _BUILDING, no_init_weights():
+            return build().eval().requires_grad_(False)
+    except Exception as error:  # transformers raises every kind
+        raise SetupError(
+            f"config.json describes no vision tower that transformers can build ({error!r:.200})."
+        ) from error
 
 
 def _read(names: Sequence[str], shape: Sequence[int], rows: int | None, reader: Reader) -> Tensor:

@@ -1,0 +1,102 @@
+"""LLaVA's configs as they are published, and the arrangements that transformers has no twin for."""
+
+import json
+
+import pytest
+import torch
+
+from kvrelay.engine.assembly import Blueprint
+from kvrelay.errors import InvalidRequest, SetupError
+from kvrelay.media.llava_rows import LlavaRows
+from kvrelay.models.families import decoder_spec
+from kvrelay.settings import EngineSettings
+from tests.support.preparing import prepare_here
+from tests.support.vision_families import CASES
+from tests.support.vision_models import TEXT_SHAPE, attached, oracle, picture, processed
+
+SIGLIP = {"model_type": "siglip_vision_model", "image_size": 384, "patch_size": 14}
+ORIGINAL = TEXT_SHAPE | {
+    "architectures": ["LlavaQwenForCausalLM"],
+    "vision_config": SIGLIP | {"num_hidden_layers": 27},
+    "mm_projector_type": "mlp2x_gelu",
+    "mm_patch_merge_type": "spatial_unpad",
+    "image_aspect_ratio": "anyres_max_9",
+    "image_grid_pinpoints": "(1x1),...,(6x6)",
+}
+NEWLINE = torch.tensor([-1.0])
+
+
+def test_a_nested_config_has_transformers_defaults():
+    text = {"model_type": "llama", "max_position_embeddings": 4096, "vocab_size": 32064}
+    spec = decoder_spec({"architectures": ["LlavaForConditionalGeneration"], "text_config": text})
+    assert (spec.hidden_size, spec.mlp_size, spec.layers, spec.kv_heads) == (4096, 11008, 32, 32)
+    assert (spec.vision.depths, spec.vision.rows.count_image(1, None)) == ((23,), 576)
+
+
+def test_an_original_onevision_has_the_rows_of_the_converted_one():
+    converted = decoder_spec({"architectures": ["LlavaOnevisionForConditionalGeneration"]}).vision
+    original = decoder_spec(ORIGINAL).vision
+    assert (original.rows, original.depths) == (converted.rows, converted.depths)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"mm_projector_type": "pooler"},
+        {"mm_patch_merge_type": "spatial_maxpool2x2"},
+        {"mm_resampler_type": "perceiver"},
+        {"mm_vision_select_feature": "slicefour_patch"},
+        {"mm_use_im_start_end": True},
+        {"add_faster_video": True},
+        {"image_grid_pinpoints": [[100, 384]]},
+    ],
+    ids=str,
+)
+def test_a_setting_that_cannot_be_followed_is_named(fields):
+    with pytest.raises(SetupError, match=next(iter(fields))):
+        decoder_spec(ORIGINAL | fields)
+
+
+def test_an_override_that_the_router_would_miss_is_refused(tmp_path):
+    CASES["original-llama"].save(tmp_path)
+    overrides = json.dumps({"image_aspect_ratio": "square"})
+    with pytest.raises(SetupError, match=r"Set image_aspect_ratio in config\.json"):
+        Blueprint(tmp_path, EngineSettings(), overrides=overrides).spec()
+
+
+@pytest.mark.parametrize(
+    ("merge", "expected"),
+    [("flat", [4, 5, 6, 7, 8, 9, 10, 11]), ("spatial", [4, 5, 8, 9, 6, 7, 10, 11])],
+)
+def test_tiles_side_by_side_follow_the_whole_picture(merge, expected):
+    rows = LlavaRows(tile=8, side=2, grids=((8, 16),), merge=merge)
+    arranged = rows.of_image(torch.arange(12.0).view(3, 4, 1), NEWLINE, [8, 16])
+    assert arranged.flatten().tolist() == [0, 1, 2, 3, *expected]
+
+
+@pytest.mark.parametrize(
+    ("place", "expected"),
+    [
+        ("frame", [0, 1, 2, 3, -1, 4, 5, 6, 7, -1]),
+        ("grid", [0, 1, -1, 2, 3, -1, 4, 5, -1, 6, 7, -1]),
+    ],
+)
+def test_a_newline_ends_each_frame_or_each_line(place, expected):
+    rows = LlavaRows(tile=8, side=3, pool="bilinear", video_newlines=place)
+    assert rows.of_video(torch.arange(8.0).view(2, 4, 1), NEWLINE).flatten().tolist() == expected
+    assert rows.count_video(2) == len(expected)
+
+
+def test_pictures_of_any_shape_get_transformers_count(tmp_path):
+    CASES["llava-next"].save(tmp_path)
+    media = [picture(1, *size) for size in [(4, 4), (900, 5), (5, 900), (33, 97), (96, 96)]]
+    text = "<image>," * len(media)
+    tokens = oracle(tmp_path)[0].tokenizer.encode(text)
+    prompt = prepare_here(tmp_path, tokens, [attached(each) for each in media])
+    assert prompt.tokens == processed(tmp_path, text, media)["input_ids"][0].tolist()
+
+
+def test_a_strip_too_long_to_pad_is_refused(tmp_path):
+    CASES["original-llama"].save(tmp_path)
+    with pytest.raises(InvalidRequest, match="too long"):
+        prepare_here(tmp_path, [259], [attached(picture(1, 12_000, 100))])
