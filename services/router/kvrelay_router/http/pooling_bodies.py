@@ -74,10 +74,8 @@ class _OpenAIPooling(PoolingBody, OpenAIPromptFields, MediaOptionFields):
 
     def _requests(self, id_prefix: str, **asked: Any) -> list[PoolingRequest]:
         names, prompts = self._prompts()
-        options = (
-            self.prompt_options(id_prefix) | asked
+        options = self.prompt_options(id_prefix) | asked
         options["media_options"] = self.media_options or {}
-        )
         return [PoolingRequest(names=names, prompt=prompt, **options) for prompt in prompts]
 
     def _around(self, data: JsonArray, results: Sequence[PooledPrompt], name: str) -> _Json:
