@@ -115,7 +115,7 @@ def test_how_many_frames_are_taken(options, limits, count):
         ({"max_frames": True}, {}, "max_frames"),
         ({"fps": float("nan")}, {}, "fps"),
         ({"fps": "2"}, {}, "fps"),
-        ({}, {"max_video_frames": 59}, "limit of 59 frames"),
+        ({}, {"max_file_frames": 59}, "limit of 59 frames"),
         ({}, {"max_pixels": 3000}, "limit of 3000 pixels"),
         ({"num_frames": 4}, {"max_video_pixels": 10_000}, "limit of 10000 pixels"),
     ],
@@ -158,7 +158,7 @@ def test_an_animation_is_a_video(name, options):
     assert (video.total_frames, video.fps, len(video.indices)) == (12, 4, 6)
     assert np.array_equal(video.frames, frames[video.indices])
     with pytest.raises(InvalidRequest, match="limit of 11 frames"):
-        decoded(data, max_video_frames=11)
+        decoded(data, max_file_frames=11)
     with pytest.raises(InvalidRequest, match="limit of 30000 pixels"):
         decoded(data, max_animation_pixels=30_000)
     with pytest.raises(InvalidRequest, match="damaged"):

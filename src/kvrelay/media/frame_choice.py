@@ -15,8 +15,8 @@ _FPS, _FEWEST, _MOST = 2.0, 4, 32  # by default
 
 
 def check_length(frames: int, limits: MediaLimits) -> None:
-    if frames > limits.max_video_frames:
-        raise InvalidRequest(f"the video is over the limit of {limits.max_video_frames} frames")
+    if frames > limits.max_file_frames:
+        raise InvalidRequest(f"the video is over the limit of {limits.max_file_frames} frames")
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ class MediaLimits:
     max_pixels: int = 64_000_000  # of an image or a frame
     max_aspect_ratio: int = 200
     max_frames: int = 64  # taken from one video
-    max_video_frames: int = 108_000  # in the file: an hour at 30 a second
+    max_file_frames: int = 108_000  # in the file: an hour at 30 a second
     max_video_pixels: int = 160_000_000  # in all the frames taken
     max_animation_pixels: int = 640_000_000  # in all its frames, as none can be skipped
     max_prepared_bytes: int = 1024 * MIB  # of a prompt's tensors
