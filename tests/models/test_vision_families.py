@@ -1,5 +1,6 @@
 """Each vision family's tiny checkpoint against transformers, across a page transfer."""
 
+import base64
 import functools
 
 import pytest
@@ -8,7 +9,11 @@ from safetensors.torch import save
 
 from kvrelay.media.prompt import Attachment
 from kvrelay.media.support import media_support
+from kvrelay.settings import ModelSettings
 from kvrelay_router.cluster import Terms
+from kvrelay_router.fronts import serve_fronts
+from kvrelay_router.media import intake
+from tests.router.harness import clients_of, router_settings
 from tests.support import grid_families, vision_families
 from tests.support.in_process import in_process_cluster
 from tests.support.preparing import pool_here
@@ -19,9 +24,11 @@ CHUNK = 7  # shorter than any picture
 TOLERANCE = 0.005
 
 
-def cases():
+def cases(chosen):
     marks = {True: [pytest.mark.torchvision], False: []}
-    return [pytest.param(name, marks=marks[case.needs_torchvision]) for name, case in CASES.items()]
+    return [
+        pytest.param(name, marks=marks[case.needs_torchvision]) for name, case in chosen.items()
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +82,13 @@ def as_attachments(inputs, media):
     return [Attachment(kind, data, f"{kind}_data", is_processed=True) for kind in sorted(kinds)]
 
 
-@pytest.mark.parametrize("name", cases())
+def as_part(media):
+    file = attached(media)
+    url = f"data:;base64,{base64.b64encode(file.data).decode()}"
+    return {"type": f"{file.kind}_url", f"{file.kind}_url": {"url": url}}
+
+
+@pytest.mark.parametrize("name", cases(CASES))
 async def test_pictures_and_films_give_transformers_logprobs(name, folder_of):
     case, folder, firsts = CASES[name], folder_of(name), []
     await (pool := pool_here(folder)).start()
@@ -91,3 +104,30 @@ async def test_pictures_and_films_give_transformers_logprobs(name, folder_of):
                 assert ready_made.tokens == prompt.tokens
                 await checked_answer(cluster, folder, ready_made, inputs)
     assert (firsts[0] - firsts[1]).abs().mean() > 10 * TOLERANCE  # so the picture matters
+
+
+@pytest.mark.parametrize("name", cases(vision_families.CASES))
+async def test_a_chat_over_http_gives_transformers_logprobs(name, folder_of, monkeypatch):
+    case, folder = CASES[name], folder_of(name)
+    media = [picture(1), *([film(1)] if case.video else [])]
+    parts = [as_part(each) for each in media] + [{"type": "text", "text": "What is it?"}]
+    options = {"media_options": {"num_frames": len(film(1))}} if case.video else {}
+    settings = router_settings()
+    monkeypatch.setattr(intake, "MediaPool", lambda at, _, limits, *rest: pool_here(at, limits))
+    async with (
+        in_process_cluster(folder, dtype="float32") as cluster,
+        serve_fronts(cluster.relay, ModelSettings(str(folder)), settings),
+        clients_of(cluster.relay, settings) as router,
+    ):
+        messages = [{"role": "user", "content": parts}]
+        options |= {"max_tokens": 1, "temperature": 0, "logprobs": True}
+        reply = await router.post("/v1/chat/completions", messages=messages, **options)
+
+    # A template for text alone has each placeholder on a line of its own.
+    end = "\n" if name.startswith("original") else ""
+    placeholders = "".join(each + end for each in (case.image, case.video) if each)
+    inputs = processed(folder, f"user: {placeholders}What is it?</s>assistant:", media)
+    [token] = reply["choices"][0]["logprobs"]["content"]
+    assert reply["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
+    likeliest = distributions(folder, inputs, [0]).max().item()
+    assert token["logprob"] == pytest.approx(likeliest, abs=TOLERANCE)

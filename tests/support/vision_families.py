@@ -107,6 +107,9 @@ def save_original(folder, save_twin, architecture, holds_tower=True, **fields):
     """The twin's weights as LLaVA's own code saves them, with the tower's folder inside."""
     model = save_twin(folder / TWIN)
     save_tokenizer(folder, [])
+    (folder / "chat_template.jinja").write_text(  # it knows nothing of parts
+        "{% for each in messages %}{{ each.role + ': ' + each.content }}</s>{% endfor %}assistant:"
+    )
     text, vision = (
         each.to_dict() for each in (model.config.text_config, model.config.vision_config)
     )
