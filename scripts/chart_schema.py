@@ -206,7 +206,7 @@ def values() -> Schema:
             port=UNPRIVILEGED_PORT,
             grpcPort=UNPRIVILEGED_PORT,
             preStopSeconds=integer(0),
-            autoscaling=autoscaling({"type": "number", "minimum": 0.05, "maximum": 1}),
+            autoscaling=autoscaling({"type": "number", "minimum": 0.05, "maximum": 32}),
         ),
         workers=base_layer(WORKER, "tensorParallel", "gpu", "rdma", "startupSeconds", "rollout"),
         prefill=pool(integer(1)),

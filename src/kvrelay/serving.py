@@ -18,12 +18,12 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay.addresses import bind_port, is_loopback, join_address
 from kvrelay.channels import KEEPALIVE, MAX_MESSAGE_BYTES
 from kvrelay.errors import SetupError
+from kvrelay.launch.processes import report_failure
 from kvrelay.logs import configure_logging
 from kvrelay.partial_downloads import discard_partial_downloads
 from kvrelay.security.grpc_guard import Admission, GrpcGuard, cluster_admission
 from kvrelay.security.tls import PortTls, service_tls
 from kvrelay.settings import (
-    REPORT_VARIABLE,
     DrainSettings,
     LogSettings,
     SecuritySettings,
@@ -76,18 +76,19 @@ class GrpcServer:
         flag: str = "--port",
         max_request_bytes: int = MAX_MESSAGE_BYTES,
         door: Door | None = None,
+        shares_port: bool = False,
     ) -> None:
         keepalive = [] if door else KEEPALIVE
         door = door or cluster_door(host)
         self.server = grpc.aio.server(
             interceptors=[GrpcGuard(door.admit)],
             options=[
-                ("grpc.so_reuseport", 0),  # or two servers would silently share a port
+                ("grpc.so_reuseport", int(shares_port)),  # by default any two servers silently do
                 ("grpc.max_receive_message_length", max_request_bytes),
                 *keepalive,
             ],
         )
-        with bind_port(host, port, flag) as reserved:
+        with bind_port(host, port, flag, shares_port) as reserved:
             self.port: int = reserved.getsockname()[1]
             address = join_address(host, self.port)
             if door.tls:
@@ -160,10 +161,7 @@ def run_service(
                 await task
             status = 0
         except SetupError as error:
-            if report := os.environ.get(REPORT_VARIABLE):
-                os.write(int(report), str(error).encode())
-            else:
-                log.error("%s", error)
+            report_failure(error)
         except Exception:
             log.exception("Stopping after an unexpected error.")
         tracer().close()

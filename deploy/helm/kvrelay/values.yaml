@@ -112,7 +112,7 @@ router:
   rollout: {maxSurge: 1, maxUnavailable: 0}
   resources:
     requests: {cpu: 250m, memory: 512Mi}
-  # The target is in cores. A router cannot use much more than one.
+  # The target is in cores. A router uses about one for each of its --router-processes.
   autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 8, target: 0.6}
 
 workers:

@@ -28,6 +28,7 @@ class RecordChanges:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._turn = asyncio.Lock()
+        fleet.siblings.answers["applied"] = self._see_applied
 
     async def publish(self, files: dict[str, Any], edit: Edit) -> tuple[pb.FleetRecord, str]:
         """The record that it replaced, and the id of `files`, which are fields of a proposal."""
@@ -50,9 +51,16 @@ class RecordChanges:
     async def applied(self) -> list[WorkerLink]:
         """The workers, once each has tried to apply the record. Streams end first, within their
         own time limits."""
-        while not all(map(self._fleet.is_current, self._staying())):
-            await self._fleet.next_change()
-        return self._staying()
+        await self._see_applied(0)
+        links = self._staying()
+        # The caller's next request may reach another process, which must know of the change.
+        await self._fleet.siblings.ask("applied", self._fleet.record.epoch)
+        return [link for link in links if link in self._fleet.members]
+
+    async def _see_applied(self, epoch: int) -> None:
+        fleet = self._fleet
+        while fleet.record.epoch < epoch or not all(map(fleet.is_current, self._staying())):
+            await fleet.next_change()
 
     async def _try(self, files: dict[str, Any], edit: Edit) -> tuple[pb.FleetRecord, str]:
         before, links = self._fleet.record, self._staying()

@@ -15,6 +15,7 @@ from kvrelay_router.aborts import Aborts
 from kvrelay_router.discovery import Discovery, Resolver, system_resolver
 from kvrelay_router.media_supply import MediaSupply
 from kvrelay_router.membership import Expected, refusals
+from kvrelay_router.siblings import Siblings
 from kvrelay_router.turns import Turns
 from kvrelay_router.worker_link import Role, State, WorkerLink
 
@@ -26,14 +27,20 @@ _HEARING_SECONDS = 1.0
 
 
 class Fleet:
-    def __init__(self, settings: FleetSettings, resolver: Resolver = system_resolver) -> None:
+    def __init__(
+        self,
+        settings: FleetSettings,
+        resolver: Resolver = system_resolver,
+        siblings: Siblings | None = None,
+    ) -> None:
         self._discovery: dict[Role, Discovery] = {
             "prefill": Discovery(settings.prefill_workers, "--prefill-workers", resolver),
             "decode": Discovery(settings.decode_workers, "--decode-workers", resolver),
         }
         if not settings.decode_workers.replace(",", " ").split():
             raise SetupError("The router needs a decode worker: pass --decode-workers host:port.")
-        self.aborts = Aborts()
+        self.siblings = siblings or Siblings()
+        self.aborts = Aborts(self.siblings)
         self.turns = Turns()
         self.media = MediaSupply()
         self.record = pb.FleetRecord()  # the newest that it has seen

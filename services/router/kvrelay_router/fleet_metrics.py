@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import get_args
 
 import grpc
-from prometheus_client import generate_latest
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -17,13 +17,24 @@ from kvrelay_router.worker_link import Role, State, WorkerLink
 
 READ_SECONDS = 2.0  # for all workers at once; Prometheus gives a scrape 10 s by default
 
+_WITHOUT_WORKER = (
+    "kvrelay_requests_without_worker",
+    "Requests that wait in the router for a worker that can run them.",
+)
+
 Readings = dict[WorkerLink, pb.ReadMetricsResponse | None]
 
 
 class FleetMetrics:
     def __init__(self, fleet: Fleet, lobby: Lobby) -> None:
         self._fleet = fleet
-        self._lobby = lobby
+        self._lobby: Lobby | None = lobby
+
+    def count_waiting_in(self, registry: CollectorRegistry) -> None:
+        """Among a process's own series, where the router has several."""
+        if lobby := self._lobby:
+            Gauge(*_WITHOUT_WORKER, registry=registry).set_function(lambda: lobby.waiting)
+            self._lobby = None
 
     async def exposition(self, taken: Collection[str]) -> bytes:
         """A worker of another version may have a metric whose name is `taken`, which is left out.
@@ -58,17 +69,14 @@ async def _read(link: WorkerLink) -> pb.ReadMetricsResponse | None:
 
 
 class _RoutersView(Collector):
-    def __init__(self, fleet: Fleet, lobby: Lobby, readings: Readings) -> None:
+    def __init__(self, fleet: Fleet, lobby: Lobby | None, readings: Readings) -> None:
         self._fleet = fleet
         self._lobby = lobby
         self._readings = readings
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily(
-            "kvrelay_requests_without_worker",
-            "Requests that wait in the router for a worker that can run them.",
-            self._lobby.waiting,
-        )
+        if self._lobby:
+            yield GaugeMetricFamily(*_WITHOUT_WORKER, self._lobby.waiting)
         workers = GaugeMetricFamily(
             "kvrelay_workers", "Workers that this router knows of.", labels=["role", "state"]
         )

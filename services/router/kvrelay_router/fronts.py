@@ -5,7 +5,7 @@ A program that runs only a router should first call `kvrelay.text.tokenizer.keep
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from kvrelay.addresses import bind_port, join_address
@@ -26,36 +26,53 @@ from kvrelay_router.http.app import build_app
 from kvrelay_router.http.guard import HttpGuard
 from kvrelay_router.http.server import serve_http
 from kvrelay_router.served_model import load_served_model
+from kvrelay_router.siblings import Siblings
 
 log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
 async def serve_fronts(
-    cluster: Cluster, model: ModelSettings, settings: RouterSettings
+    cluster: Cluster,
+    model: ModelSettings,
+    settings: RouterSettings,
+    siblings: Siblings | None = None,
+    prepare: Callable[[Generations], Awaitable[None]] | None = None,
 ) -> AsyncIterator[Generations]:
-    """Both fronts answer inside the block. On exit, running requests end with `Unavailable`."""
+    """Both fronts answer inside the block. On exit, running requests end with `Unavailable`.
+
+    `prepare` is awaited once the model is loaded, before any call is taken.
+    """
+    siblings = siblings or Siblings()
+    is_shared = siblings.place is not None
     grpc_port = settings.rpc_port
     keys, security = handed_over(AccessSettings), handed_over(SecuritySettings)
     access = Access(settings.host, keys, security)
     tls = public_tls(security, keys)
     async with AsyncExitStack() as stack:
-        # Ports first, so that a busy one is reported before the slow part.
-        listener = stack.enter_context(bind_port(settings.host, settings.port, "--port"))
-        listener.listen()
-        bind_port(settings.host, grpc_port, "--grpc-port").close()
+        if not is_shared:  # ports first, so that a busy one is reported before the slow part
+            listener = stack.enter_context(bind_port(settings.host, settings.port))
+            listener.listen()
+            bind_port(settings.host, grpc_port, "--grpc-port").close()
 
         served = await asyncio.to_thread(load_served_model, model, settings)
+        generations = Generations(cluster, served, settings.request_timeout, settings)
+        await stack.enter_async_context(generations.media.running())
+        app = HttpGuard(build_app(generations, siblings), access)
+        if prepare:
+            await prepare(generations)
+
+        await stack.enter_async_context(siblings.answering())
+        if is_shared:  # ports last, since the others serve meanwhile
+            listener = stack.enter_context(bind_port(settings.host, settings.port, shared=True))
         grpc_server = GrpcServer(
             *(settings.host, grpc_port, grpc_front.SERVICES, "--grpc-port"),
             max_request_bytes=served.most_body_bytes,
             door=Door(access.admit_rpc, tls),
+            shares_port=is_shared,
         )
         stack.push_async_callback(grpc_server.stop)
-        generations = Generations(cluster, served, settings.request_timeout, settings)
-        await stack.enter_async_context(generations.media.running())
         await stack.enter_async_context(grpc_front.serve_grpc(grpc_server, generations))
-        app = HttpGuard(build_app(generations), access)
         await stack.enter_async_context(serve_http(app, listener, tls.for_http() if tls else None))
         stack.callback(generations.close)
         log.info(

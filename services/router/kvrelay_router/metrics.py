@@ -51,6 +51,7 @@ class RouterMetrics:
         self.latest_output = -math.inf  # when a worker last gave a request anything
         # Their series as text, given the names that are taken.
         self.of_workers: Callable[[Collection[str]], Awaitable[bytes]] | None = None
+        self.of_processes: Callable[[], Awaitable[bytes]] | None = None  # in place of its own
         # Not the global registry: one process may hold several routers.
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="kvrelay", registry=registry)
@@ -98,7 +99,8 @@ class RouterMetrics:
 
     async def exposition(self) -> bytes:
         workers = await self.of_workers(self._names) if self.of_workers else b""
-        return generate_latest(self.registry) + workers
+        own = await self.of_processes() if self.of_processes else generate_latest(self.registry)
+        return own + workers
 
     @contextmanager
     def measure(self, api: Api, headers: Carrier | None = None) -> Iterator["RequestMeter"]:

@@ -1,6 +1,7 @@
 """A service as a child process that cannot outlive its launcher."""
 
 import functools
+import logging
 import os
 import signal
 import subprocess
@@ -8,9 +9,12 @@ import sys
 import time
 from typing import Any, Protocol
 
+from kvrelay.errors import SetupError
 from kvrelay.launch.lifetime import die_with_parent
 from kvrelay.launch.signals import stop_without_draining
 from kvrelay.settings import REPORT_VARIABLE, environment_with
+
+log = logging.getLogger(__name__)
 
 _REPORT_BYTES = 4096
 _STEADY_SECONDS = 30  # a process that lived this long is restarted at once
@@ -20,6 +24,14 @@ _LONGEST_DELAY_SECONDS = 8
 def service_command(service: str) -> list[str]:
     # -P: a folder named like one of our imports, in the user's directory, must not shadow it.
     return [sys.executable, "-P", "-m", f"kvrelay_{service}"]
+
+
+def report_failure(error: SetupError) -> None:
+    """For a service that cannot start: to its launcher if it has one, else to the log."""
+    if report := os.environ.get(REPORT_VARIABLE):
+        os.write(int(report), str(error).encode())
+    else:
+        log.error("%s", error)
 
 
 class Supervised(Protocol):
@@ -35,10 +47,14 @@ class Supervised(Protocol):
 
 
 class ServiceProcess:
-    def __init__(self, service: str, *settings: Any) -> None:
+    def __init__(
+        self, service: str, *settings: Any, environment: dict[str, str] | None = None
+    ) -> None:
+        """An `environment` that already holds the service's settings takes their place."""
         self.service = service
         self._report = os.memfd_create("report")
-        self._environment = environment_with(*settings) | {REPORT_VARIABLE: str(self._report)}
+        self._environment = environment or environment_with(*settings)
+        self._environment[REPORT_VARIABLE] = str(self._report)
         self._delay = 0.0
         self._restart_at: float | None = None
         self._start()

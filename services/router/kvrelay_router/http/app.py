@@ -27,6 +27,7 @@ from kvrelay_router.http.sglang import GenerateBody
 from kvrelay_router.http.tokens import token_routes
 from kvrelay_router.http.upload import Uploads
 from kvrelay_router.http.weights import weight_routes
+from kvrelay_router.siblings import Siblings
 
 _Body = type[GenerationBody] | type[PoolingBody]
 
@@ -41,14 +42,14 @@ _PROMPT_ROUTES: list[tuple[str, _Body, type[BaseModel], str]] = [
 ]
 
 
-def build_app(generations: Generations) -> FastAPI:
+def build_app(generations: Generations, siblings: Siblings | None = None) -> FastAPI:
     app = DescribedApp(title="kvrelay", version=VERSION, redoc_url=None)
     app.state.uploads = Uploads(generations.model.most_body_bytes)
     for route in _PROMPT_ROUTES:
         _add_prompt_route(app, generations, *route)
     app.include_router(token_routes(generations))
     app.include_router(model_routes(generations))
-    app.include_router(cluster_routes(generations))
+    app.include_router(cluster_routes(generations, siblings))
     app.include_router(weight_routes(generations.cluster, generations.model))
     app.include_router(profiling_routes(generations.cluster))
     for kind in (RequestError, HTTPException, Exception):

@@ -18,7 +18,10 @@ from kvrelay_router.http.body import Fields, example, read_body
 from kvrelay_router.http.errors import json_response
 from kvrelay_router.http.openapi import described
 from kvrelay_router.request import longest_sequence
+from kvrelay_router.siblings import Siblings
 from kvrelay_router.terms import adapter_in
+
+_SIBLING_SECONDS = 0.5  # a probe is given one second
 
 
 class AbortBody(Fields):
@@ -77,10 +80,17 @@ def model_routes(generations: Generations) -> APIRouter:
     return routes
 
 
-def cluster_routes(generations: Generations) -> APIRouter:
+def cluster_routes(generations: Generations, siblings: Siblings | None = None) -> APIRouter:
     routes = APIRouter(tags=["cluster"])
     cluster = generations.cluster
     probe = HealthProbe(cluster, generations.metrics)
+
+    siblings = siblings or Siblings()
+
+    async def is_ready() -> bool:
+        return generations.is_ready
+
+    siblings.answers["ready"] = is_ready
 
     def check_ready() -> None:
         generations.admission.check_open()
@@ -96,6 +106,8 @@ def cluster_routes(generations: Generations) -> APIRouter:
     async def ready() -> Response:
         """200 while a request could be generated, else 503."""
         check_ready()
+        if not all((await siblings.ask("ready", seconds=_SIBLING_SECONDS)).values()):
+            raise Unavailable("Another of the router's processes is not ready.")
         return json_response({"status": "ready"})
 
     @routes.get("/health_generate", **described(reply=replies.Status))

@@ -1,0 +1,46 @@
+"""One scrape for all of a router's processes, whichever of them takes it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from kvrelay_router.siblings import Siblings
+
+_Report = list[tuple[str, str, str, list[tuple[str, dict[str, str], float]]]]
+
+
+class ProcessMetrics:
+    """Series get a `process` label, since a sum would fall when one process starts again."""
+
+    def __init__(self, registry: CollectorRegistry, siblings: Siblings, number: str) -> None:
+        self._registry = registry
+        self._siblings = siblings
+        self._number = number
+        siblings.answers["metrics"] = self._report
+
+    async def exposition(self) -> bytes:
+        reports = await self._siblings.ask("metrics") | {self._number: await self._report()}
+        return generate_latest(_Labelled(reports))
+
+    async def _report(self) -> _Report:
+        return [
+            (each.name, each.documentation, each.type, [sample[:3] for sample in each.samples])
+            for each in self._registry.collect()
+        ]
+
+
+class _Labelled(Collector):
+    def __init__(self, reports: dict[str, Any]) -> None:
+        self._reports = reports
+
+    def collect(self) -> Iterator[Metric]:
+        metrics: dict[str, Metric] = {}
+        for process, report in sorted(self._reports.items()):
+            for name, documentation, kind, samples in report:
+                metric = metrics.setdefault(name, Metric(name, documentation, kind))
+                for sample, labels, value in samples:
+                    metric.add_sample(sample, labels | {"process": process}, value)
+        yield from metrics.values()
