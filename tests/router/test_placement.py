@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from kvrelay.v1 import worker_pb2 as pb
@@ -65,3 +67,15 @@ async def test_the_longest_prefix_is_pulled_by_whoever_computes_the_rest(
     miss = pb.SequenceMiss(length=1024, missing=1024 - on_decode)
     supply = Placement("auto").supply([prefill], [decode, peer, prefill], decode, miss, PROMPT)
     assert tuple(each and each.description.id for each in supply) == expected
+
+
+async def test_the_choice_is_the_cheapest_of_all_by_the_documented_costs():
+    rng = random.Random(0)
+    for _ in range(200):
+        traits = [
+            (rng.randrange(6), rng.choice([0, 64, 512]), rng.randrange(9) * 128) for _ in range(6)
+        ]
+        workers = [link("w", own, backlog, holds=holds) for own, backlog, holds in traits]
+        most = max(holds for *_, holds in traits)
+        costs = [64 * own + backlog / 2 + (most - holds) / 4 for own, backlog, holds in traits]
+        assert costs[workers.index(Placement("auto").decode_worker(workers, PROMPT))] == min(costs)

@@ -1,0 +1,77 @@
+"""Load the router and the scheduler as a GPU fleet would. Simulated: no model runs."""
+
+import argparse
+import json
+import resource
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import uvloop
+
+from benchmarks.scale import growth, placement, relay
+from benchmarks.servers import describe_machine
+from kvrelay.text.tokenizer import keep_torch_out
+
+Row = dict[str, float]
+
+_STREAMS, _WORKERS, _PAGES, _PROMPT_TOKENS = 1000, 256, 10**6, 8000
+_PACES_MS, _SECONDS = (100, 50, 20), 4
+_PLACEMENTS = 200
+
+
+class Part(NamedTuple):
+    title: str
+    measure: Callable[[], dict[str, Row]]
+    is_met: Callable[[Row], bool]
+
+
+PARTS = {
+    "relay": Part(
+        f"{_STREAMS} streams through one router; at least {relay.TARGET} tokens a CPU second",
+        lambda: uvloop.run(relay.measure(_STREAMS, _PACES_MS, _SECONDS)),
+        lambda row: row["tokens_per_cpu_second"] >= relay.TARGET,
+    ),
+    "placement": Part(
+        f"{_WORKERS} workers, {_PAGES} known pages, {_PROMPT_TOKENS} tokens; "
+        f"a median under {placement.TARGET_MS:g} ms",
+        lambda: uvloop.run(placement.measure(_WORKERS, _PAGES, _PROMPT_TOKENS, _PLACEMENTS)),
+        lambda row: row["median_ms"] < placement.TARGET_MS,
+    ),
+    "growth": Part(
+        f"The cost of each at {growth.FACTOR} times the size; ratios under {growth.TARGET_RATIO:g}",
+        growth.measure,
+        lambda row: max(row["time_ratio"], row["memory_ratio"]) < growth.TARGET_RATIO,
+    ),
+}
+
+
+def _show(part: Part, figures: dict[str, Row]) -> None:
+    width, columns = max(map(len, figures)), list(next(iter(figures.values())))
+    print(f"\n{part.title}\n{'':{width}}  {'  '.join(columns)}")
+    for name, row in figures.items():
+        cells = (f"{row[key]:{len(key)}.{0 if row[key] >= 100 else 2}f}" for key in columns)
+        print(f"{name:{width}}  {'  '.join(cells)}  {'met' if part.is_met(row) else 'MISSED'}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.scale", description=__doc__)
+    parser.add_argument("part", nargs="?", choices=PARTS, help="Default: all three.")
+    parser.add_argument("--json", type=Path, help="Also save the figures here.")
+    options = parser.parse_args()
+
+    keep_torch_out()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    print(f"Simulated: no model runs. {describe_machine()}")
+    figures = {}
+    for name in [options.part] if options.part else PARTS:
+        figures[name] = PARTS[name].measure()
+        _show(PARTS[name], figures[name])
+    if options.json:
+        report = {"simulated": True, "machine": describe_machine(), **figures}
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
