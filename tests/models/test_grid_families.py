@@ -39,11 +39,11 @@ def error_of(model, inputs, answer):
     return largest_error(distributions(model.folder, inputs, output), answer.tokens)
 
 
-async def mllama_error(cluster, model, text, *pictures):
+async def mllama_error(cluster, model, text, *pictures, new_tokens=4):
     inputs = processed(model.folder, model.text(text), pictures)
     prompt = model.prepare(text, *pictures)
     assert prompt.tokens == inputs["input_ids"][0].tolist()
-    return error_of(model, inputs, await generate(cluster, prompt, 4))
+    return error_of(model, inputs, await generate(cluster, prompt, new_tokens))
 
 
 async def glm_error(cluster, model, text, *pictures, new_tokens=16):
@@ -54,7 +54,7 @@ async def glm_error(cluster, model, text, *pictures, new_tokens=16):
     return error_of(model, inputs, await generate(cluster, prompt, new_tokens))
 
 
-async def qwen_error(cluster, model, new_tokens=4):
+async def qwen_error(cluster, model):
     """Its full processor needs torchvision, so the video is given as tensors."""
     pictures = AutoImageProcessor.from_pretrained(model.folder, backend="pil")
     video = {
@@ -63,7 +63,7 @@ async def qwen_error(cluster, model, new_tokens=4):
         "second_per_grid_ts": torch.tensor([0.7]),
     }
     prompt = model.prepare("Here @ and #, then @. Well?", WIDE, video, LARGE)
-    answer = await generate(cluster, prompt, new_tokens)
+    answer = await generate(cluster, prompt, 4)
 
     ids = torch.tensor([prompt.tokens + [token.id for token in answer.tokens[:-1]]])
     reference = transformers.Qwen2_5_VLForConditionalGeneration.from_pretrained(model.folder)
@@ -71,7 +71,7 @@ async def qwen_error(cluster, model, new_tokens=4):
     images = pictures([WIDE, LARGE], return_tensors="pt")
     with torch.no_grad():
         logits = reference(ids, mm_token_type_ids=kinds, **images, **video).logits[0]
-    return largest_error(logits[-new_tokens:].log_softmax(-1), answer.tokens)
+    return largest_error(logits[-4:].log_softmax(-1), answer.tokens)
 
 
 async def test_qwen_places_pictures_and_a_video_by_its_clock(qwen):
@@ -198,13 +198,21 @@ def test_grids_that_do_not_fit_are_refused(glm, text, grids, cause):
 @pytest.mark.parametrize(
     "flags", [{"backend": "triton", "disable_cuda_graph": True}, {"tp_size": 2}], ids=str
 )
-async def test_on_triton_and_on_two_ranks(qwen, mllama, glm, flags):
-    async with in_process_cluster(qwen.folder, colocated=True, **FLAGS | flags) as cluster:
-        assert await qwen_error(cluster, qwen, 2) < TOLERANCE
+async def test_on_triton_and_on_two_ranks(tmp_path, glm, flags):
+    """GLM-Image stands for M-RoPE. Triton's interpreter is slow, so all is as short as can be."""
+    mllama = GridModel("mllama", tmp_path, layers=2, cross_layers=(1,))
     async with in_process_cluster(mllama.folder, colocated=True, **FLAGS | flags) as cluster:
-        assert await mllama_error(cluster, mllama, "<s>@a@b", WIDE, SMALL) < TOLERANCE
+        assert await mllama_error(cluster, mllama, "<s>@", SMALL, new_tokens=2) < TOLERANCE
     async with in_process_cluster(glm.folder, colocated=True, **FLAGS | flags) as cluster:
-        assert await glm_error(cluster, glm, "@", SMALL, new_tokens=7) < TOLERANCE
+        assert await glm_error(cluster, glm, "@", SMALL, new_tokens=3) < TOLERANCE
+
+
+async def test_bfloat16_stays_within_the_default_tolerance(qwen, mllama):
+    flags = FLAGS | {"dtype": "bfloat16"}
+    async with in_process_cluster(qwen.folder, colocated=True, **flags) as cluster:
+        assert await qwen_error(cluster, qwen) < 0.15
+    async with in_process_cluster(mllama.folder, colocated=True, **flags) as cluster:
+        assert await mllama_error(cluster, mllama, "<s>See @ there", WIDE) < 0.15
 
 
 async def test_mllama_follows_an_adapter_and_new_weights(tmp_path):

@@ -26,7 +26,7 @@ GLM_IMAGE = f"{GLM_START}<|image|>{GLM_END}"
 GLM_OUTPUTS = 261  # its start and end tokens are the last
 
 
-def save_qwen(folder, name="Qwen2_5_VL", seed=0):
+def save_qwen(folder, name="Qwen2_5_VL", seed=0, **config):
     special = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     start, end, image, video = save_tokenizer(folder, special, QWEN_IMAGE, QWEN_VIDEO).values()
     tower = {"depth": 2, "num_heads": 2, "patch_size": 4}
@@ -46,6 +46,7 @@ def save_qwen(folder, name="Qwen2_5_VL", seed=0):
         video_token_id=video,
         vision_start_token_id=start,
         vision_end_token_id=end,
+        **config,
     )
     sizes = {"patch_size": 4, "min_pixels": 16 * 16, "max_pixels": 48 * 48}
     processor = {"processor_class": f"{name}Processor"}
@@ -56,7 +57,7 @@ def save_qwen(folder, name="Qwen2_5_VL", seed=0):
 
 def save_published_qwen(folder):
     """With the flat config of the hub's files."""
-    save_qwen(folder, "Qwen2VL")
+    save_qwen(folder, "Qwen2VL", tie_word_embeddings=True)
     config = json.loads((folder / "config.json").read_text())
     del config["text_config"]
     rope = {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
@@ -72,12 +73,19 @@ def save_qwen_in_newer_names(folder):
     save_json(folder, video_preprocessor_config=sizes | videos)
 
 
-def save_mllama(folder, seed=0, cross_layers=(1, 3)):
+def save_mllama(folder, seed=0, layers=4, cross_layers=(1, 3)):
     [image] = save_tokenizer(folder, ["<|image|>"], "<|image|>").values()
     tower = {"hidden_size": 16, "intermediate_size": 24, "attention_heads": 2}
     tower |= {"num_hidden_layers": 3, "num_global_layers": 1, "image_size": 32, "patch_size": 8}
     tower |= {"intermediate_layers_indices": [0, 2], "vision_output_dim": 48}
-    text = {"vocab_size": image, "num_hidden_layers": 4, "cross_attention_layers": [*cross_layers]}
+    text = {
+        "vocab_size": image,
+        "num_hidden_layers": layers,
+        "cross_attention_layers": [*cross_layers],
+    }
+    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    scaling |= {"rope_type": "llama3", "original_max_position_embeddings": 64}
+    text |= {"rope_parameters": scaling | {"rope_theta": 500.0}}
     model = save_random(
         folder,
         "MllamaForConditionalGeneration",

@@ -36,7 +36,7 @@ class Qwen2VL(Family):
         self._config = config = AutoConfig.from_pretrained(folder)
         self.markers = {"image": config.image_token_id, "video": config.video_token_id}
         self._pictures = load_image_processor(folder)
-        settings = {"size": dict(_FRAME_SIZE)} | _video_settings(folder)
+        settings: dict[str, Any] = {"size": dict(_FRAME_SIZE)} | _video_settings(folder)
         self._frames: Any = pillow.Qwen2VLImageProcessorPil(**settings)
         self._unit: int = self._pictures.patch_size * self._pictures.merge_size
         self._depth: int = self._pictures.temporal_patch_size
@@ -89,7 +89,7 @@ class Qwen2VL(Family):
         marker = self.markers[kind]
         return Item({"frames": frames}, [marker] * (steps * height * width), marker, facts)
 
-    def _size(self, processor: Any, options: Options) -> SizeDict:
+    def _size(self, processor: Any, options: Options) -> Any:
         """`max_pixels` can only lower the model's own bound."""
         least, most = processor.size.shortest_edge, processor.size.longest_edge
         most = min(most, grids.whole_option(options, "max_pixels", self._unit**2, most))

@@ -38,10 +38,11 @@ class GlmImageTower:
     prefixes = (_VISION, _CODEBOOK)
 
     def load(self, parts: Parts) -> Encoder:
+        from transformers.models.glm_image import configuration_glm_image as configs
         from transformers.models.glm_image import modeling_glm_image as modeling
 
-        config = thawed(self.vision, modeling.GlmImageVisionConfig)
-        codes = thawed(self.codebook, modeling.GlmImageVQVAEConfig)
+        config = thawed(self.vision, configs.GlmImageVisionConfig)
+        codes = thawed(self.codebook, configs.GlmImageVQVAEConfig)
         model = parts.module(lambda: modeling.GlmImageVisionModel(config), [_VISION])
         quantizer = parts.module(lambda: modeling.GlmImageVQVAE(codes), [_CODEBOOK])
         names = [f"{_LANGUAGE}embed_tokens.weight"]

@@ -29,9 +29,10 @@ class MllamaTower:
     prefixes = _VISION + _PROJECTOR
 
     def load(self, parts: Parts) -> Encoder:
+        from transformers.models.mllama import configuration_mllama as configs
         from transformers.models.mllama import modeling_mllama as modeling
 
-        config = thawed(self.vision, modeling.MllamaVisionConfig)
+        config = thawed(self.vision, configs.MllamaVisionConfig)
         model = parts.module(lambda: modeling.MllamaVisionModel(config), _VISION)
         sizes = config.vision_output_dim, self.hidden_size
         projector = parts.module(lambda: nn.Linear(*sizes), _PROJECTOR)

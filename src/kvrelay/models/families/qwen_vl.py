@@ -49,12 +49,14 @@ class QwenTower:
 
     def _classes(self) -> tuple[Any, Any]:
         if self.has_windows:
+            from transformers.models.qwen2_5_vl import configuration_qwen2_5_vl as configs
             from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as newer
 
-            return newer.Qwen2_5_VLVisionConfig, newer.Qwen2_5_VisionTransformerPretrainedModel
+            return configs.Qwen2_5_VLVisionConfig, newer.Qwen2_5_VisionTransformerPretrainedModel
+        from transformers.models.qwen2_vl import configuration_qwen2_vl as first
         from transformers.models.qwen2_vl import modeling_qwen2_vl as older
 
-        return older.Qwen2VLVisionConfig, older.Qwen2VisionTransformerPretrainedModel
+        return first.Qwen2VLVisionConfig, older.Qwen2VisionTransformerPretrainedModel
 
 
 def _language(config: ConfigFields) -> DecoderSpec:
