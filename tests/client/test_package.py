@@ -22,6 +22,7 @@ def test_every_public_name_loads_without_the_servers_libraries():
     loaded = modules_after("from kvrelay import *\nClient().close()")
     assert "kvrelay.client.engine" in loaded
     assert not loaded & {"torch", "transformers", "numpy", "fastapi", "typer", "huggingface_hub"}
+    assert "PIL" not in loaded
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -3,24 +3,22 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from kvrelay.errors import InvalidRequest
-from kvrelay.media.prompt import Media
 from kvrelay.settings import RouterSettings
 from kvrelay.telemetry.spans import Carrier
 from kvrelay.text.chat import Chat
 from kvrelay.text.reply.plan import ReplyPlan, plan_reply
-from kvrelay_router.abort_signals import AbortedOnRequest, AbortSignal, AbortSignals
+from kvrelay_router.abort_signals import AbortSignal, AbortSignals
 from kvrelay_router.admission import Admission
 from kvrelay_router.answer import Delta
 from kvrelay_router.cluster import Cluster, Terms
 from kvrelay_router.descriptions import describe_model
 from kvrelay_router.field_checks import check_size, check_token_ids, invalid
-from kvrelay_router.float_rows import InputEmbeds
 from kvrelay_router.interleaving import interleave
 from kvrelay_router.media.intake import MediaIntake
 from kvrelay_router.media.memory import Share
@@ -28,7 +26,7 @@ from kvrelay_router.metrics import Api, RequestMeter, RouterMetrics
 from kvrelay_router.planning import Planner
 from kvrelay_router.pooling import PooledPrompt, PoolingBatch, PoolingRequest, check_against_model
 from kvrelay_router.prompt_run import PromptRun
-from kvrelay_router.prompts import PromptEncoder
+from kvrelay_router.prompt_tokens import PromptTokens
 from kvrelay_router.request import GenerationRequest, PromptRequest, count_answers
 from kvrelay_router.served_model import ServedModel
 from kvrelay_router.terms import terms_of
@@ -59,7 +57,7 @@ class Generations:
         self.admission = Admission(self.metrics, request_timeout)
         self.aborts = AbortSignals(cluster)
         self.media = MediaIntake(model, settings or RouterSettings(), self.metrics.registry)
-        self._prompts = PromptEncoder(model.tokenizer) if model.tokenizer else None
+        self._prompts = PromptTokens(cluster, model, self.media)
 
     @property
     def is_ready(self) -> bool:
@@ -89,7 +87,7 @@ class Generations:
         batch, all_terms = PoolingBatch(self.cluster, limits), self._terms(requests, meter)
         with self.aborts.watch(requests) as signals, self.media.memory.share() as share:
             for request, terms, signal in zip(requests, all_terms, signals, strict=True):
-                prompt, media = await self._prompt(request, share, signal)
+                prompt, media = await self._prompts.of_request(request, share, signal)
                 batch.add(request, prompt, replace(terms, media=media) if media else terms, signal)
                 await asyncio.sleep(0)  # short prompts are tokenized on the loop
             results = await batch.run()
@@ -102,9 +100,7 @@ class Generations:
     async def tokenize(
         self, prompt: str | Chat, field: str, *, add_special_tokens: bool = True
     ) -> list[int]:
-        self.model.tokenizer_for(field)
-        assert self._prompts
-        return await self._prompts.encode(prompt, field, self.cluster.limits(), add_special_tokens)
+        return await self._prompts.of_text(prompt, field, add_special_tokens)
 
     async def tokens_of(
         self, request: PromptRequest, *, add_special_tokens: bool = True
@@ -112,7 +108,9 @@ class Generations:
         """With the placeholders of its images and videos expanded."""
         self.media.check(request)
         with self.media.memory.share() as share:
-            token_ids, _ = await self._prompt(request, share, AbortSignal(), add_special_tokens)
+            token_ids, _ = await self._prompts.of_request(
+                request, share, AbortSignal(), add_special_tokens
+            )
         return token_ids
 
     async def detokenize(self, token_ids: Sequence[int], field: str, keep_special: bool) -> str:
@@ -131,8 +129,7 @@ class Generations:
     def close(self) -> None:
         """End every request with an error, so that none is cut off as if it were complete."""
         self.admission.cut_short()
-        if self._prompts:
-            self._prompts.close()
+        self._prompts.close()
 
     async def _deltas(
         self, requests: Sequence[GenerationRequest], meter: RequestMeter
@@ -170,7 +167,7 @@ class Generations:
                 model.tokenizer_for(field)
                 if model.makes_images:
                     raise invalid(field, "cannot be used: this model writes image tokens, not text")
-            prompt, media = await self._prompt(request, share, signal)
+            prompt, media = await self._prompts.of_request(request, share, signal)
             terms = replace(terms, media=media) if media else terms
             plan = planner.plan(request, prompt, await self._plan_reply(request, prompt), terms)
             run = PromptRun(plan, self.cluster, model.vocabulary, signal)
@@ -186,28 +183,6 @@ class Generations:
             self.media.check(request)
         self.cluster.check_room(min(each.priority for each in terms))
         return terms
-
-    async def _prompt(
-        self, request: PromptRequest, share: Share, signal: AbortSignal, adds: bool = True
-    ) -> tuple[Sequence[int], Media | None]:
-        token_ids = await self._token_ids(request, adds)
-        if request.sources or request.media_options or self.model.makes_images:
-            prepare = partial(self.media.prepare, request, token_ids, self.cluster.limits(), share)
-            with suppress(AbortedOnRequest):  # it then ends as any aborted one does, unstarted
-                prepared = await signal.guard(prepare)
-                return prepared.tokens, prepared.media
-        return token_ids, None
-
-    async def _token_ids(self, request: PromptRequest, adds: bool) -> Sequence[int]:
-        prompt, field, encoder = request.prompt, request.names.prompt, self._prompts
-        if not isinstance(prompt, str | Chat):
-            return [0] * len(prompt) if isinstance(prompt, InputEmbeds) else prompt
-        if encoder and request.media and isinstance(prompt, str):
-            prompt = encoder.with_placeholders(prompt, request.media)
-        token_ids = await self.tokenize(prompt, field, add_special_tokens=adds)
-        if encoder and self.model.media and not request.sources:
-            encoder.refuse_placeholders(token_ids, field)
-        return token_ids
 
     async def _plan_reply(
         self, request: GenerationRequest, token_ids: Sequence[int]

@@ -135,7 +135,8 @@ def _parse_large(raw: bytearray, shape: type[Body], limits: Limits) -> Body:
     lifted = LiftedArrays(raw) if shape.tensor_fields and b'"processor_output"' in raw else None
     raw = lifted.rest if lifted else raw
     most_strings = 2 * _VALUES_BESIDE_TOKEN_IDS  # a key and a string for every value
-    pieces = raw.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"', 2 * most_strings + 1)
+    unescaped = raw.replace(rb"\\", b"").replace(rb"\"", b"") if b"\\" in raw else raw
+    pieces = unescaped.split(b'"', 2 * most_strings + 1)
     _check_count(len(pieces) // 2, most_strings, "strings")
     between_strings = b"".join(pieces[::2])
     containers = between_strings.count(b"[") + between_strings.count(b"{")

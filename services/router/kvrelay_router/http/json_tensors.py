@@ -7,6 +7,7 @@ each.
 import math
 import re
 import secrets
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,7 @@ from kvrelay.media.arrays import as_numbers
 _MAX_ARRAYS = 4096
 _MAX_AXES = 8
 _SLICE_BYTES = 2**17
+_PAUSE_SECONDS = 1e-4
 # A quote that is not escaped ends a string, so this is a key and never a part of some text.
 _PIXELS = re.compile(rb'"(pixel_[a-z_]{1,32})"\s{0,64}:\s{0,64}(?=\[)')
 _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
@@ -78,6 +80,8 @@ def _read_array(raw: bytearray, start: int, stop: int, *, is_mask: bool) -> NDAr
         numbers = from_json(b"[" + piece.translate(_BRACKETS_TO_SPACES) + b"]")
         values.append(as_numbers(numbers).astype(np.bool_ if is_mask else np.float32))
         start = end + 1
+        # numpy drops and retakes the GIL so often that the event loop would never get to demand it.
+        time.sleep(_PAUSE_SECONDS)
     array: NDArray[Any] = np.concatenate(values)
     return array.reshape(_shape_of(b",".join(marks)))
 
