@@ -16,8 +16,8 @@ from kvrelay.text.tokenizer import keep_torch_out
 Row = dict[str, float]
 
 _STREAMS, _WORKERS, _PAGES, _PROMPT_TOKENS = 1000, 256, 10**6, 8000
-_PACES_MS, _SECONDS = (100, 50, 20), 4
-_PLACEMENTS = 200
+_PACES_MS, _SECONDS = (100, 50, 20), 3
+_PLACEMENTS = 100
 
 
 class Part(NamedTuple):

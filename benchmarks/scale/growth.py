@@ -131,9 +131,9 @@ CASES: dict[str, tuple[Callable[[int], Work], int]] = {
     "streams: queueing and admission": (admitting, 1000),
     "streams: ending them": (ending, 1000),
     "streams: aborting each by its id": (aborting, 1000),
-    "cached pages: eviction": (evicting, 20_000),
-    "cached pages: eviction to the host tier": (lambda pages: evicting(pages, True), 20_000),
-    "cached pages: a new router's snapshot": (telling_a_router, 20_000),
+    "cached pages: eviction": (evicting, 10_000),
+    "cached pages: eviction to the host tier": (lambda pages: evicting(pages, True), 10_000),
+    "cached pages: a new router's snapshot": (telling_a_router, 10_000),
 }
 
 

@@ -1,7 +1,6 @@
 """Which pages each worker has, by the same names that it uses."""
 
 import asyncio
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
@@ -14,6 +13,8 @@ _REPORT_SECONDS = 1.0  # by then a worker has named the pages of a request that 
 
 class KnownPages:
     """A guide to placement only: the worker itself decides what is reused."""
+
+    __slots__ = ("_expected", "_stored")
 
     def __init__(self) -> None:
         self._stored: set[PageName] = set()
@@ -35,12 +36,20 @@ class KnownPages:
     def has(self, name: PageName, or_expected: bool = True) -> bool:
         return name in self._stored or (or_expected and name in self._expected)
 
-    def leading(self, names: Sequence[PageName], or_expected: bool = True) -> int:
-        """How many of a prompt's pages it has. Leaves are evicted first, so bisection finds out."""
+    def leading(self, names: Sequence[PageName], or_expected: bool = True, known: int = 0) -> int:
+        """How many of a prompt's pages it has, given that it has the first `known`.
+
+        Leaves are evicted first, so a search finds out: in growing strides, then by halves.
+        """
         stored, expected = self._stored, self._expected if or_expected else ()
-        if not names or not (names[0] in stored or names[0] in expected):
-            return 0
-        return bisect_left(names, True, key=lambda name: not (name in stored or name in expected))
+        most, stride = len(names), 1
+        while known < most:
+            page = min(known + stride - 1, (known + most) // 2)
+            if names[page] in stored or names[page] in expected:
+                known, stride = page + 1, 8 * stride
+            else:
+                most = page
+        return known
 
     def _forget(self, names: Sequence[PageName]) -> None:
         for name in names:

@@ -16,6 +16,8 @@ _ALERT_SECONDS = 30.0
 
 
 class Pace:
+    __slots__ = ("_lengths", "_seconds", "alert_until")
+
     def __init__(self) -> None:
         self._seconds: deque[float] = deque(maxlen=_REMEMBERED)  # for each token and sequence
         self._lengths: deque[int] = deque(maxlen=_REMEMBERED)  # of whole answers

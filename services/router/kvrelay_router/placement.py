@@ -2,19 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from kvrelay.v1 import worker_pb2 as pb
+from kvrelay_router.costs import PULLED_TOKEN, ever_longer, load_cost
 from kvrelay_router.known_pages import PromptNames
 from kvrelay_router.worker_link import WorkerLink
-
-# Costs, in prompt tokens to compute.
-_PULLED_TOKEN = 0.25
-_QUEUED_TOKEN = 0.5  # below 1, so that waiting for a prefix beats computing it a second time
-_SEQUENCE = 64
-_WAITING_SEQUENCE = 256
 
 # In tokens, for --disaggregate auto.
 _TINY_MISS = 16  # below this, asking costs more than computing
@@ -99,19 +95,12 @@ class Placement:
         if self.policy == "round_robin":
             return Supply(self.prefill_worker(prefill_workers, decode, miss))
         held = {decode: miss.length - miss.missing}
-        names, size = prompt.on(decode.description), decode.description.page_size
-        for role in ("decode", "prefill"):
-            # A peer matters only if it has the first page that all before it lack.
-            next_page = max(held.values()) // (size or 1)
-            for link in members:
-                if next_page >= len(names):
-                    break
-                if link.role == role and link.pages.has(names[next_page], or_expected=False):
-                    is_peer = link is not decode and link.description.id != miss.failed_worker_id
-                    if is_peer and can_exchange_pages(link, decode):
-                        tokens = link.tokens_held(prompt, or_expected=False)
-                        held[link] = min(tokens, miss.length)
-                        next_page = max(next_page, tokens // size)
+        peers = [x for x in members if x.kind_of_pages == decode.kind_of_pages and x is not decode]
+        if failed := miss.failed_worker_id:
+            peers = [link for link in peers if link.description.id != failed]
+        peers.sort(key=attrgetter("role"))  # decode workers first
+        for link, tokens in ever_longer(peers, prompt, held[decode], or_expected=False).items():
+            held[link] = min(tokens, miss.length)
         by_decoders = max(tokens for link, tokens in held.items() if link.role == "decode")
         prefill = self.prefill_worker(prefill_workers, decode, miss, prompt, by_decoders)
         holder = max(held, key=held.__getitem__)
@@ -123,28 +112,24 @@ class Placement:
     ) -> list[WorkerLink]:
         if self.disaggregate == "never":
             return []
-        return [
-            link
-            for link in ready
-            if can_exchange_pages(link, decode)
-            and link.description.pool_tokens >= tokens <= link.description.context_length
-        ]
+        return [x for x in ready if can_exchange_pages(x, decode) and tokens <= x.longest_sequence]
 
     def _cheapest(self, links: list[WorkerLink], prompt: PromptNames | None) -> WorkerLink:
         """The one cost function. Among equals, the one whose turn it is."""
         if self.policy == "round_robin" or len(links) == 1:
             return min(links, key=lambda link: link.load.last_chosen)
         if prompt is None:
-            return min(links, key=_load_cost)
+            return min(links, key=load_cost)
         # One that is busier than another, and holds no more of the prompt, cannot be cheapest.
-        held = _ever_longer(sorted(links, key=_load_cost), prompt)
+        by_load = sorted(links, key=load_cost)
+        held = {by_load[0]: 0} | ever_longer(by_load, prompt)
         best = max(held, key=held.__getitem__)
         pullable = best.tokens_held(prompt, or_expected=False)
 
         def cost(link: WorkerLink) -> tuple[float, int]:
-            (of_load, turn), pulled = _load_cost(link), max(0, pullable - held[link])
+            (of_load, turn), pulled = load_cost(link), max(0, pullable - held[link])
             computed = held[best] - held[link] - pulled  # beyond what it would be on any worker
-            return computed + _PULLED_TOKEN * pulled + of_load, turn
+            return computed + PULLED_TOKEN * pulled + of_load, turn
 
         return min(held, key=cost)
 
@@ -183,29 +168,5 @@ class Families:
                 del self._seats[family]
 
 
-def _load_cost(link: WorkerLink) -> tuple[float, int]:
-    load = link.load
-    return (
-        _QUEUED_TOKEN * load.backlog + _SEQUENCE * load.sequences + _WAITING_SEQUENCE * load.waiting
-    ), load.last_chosen
-
-
-def _ever_longer(links: Iterable[WorkerLink], prompt: PromptNames) -> dict[WorkerLink, int]:
-    """The tokens held by the first, and by each that holds more than all before it.
-
-    Any other costs one look-up: of the page that it would need to come out ahead.
-    """
-    held: dict[WorkerLink, int] = {}
-    most, model_id, size = 0, None, 1
-    for link in links:
-        if (worker := link.description).model_id != model_id:
-            model_id, names, size = worker.model_id, prompt.on(worker), worker.page_size or 1
-        if not held or (most // size < len(names) and link.pages.has(names[most // size])):
-            held[link] = link.tokens_held(prompt)
-            most = max(most, held[link])
-    return held
-
-
 def can_exchange_pages(one: WorkerLink, other: WorkerLink) -> bool:
-    ours, theirs = one.description, other.description
-    return ours.weights_id == theirs.weights_id and ours.page_format == theirs.page_format
+    return one.kind_of_pages == other.kind_of_pages

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -79,12 +80,24 @@ class WorkerLink:
         self.stream = DecodeStream(self._channel)
 
     @property
+    def description(self) -> pb.WorkerDescription:
+        return self._description
+
+    @description.setter
+    def description(self, worker: pb.WorkerDescription) -> None:
+        """Placement reads these of every worker, and a message's fields are slow to read."""
+        self._description = worker
+        self.model_id = sys.intern(worker.model_id)
+        self.kind_of_pages = sys.intern(f"{worker.weights_id}\n{worker.page_format}")
+        self.longest_sequence = min(worker.pool_tokens, worker.context_length)
+
+    @property
     def address_for_peers(self) -> str:
         return self.description.advertised_address or self.address
 
     def tokens_held(self, prompt: PromptNames, or_expected: bool = True) -> int:
-        pages = self.pages.leading(prompt.on(self.description), or_expected)
-        return pages * self.description.page_size
+        pages = self.pages.leading(prompt.on(self._description), or_expected)
+        return pages * self._description.page_size
 
     @contextlib.contextmanager
     def running(self, prompt: PromptNames) -> Iterator[None]:

@@ -7,6 +7,11 @@ from kvrelay.v1 import worker_pb2 as pb
 
 
 class Load:
+    __slots__ = (
+        *("own_sequences", "own_backlog", "last_chosen"),
+        *("_others_sequences", "_others_backlog", "_waiting_less_own"),
+    )
+
     def __init__(self) -> None:
         self.own_sequences = 0
         self.own_backlog = 0  # tokens whose KV this router waits for it to get
