@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvrelay.engine.buffers import StepBuffers, as_tensor, host_batch
 from kvrelay.engine.leads import SplitStep
+from kvrelay.engine.direct import DirectBatch
 from kvrelay.engine.pool import KvPool
 from kvrelay.kernels.devices import uploaded
 from kvrelay.kernels.interface import Batch, Crossing, Kernels
@@ -19,6 +20,8 @@ from kvrelay.scheduler.batching import SchedulerConfig
 from kvrelay.scheduler.step import Step
 
 _MOST_REPLAYED_ROWS = 256  # past this, launching kernels is a small part of a step
+_MOST_REPLAYED_PROMPTS = 4  # in one full chunk
+_MOST_DIRECT_ROWS = 32
 
 
 def replay_sizes(kernels: Kernels[Any], config: SchedulerConfig) -> list[int]:
@@ -39,6 +42,10 @@ class Executor:
         self._shapes = decoder.attention_shapes(pool.page_size)
         # By size, and by whether any row has an adapter. Each gives states and logits.
         self._replays: dict[tuple[int | None, bool], Callable[[], tuple[Tensor, Tensor]]] = {}
+        is_alone = decoder.is_replayable and not decoder.collectives
+        self._is_on_host = self._kernels.replays_on_host and is_alone
+        self._direct: dict[int, DirectBatch] = {}  # by rows
+        self._chunk_replays: dict[int, Callable[[], object]] = {}  # by sequences
         self._last_draws: Tensor | None = None
 
         sequences = self._kernels.replay_size(config.max_running) or config.max_running
@@ -56,7 +63,9 @@ class Executor:
     def capture_decode_steps(self) -> None:
         """The captured steps hold only padding, and write nothing."""
         for size in replay_sizes(self._kernels, self._config):
-            self._replay(self._load(Step(self._pool.page_size), size, replayed=True))
+            self._replay(batch := self._load(Step(self._pool.page_size), size, replayed=True))
+            if self._is_on_host and size <= _MOST_DIRECT_ROWS:
+                self._direct[size] = DirectBatch(batch)
 
     @torch.inference_mode()
     def enqueue(self, step: Step, last: LastTokens = tuple) -> Samples | None:
@@ -90,6 +99,11 @@ class Executor:
         """The hidden states of its draws, and this rank's logits if any draw needs them."""
         rows, draws = len(step.tokens), len(step.draw_rows)
         is_decode = rows == draws and step.most_rows == 1 and not (step.embeds or crossing)
+        is_plain = not (step.embeds or crossing or step.adapter_rows or step.placed_rows)
+        if is_decode and is_plain and (direct := self._direct.get(rows)):
+            direct.write(step, self._last_draws)
+            self._kernels.plan_attention(direct.batch, direct.batch, self._shapes, True)
+            return self._replay(direct.batch)()
         size = self._kernels.replay_size(rows) if is_decode else None
         replayed = (size, False) in self._replays
         batch = self._load(step, size - rows if replayed and size else 0, replayed)
@@ -104,6 +118,11 @@ class Executor:
         if replayed:
             padded_states, logits = self._replay(batch)()
             return padded_states, logits[:draws]
+        is_few = len(step.kv_lengths) <= _MOST_REPLAYED_PROMPTS
+        is_full_chunk = rows == self._config.chunk_rows <= _MOST_REPLAYED_ROWS and is_plain
+        if is_full_chunk and self._is_on_host and not draws and is_few:
+            self._chunk_replay(batch)()
+            return None, None
         states = self._states(batch, uploaded(as_tensor(step.draw_rows), self._kernels.device))
         if states is None or draws == step.pooled_rows:
             return states, None
@@ -121,6 +140,19 @@ class Executor:
         if key not in self._replays:
             self._replays[key] = self._kernels.capture(decode)
         return self._replays[key]
+
+    def _chunk_replay(self, batch: Batch) -> Callable[[], object]:
+        """Of a step that only fills KV. It may run for minutes, so it still notes each layer."""
+
+        def on_layer() -> None:
+            self._kernels.apply_in_place(lambda _: self._note_progress(), torch.zeros(1))
+
+        def fill() -> object:
+            return self.decoder.hidden_states(batch, self._pool.layers, torch.empty(0), on_layer)
+
+        if (sequences := len(batch.kv_lengths)) not in self._chunk_replays:
+            self._chunk_replays[sequences] = self._kernels.capture(fill)
+        return self._chunk_replays[sequences]
 
     def _load(self, step: Step, padding: int, replayed: bool) -> Batch:
         host = host_batch(step, padding, self.decoder.adapters.slot_of)

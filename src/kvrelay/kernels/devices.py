@@ -25,7 +25,7 @@ def uploaded(host: Tensor, device: torch.device) -> Tensor:
 
 def downloaded(tensor: Tensor) -> Tensor:
     """Holds nothing until a `fence` placed after this call has been passed."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
 
 
 def fence(device: torch.device) -> Callable[[], None]:

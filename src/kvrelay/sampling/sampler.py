@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -135,16 +135,23 @@ def _token_id(last: LastTokens, index: int) -> int:
 
 def _draw(kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw]) -> Sampled:
     params = [draw.sampling for draw in draws]
+    if not any(each.temperature for each in params):
+        return kernels.sample(logits, _greedy_batch(len(draws), kernels.device))
     columns = np.zeros((4, len(draws)), dtype=np.float32)
     columns[0] = [each.temperature for each in params]
     columns[1] = [each.top_p for each in params]
-    if columns[0].any():
-        columns[2] = [each.min_p for each in params]
-        columns[3] = uniforms([each.seed for each in params], [draw.position for draw in draws])
+    columns[2] = [each.min_p for each in params]
+    columns[3] = uniforms([each.seed for each in params], [draw.position for draw in draws])
     counts = np.array([each.top_k for each in params], dtype=np.int32)
     temperature, top_p, min_p, uniform = uploaded(torch.from_numpy(columns), kernels.device)
     top_k = uploaded(torch.from_numpy(counts), kernels.device)
     return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, uniform))
+
+
+@lru_cache(256)
+def _greedy_batch(rows: int, device: torch.device) -> SamplingBatch:
+    zeros = torch.zeros(rows, device=device)
+    return SamplingBatch(zeros, zeros.int(), zeros + 1, zeros, zeros)
 
 
 def _scaled_logprobs(kernels: Kernels[Any], logits: Tensor, scales: list[LogprobScale]) -> Tensor:

@@ -60,7 +60,7 @@ def declare(library: ctypes.CDLL, argument_counts: dict[str, tuple[int, int, int
 
 @functools.cache
 def _busy_board(size: int) -> "ctypes.Array[ctypes.c_char]":
-    """Memory shared with this user's other workers on the same cores; see threads.c."""
+    """Memory shared with this user's other workers on the same cores; see board.c."""
     cores = hashlib.sha256(repr(sorted(os.sched_getaffinity(0))).encode()).hexdigest()[:12]
     path = f"/dev/shm/kvrelay-busy-{os.getuid()}-{cores}"
     try:

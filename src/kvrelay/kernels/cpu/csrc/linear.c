@@ -3,6 +3,9 @@
 #include "threads.h"
 
 #define PREPARED_ROWS 16  // in one task
+// A block's inputs stay in L2 while the weights stream past, which they do once for each block.
+#define BLOCK_BYTES (384 << 10)
+#define LEAST_BLOCK_ROWS 48
 
 int panel_columns(void) { return PANEL; }
 
@@ -38,7 +41,7 @@ struct product {
     float *y;
     const float *x;
     char *prepared;
-    int rows;
+    int rows, blocks;
 };
 
 static void prepare(const void *job, int begin, int end) {
@@ -50,18 +53,21 @@ static void prepare(const void *job, int begin, int end) {
 static void multiply(const void *job, int begin, int end) {
     const struct product *p = job;
     const int groups = CEIL_DIV(p->w->outputs, GROUP_COLUMNS);
+    const int64_t blocks = p->blocks;
     for (int task = begin; task < end; task++) {
-        int64_t row = task / groups * BLOCK_ROWS;
+        const int64_t block = task / groups, row = p->rows * block / blocks;
         multiply_block(p->w, p->y + row * p->w->outputs, p->prepared + row * prepared_bytes(p->w),
-                       MIN(BLOCK_ROWS, p->rows - row), task % groups * GROUP_COLUMNS);
+                       p->rows * (block + 1) / blocks - row, task % groups * GROUP_COLUMNS);
     }
 }
 
 void linear(float *y, float *x, const struct matrix *w, int rows) {
-    struct product job = {w, y, x, (char *)x, rows};  // floats are read where they are
+    const int height = MAX(LEAST_BLOCK_ROWS, MIN(BLOCK_ROWS, BLOCK_BYTES / prepared_bytes(w)));
+    const int blocks = CEIL_DIV(rows, height);  // equally high, so that threads get equal work
+    struct product job = {w, y, x, (char *)x, rows, blocks};  // floats are read where they are
     if (is_int8(w) || (w->format == DENSE && inputs_per_word() > 1)) {
         job.prepared = scratch(rows * prepared_bytes(w));
         run_tasks(prepare, &job, CEIL_DIV(rows, PREPARED_ROWS));
     }
-    run_tasks(multiply, &job, CEIL_DIV(rows, BLOCK_ROWS) * CEIL_DIV(w->outputs, GROUP_COLUMNS));
+    run_tasks(multiply, &job, blocks * CEIL_DIV(w->outputs, GROUP_COLUMNS));
 }

@@ -13,7 +13,7 @@
 #define GROUP 2  // panels in one task
 #define GROUP_COLUMNS (GROUP * PANEL)
 #define TILE_ROWS 6
-#define BLOCK_ROWS 48  // rows in one task: their inputs stay in L2 while weights stream past
+#define BLOCK_ROWS 132  // at most, in one task
 
 enum format { DENSE, INT8, UINT4, UINT8, FP8, ROTATED_INT8 };  // as in quantized.py
 

@@ -1,7 +1,8 @@
 // A thread pool for a machine that other workers, and a router, also run on.
 //
-// There is no barrier: threads claim ranges of tasks, so one that is asleep or descheduled holds
-// nobody up unless it is in the middle of a range.
+// Each thread starts on its own slice of a job's tasks, so it reads one run of memory and finds its
+// rows of the last job in its own cache. Then it takes from the ends of the others' slices. There
+// is no barrier: a thread that is asleep holds nobody up.
 #include "threads.h"
 
 #include <pthread.h>
@@ -10,81 +11,74 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
-#include <time.h>
 
+#include "board.h"
 #include "simd.h"
 
 #define MAX_THREADS 256
-#define MAX_RANGE 16       // tasks claimed at once
-#define SPIN_NS 100000     // a helper with no work sleeps after this long
-#define BOARD_SLOTS 32
-#define BUSY_NS 8000000    // a worker counts as busy for this long after it last said so
-#define RECOUNT_NS 500000
+#define MAX_RANGE 16    // tasks claimed at once
+#define SPIN_NS 100000  // a helper with no work sleeps after this long
 
-static struct helper {
-    _Alignas(64) atomic_bool asleep;
+struct range {
+    _Alignas(8) int begin;
+    int end;
+};
+
+// The first is the leader, whichever thread calls run_tasks. The rest are helpers.
+static struct member {
+    _Alignas(64) _Atomic struct range unclaimed;
+    atomic_bool asleep;
     sem_t alarm;
-} helpers[MAX_THREADS];
+} members[MAX_THREADS];
 
 static struct {
-    _Alignas(64) atomic_int unclaimed;
-    atomic_int share;  // threads that may work now
+    _Alignas(64) atomic_int share;  // threads that may work now
+    atomic_int slices;
     task_range run;
     const void *job;
-    int count;
     _Alignas(64) atomic_int unfinished;
 } work;
 
 static pthread_mutex_t in_use = PTHREAD_MUTEX_INITIALIZER;
 static int started = 1, thread_limit = 1, cores = 1;
 
-// Shared by the workers on these cores: each keeps the time in a slot while it computes. A worker
-// that goes idle, freezes or dies simply stops counting.
-static _Atomic int64_t *board;
-static int64_t my_stamp;
-static int my_slot;
-
-static int64_t now_ns(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
-static bool is_busy(int64_t stamp, int64_t now) { return llabs(now - stamp) < BUSY_NS; }
-
 static void share_cores(void) {
-    int64_t now = now_ns(), expected = my_stamp;
-    if (now - my_stamp < RECOUNT_NS) return;
-    bool placed = atomic_compare_exchange_strong(&board[my_slot], &expected, now);
-    int others = 0;
-    for (int slot = 0; slot < BOARD_SLOTS; slot++) {
-        int64_t stamp = board[slot];
-        if (placed && slot == my_slot) continue;
-        if (is_busy(stamp, now)) others++;
-        else if (!placed && (placed = atomic_compare_exchange_strong(&board[slot], &stamp, now)))
-            my_slot = slot;
-    }
-    my_stamp = now;
-    work.share = MAX(1, MIN(thread_limit, cores / (others + 1)));
+    const int share = MAX(1, MIN(thread_limit, cores / (other_busy_workers() + 1)));
+    if (work.share != share) work.share = share;  // a write would evict the helpers' copies
 }
 
-// Ranges shrink towards the end, so that threads read long runs of memory yet finish together.
-static bool run_one_range(void) {
-    int left = work.unclaimed, take;
+// Ranges shrink towards the end, so that threads finish together. Returns how many tasks it ran.
+static int run_one_range(struct member *self, struct member *owner) {
+    struct range left = owner->unclaimed, rest;
+    int take;
     do {
-        if (left == 0) return false;
-        take = MIN(MAX_RANGE, CEIL_DIV(left, 2 * work.share));
-    } while (!atomic_compare_exchange_weak(&work.unclaimed, &left, left - take));
-    int begin = work.count - left;  // the job cannot change while this range is unfinished
-    work.run(work.job, begin, begin + take);
-    work.unfinished -= take;
-    return true;
+        if (left.begin == left.end) return 0;
+        take = MIN(MAX_RANGE, CEIL_DIV(left.end - left.begin, 4));
+        rest = owner == self ? (struct range){left.begin + take, left.end}
+                             : (struct range){left.begin, left.end - take};
+    } while (!atomic_compare_exchange_weak(&owner->unclaimed, &left, rest));
+    const int begin = owner == self ? left.begin : rest.end;
+    work.run(work.job, begin, begin + take);  // the job cannot change while this is unfinished
+    return take;
+}
+
+// A helper looks at the others' slices only after some of its own, and stops if the share shrinks.
+static bool take_part(int index) {
+    struct member *self = &members[index];
+    int done = 0;
+    for (int turn = 0; turn == 0 || ((done || index == 0) && turn < work.slices); turn++) {
+        struct member *owner = turn ? &members[(index + turn) % work.slices] : self;
+        for (int ran; index < work.share && (ran = run_one_range(self, owner)); done += ran)
+            if (index == 0) share_cores();
+    }
+    if (done) work.unfinished -= done;
+    return done;
 }
 
 static void *help(void *argument) {
-    struct helper *self = argument;
+    struct member *self = argument;
     for (int64_t last_work = 0;;) {
-        if (self - helpers < work.share && run_one_range()) {
+        if (take_part(self - members)) {
             last_work = now_ns();
         } else if (now_ns() - last_work < SPIN_NS) {
             sched_yield();
@@ -103,15 +97,18 @@ void run_tasks(task_range run, const void *job, int count) {
         return;
     }
     share_cores();
+    const int64_t slices = MIN(count, work.share);
     work.run = run;
     work.job = job;
-    work.count = count;
+    work.slices = slices;
     work.unfinished = count;
-    work.unclaimed = count;
-    for (int i = 1; i < MIN(count, work.share); i++)
-        if (helpers[i].asleep && atomic_exchange(&helpers[i].asleep, false))
-            sem_post(&helpers[i].alarm);
-    while (run_one_range()) share_cores();
+    for (int64_t i = slices - 1; i >= 0; i--) {
+        struct member *member = &members[i];
+        const int begin = CEIL_DIV(count * i, slices), end = CEIL_DIV(count * (i + 1), slices);
+        member->unclaimed = (struct range){begin, end};
+        if (member->asleep && atomic_exchange(&member->asleep, false)) sem_post(&member->alarm);
+    }
+    take_part(0);
     while (work.unfinished) sched_yield();
     pthread_mutex_unlock(&in_use);
 }
@@ -127,17 +124,14 @@ void *scratch(size_t bytes) {
     return memory;
 }
 
-int board_bytes(void) { return BOARD_SLOTS * sizeof *board; }
-
 void start_threads(int threads, int machine_cores, void *shared_board) {
     pthread_mutex_lock(&in_use);
     for (pthread_t thread; started < MIN(threads, MAX_THREADS); started++) {
-        sem_init(&helpers[started].alarm, 0, 0);
-        if (pthread_create(&thread, NULL, help, &helpers[started]) != 0) break;
+        sem_init(&members[started].alarm, 0, 0);
+        if (pthread_create(&thread, NULL, help, &members[started]) != 0) break;
     }
     thread_limit = MIN(threads, started);
     cores = MAX(machine_cores, thread_limit);
-    board = shared_board;
-    my_stamp = 1;
+    join_board(shared_board);
     pthread_mutex_unlock(&in_use);
 }

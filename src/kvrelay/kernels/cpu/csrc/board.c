@@ -1,0 +1,63 @@
+#include "board.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <time.h>
+
+#define BOARD_SLOTS 32
+#define BUSY_NS 8000000  // a worker counts as busy for this long after it last said so
+#define RECOUNT_NS 200000
+
+// Shared by the workers on these cores: each keeps the time in a slot while it computes, odd if on
+// a prompt. A worker that goes idle, freezes or dies simply stops counting.
+static _Atomic int64_t *board;
+static _Atomic int64_t my_stamp;
+static atomic_int my_slot;
+bool on_prompt;  // set by backend.py before each step
+
+int64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+int board_bytes(void) { return BOARD_SLOTS * sizeof *board; }
+
+void join_board(void *shared_board) {
+    board = shared_board;
+    my_stamp = 1;
+}
+
+static bool is_busy(int64_t stamp, int64_t now) { return llabs(now - stamp) < BUSY_NS; }
+
+int other_busy_workers(void) {
+    static int others;
+    int64_t now = (now_ns() & ~1) | on_prompt, expected = my_stamp;
+    if (now - my_stamp < RECOUNT_NS) return others;
+    bool placed = atomic_compare_exchange_strong(&board[my_slot], &expected, now);
+    others = 0;
+    for (int slot = 0; slot < BOARD_SLOTS; slot++) {
+        int64_t stamp = board[slot];
+        if (placed && slot == my_slot) continue;
+        if (is_busy(stamp, now)) others++;
+        else if (!placed && (placed = atomic_compare_exchange_strong(&board[slot], &stamp, now)))
+            my_slot = slot;
+    }
+    my_stamp = now;
+    return others;
+}
+
+// If another worker is busy with a prompt, stop counting as busy until the next job, and say so.
+int leave_cores_to_prompts(void) {
+    int64_t now = now_ns(), mine = my_stamp;
+    for (int slot = 0; slot < BOARD_SLOTS; slot++) {
+        int64_t stamp = board[slot];
+        if (stamp != mine && stamp & 1 && is_busy(stamp, now)) {
+            atomic_compare_exchange_strong(&board[my_slot], &mine, 0);
+            my_stamp = 0;
+            return true;
+        }
+    }
+    return false;
+}
