@@ -12,7 +12,7 @@ from kvrelay.sampling.params import Penalties, ScoringParams
 from kvrelay_router.cluster import ScoreRequest, Terms
 from tests.support.grid_families import GLM_OUTPUTS, GridModel, generate, largest_error
 from tests.support.in_process import in_process_cluster
-from tests.support.vision_models import distributions, oracle, picture, processed
+from tests.support.vision_models import distributions, film, oracle, picture, processed
 
 TOLERANCE = 0.005
 FLAGS = {"dtype": "float32", "max_running_requests": 4, "chunked_prefill_size": 50}
@@ -77,6 +77,17 @@ async def qwen_error(cluster, model):
 async def test_qwen_places_pictures_and_a_video_by_its_clock(qwen):
     async with in_process_cluster(qwen.folder, **FLAGS) as cluster:
         assert await qwen_error(cluster, qwen) < TOLERANCE
+
+
+def test_max_pixels_only_lowers_the_size_of_pictures_and_frames(qwen):
+    def tokens(**options):
+        runs = qwen.prepare("@#", LARGE, film(0), **options).media.layout.runs
+        return [run.stop - run.start for run in runs]
+
+    assert tokens() == tokens(max_pixels=10**6) == [6 * 5, 2 * 6 * 5]
+    assert tokens(max_pixels=24 * 24) == [3 * 2, 2 * 3 * 2]
+    with pytest.raises(InvalidRequest, match="max_pixels"):
+        tokens(max_pixels=True)
 
 
 async def test_a_video_whose_clock_runs_past_the_context_is_refused(qwen):

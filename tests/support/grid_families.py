@@ -73,7 +73,7 @@ def save_qwen_in_newer_names(folder):
     save_json(folder, video_preprocessor_config=sizes | videos)
 
 
-def save_mllama(folder, seed=0, layers=4, cross_layers=(1, 3)):
+def save_mllama(folder, seed=0, layers=4, cross_layers=(1, 3), **shape):
     [image] = save_tokenizer(folder, ["<|image|>"], "<|image|>").values()
     tower = {"hidden_size": 16, "intermediate_size": 24, "attention_heads": 2}
     tower |= {"num_hidden_layers": 3, "num_global_layers": 1, "image_size": 32, "patch_size": 8}
@@ -90,7 +90,7 @@ def save_mllama(folder, seed=0, layers=4, cross_layers=(1, 3)):
         folder,
         "MllamaForConditionalGeneration",
         seed,
-        text_config=TEXT_SHAPE | text,
+        text_config=TEXT_SHAPE | text | shape,
         vision_config=tower,
         image_token_index=image,
     )
