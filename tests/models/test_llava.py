@@ -4,15 +4,16 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from kvrelay.engine.assembly import Blueprint
+from kvrelay.engine.assembly import Blueprint, load_rank
 from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay.media.llava_rows import LlavaRows
 from kvrelay.models.families import decoder_spec
 from kvrelay.settings import EngineSettings
 from tests.support.preparing import prepare_here
 from tests.support.vision_families import CASES
-from tests.support.vision_models import TEXT_SHAPE, attached, oracle, picture, processed
+from tests.support.vision_models import TEXT_SHAPE, attached, oracle, picture, processed, save_json
 
 SIGLIP = {"model_type": "siglip_vision_model", "image_size": 384, "patch_size": 14}
 ORIGINAL = TEXT_SHAPE | {
@@ -100,3 +101,23 @@ def test_a_strip_too_long_to_pad_is_refused(tmp_path):
     CASES["original-llama"].save(tmp_path)
     with pytest.raises(InvalidRequest, match="too long"):
         prepare_here(tmp_path, [259], [attached(picture(1, 12_000, 100))])
+
+
+def test_a_linear_projector_is_one_product(tmp_path):
+    CASES["original-llama"].save(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    save_json(tmp_path, config=config | {"mm_projector_type": "linear"})
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors = {name.replace("projector.0", "projector"): x for name, x in tensors.items()}
+    del tensors["model.mm_projector.2.weight"], tensors["model.mm_projector.2.bias"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings, pixels = (
+        EngineSettings(dtype="float32", max_total_tokens=64),
+        torch.rand(1, 3, 32, 32),
+    )
+    tower = load_rank(Blueprint(tmp_path, settings)).executor.decoder.tower
+    twin = oracle(tmp_path)[1].model
+    states = twin.vision_tower(pixels, output_hidden_states=True).hidden_states[-2]
+    expected = twin.multi_modal_projector.linear_1(states[0, 1:])
+    found = tower.features({"pixel_values": pixels}, lambda: None)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

@@ -5,9 +5,9 @@ from functools import partial
 
 from safetensors.torch import save_file
 
+from tests.support.original_llava import save_original
 from tests.support.vision_models import (
     TEXT_SHAPE,
-    TWIN,
     VisionCase,
     save_json,
     save_random,
@@ -67,7 +67,7 @@ def save_llava(folder, name, text, tower, images, videos=None, seed=0, **config)
     save_json(
         folder,
         preprocessor_config=images | grids | processor,
-        processor_config=processor | counts | strategy,
+        processor_config=processor | counts | {key: config[key] for key in strategy},
         **{"video_preprocessor_config": videos | processor} if videos else {},
     )
     return model
@@ -101,52 +101,6 @@ _onevision = partial(
     videos=_videos("LlavaOnevision", SQUASHED),
     vision_aspect_ratio="anyres_max_3",
 )
-
-
-def save_original(folder, save_twin, architecture, holds_tower=True, **fields):
-    """The twin's weights as LLaVA's own code saves them, with the tower's folder inside."""
-    model = save_twin(folder / TWIN)
-    save_tokenizer(folder, [])
-    (folder / "chat_template.jinja").write_text(  # it knows nothing of parts
-        "{% for each in messages %}{{ each.role + ': ' + each.content }}</s>{% endfor %}assistant:"
-    )
-    text, vision = (
-        each.to_dict() for each in (model.config.text_config, model.config.vision_config)
-    )
-    is_clip = vision["model_type"] == "clip_vision_model"
-    names = {
-        "model.language_model.": "model.",
-        "model.multi_modal_projector.linear_1.": "model.mm_projector.0.",
-        "model.multi_modal_projector.linear_2.": "model.mm_projector.2.",
-        "model.vision_tower.": "vision_model.",
-    }
-    tensors = {}
-    for name, tensor in model.state_dict().items():
-        for theirs, ours in names.items():
-            name = name.replace(theirs, ours)
-        tensors[name] = tensor
-    tower = {name: tensors.pop(name) for name in list(tensors) if name.startswith("vision_model.")}
-    (folder / "tower").mkdir()
-    if holds_tower:
-        tensors |= {f"model.vision_tower.vision_tower.{name}": x for name, x in tower.items()}
-    else:
-        tower["logit_scale"] = tensors["model.norm.weight"][0].clone()  # of the text half
-        save_file(tower, folder / "tower/model.safetensors")
-    save_file(tensors, folder / "model.safetensors")
-    vision["num_hidden_layers"] += not is_clip  # its code drops SigLIP's last layer
-    save_json(
-        folder / "tower",
-        config={"model_type": "clip" if is_clip else "siglip", "vision_config": vision},
-        preprocessor_config=(
-            {"feature_extractor_type": "CLIPFeatureExtractor", "size": 32, "crop_size": 32}
-            if is_clip
-            else _images("Siglip", SQUASHED)
-        ),
-    )
-    fields |= {"architectures": [architecture], "mm_vision_tower": "tower"}
-    fields |= {"mm_projector_type": "mlp2x_gelu", "mm_vision_select_layer": -2}
-    save_json(folder, config=text | {"model_type": "llava", "use_mm_proj": True} | fields)
-    return folder
 
 
 def save_pixtral(folder, name="Llava", merge=1):
@@ -186,6 +140,9 @@ CASES = {
     "smolvlm": VisionCase(partial(save_smolvlm, name="SmolVLM")),
     "llava": VisionCase(partial(_llava, images=_images("CLIP", SHORT_SIDE))),
     "llava-newer-names": VisionCase(in_newer_names),
+    "llava-class-row": VisionCase(
+        partial(_llava, images=_images("CLIP", SHORT_SIDE), vision_feature_select_strategy="full")
+    ),
     "llava-siglip": VisionCase(
         partial(_llava, text="qwen2", tower=SIGLIP, images=_images("Siglip", SQUASHED))
     ),
@@ -232,6 +189,17 @@ CASES = {
             image_aspect_ratio="anyres",
             mm_resampler_type="spatial_pool",
             mm_spatial_pool_mode="average",
+            **_ANYRES,
+        ),
+        **_WITH_VIDEO,
+    ),
+    "original-vid": VisionCase(
+        partial(
+            save_original,
+            save_twin=partial(_next_video, spatial_pool_mode="max"),
+            architecture="LlavaVidForCausalLM",
+            image_aspect_ratio="anyres",
+            mm_spatial_pool_mode="max",
             **_ANYRES,
         ),
         **_WITH_VIDEO,

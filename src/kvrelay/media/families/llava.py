@@ -160,8 +160,8 @@ def _one_tile(like: Any, **changes: Any) -> Any:
 
 def _video_settings(folder: Path) -> dict[str, Any]:
     files = (folder / "processor_config.json", folder / "video_preprocessor_config.json")
-    whole, own = (read_json(file) if file.exists() else {} for file in files)
-    stated = whole.get("video_processor") or own
+    found: list[dict[str, Any]] = [read_json(file) if file.exists() else {} for file in files]
+    stated = found[0].get("video_processor") or found[1]
     return {name: stated[name] for name in _SETTINGS if stated.get(name) is not None}
 
 

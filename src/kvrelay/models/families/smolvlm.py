@@ -29,9 +29,10 @@ class SmolTower:
     prefixes = (_VISION, _CONNECTOR)
 
     def load(self, parts: Parts) -> Encoder:
+        from transformers import Idefics3VisionConfig
         from transformers.models.idefics3 import modeling_idefics3 as modeling
 
-        config = thawed(self.vision, modeling.Idefics3VisionConfig)
+        config = thawed(self.vision, Idefics3VisionConfig)
         text = SimpleNamespace(hidden_size=self.hidden_size)
         whole = SimpleNamespace(
             vision_config=config, text_config=text, scale_factor=self.scale_factor

@@ -53,8 +53,10 @@ def _attend(
         mask = mask.to(dtype).clamp_(min=torch.finfo(dtype).min)
 
     def by_torch(some: slice) -> Tensor:
-        qkv = (each[:, some].to(dtype) for each in (query, key, value))
-        return F.scaled_dot_product_attention(*qkv, attn_mask=mask, scale=scaling).transpose(1, 2)
+        q, k, v = (each[:, some].to(dtype) for each in (query, key, value))
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scaling).transpose(
+            1, 2
+        )
 
     def by_products(at: tuple[int, int]) -> Tensor:
         queries = query[at].float() * (scaling or dim**-0.5)
