@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.buffers import StepBuffers, as_tensor, host_batch
-from kvrelay.engine.leads import SplitStep
 from kvrelay.engine.direct import DirectBatch
+from kvrelay.engine.leads import SplitStep
 from kvrelay.engine.pool import KvPool
 from kvrelay.kernels.devices import uploaded
 from kvrelay.kernels.interface import Batch, Crossing, Kernels
