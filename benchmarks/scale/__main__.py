@@ -16,21 +16,22 @@ from kvrelay.text.tokenizer import keep_torch_out
 Row = dict[str, float]
 
 _STREAMS, _WORKERS, _PAGES, _PROMPT_TOKENS = 1000, 256, 10**6, 8000
-_PACES_MS, _SECONDS = (100, 50, 20), 3
+_PACES_MS, _SECONDS = (100, 50, 20), 5
 _PLACEMENTS = 100
+_VERDICTS = {True: "met", False: "MISSED", None: ""}
 
 
 class Part(NamedTuple):
     title: str
     measure: Callable[[], dict[str, Row]]
-    is_met: Callable[[Row], bool]
+    is_met: Callable[[Row], bool | None]  # None: the row has no target
 
 
 PARTS = {
     "relay": Part(
         f"{_STREAMS} streams through one router; at least {relay.TARGET} tokens a CPU second",
         lambda: uvloop.run(relay.measure(_STREAMS, _PACES_MS, _SECONDS)),
-        lambda row: row["tokens_per_cpu_second"] >= relay.TARGET,
+        relay.is_met,
     ),
     "placement": Part(
         f"{_WORKERS} workers, {_PAGES} known pages, {_PROMPT_TOKENS} tokens; "
@@ -51,7 +52,7 @@ def _show(part: Part, figures: dict[str, Row]) -> None:
     print(f"\n{part.title}\n{'':{width}}  {'  '.join(columns)}")
     for name, row in figures.items():
         cells = (f"{row[key]:{len(key)}.{0 if row[key] >= 100 else 2}f}" for key in columns)
-        print(f"{name:{width}}  {'  '.join(cells)}  {'met' if part.is_met(row) else 'MISSED'}")
+        print(f"{name:{width}}  {'  '.join(cells)}  {_VERDICTS[part.is_met(row)]}")
 
 
 def main() -> None:

@@ -107,12 +107,18 @@ async def measure_one(rig: Rig, api: str, streams: int, step_seconds: float, tok
         raise RuntimeError(f"{len(wrong)} streams are not what the worker sent: {wrong[0]}")
     total = streams * tokens
     return {
+        "offered_per_second": streams / step_seconds if step_seconds else math.inf,
         "tokens_per_cpu_second": total / max(router, 1e-9),
         "tokens_per_second": total / wall,
         "tokens_per_message": total / sum(each.messages for each in received),
         "ms_to_open_a_stream": (opened[1] - before) / streams * 1e3,
         "worker_us_per_token": worker / total * 1e6,
     }
+
+
+def is_met(row: Row) -> bool | None:
+    """A slower pace than the target only shows what a token costs when none merge."""
+    return row["tokens_per_cpu_second"] >= TARGET if row["offered_per_second"] >= TARGET else None
 
 
 async def _raise_if_ended(answers: asyncio.Future[list[Reading]]) -> None:

@@ -65,8 +65,8 @@ def _read_events(raw: bytes, is_chat: bool) -> Received:
 async def over_grpc(channel: grpc.aio.Channel, prompt: str, tokens: int) -> Reading:
     request = pb.GenerateRequest(text=prompt)
     request.sampling.max_new_tokens = tokens
-    call = channel.unary_stream("/kvrelay.v1.Inference/Generate")(request.SerializeToString())
-    raw = [message async for message in call]
+    generate: Any = channel.unary_stream("/kvrelay.v1.Inference/Generate")
+    raw = [message async for message in generate(request.SerializeToString())]
 
     def read() -> Received:
         messages = [pb.GenerateResponse.FromString(each) for each in raw]

@@ -1,6 +1,6 @@
 import asyncio
 
-from kvrelay_router.turns import Turns
+from kvrelay_router.turns import Turns, WriteWindow
 
 
 async def test_the_loop_runs_between_turns_and_every_stream_gets_its_own_in_order():
@@ -14,3 +14,21 @@ async def test_the_loop_runs_between_turns_and_every_stream_gets_its_own_in_orde
     assert not waiters[-1].done()
     await waiters[-1]
     assert [each for each in woken if not each.cancelled()] == waiters
+
+
+async def test_few_writes_run_at_once_and_stalled_clients_hold_nobody_up():
+    window, sent = WriteWindow(), []
+
+    async def send(number):
+        sent.append(number)
+        if number < 300:
+            await asyncio.Future()
+
+    writes = [asyncio.create_task(window.write(send, number)) for number in range(400)]
+    await asyncio.sleep(0)
+    assert 0 < len(sent) < 100
+    writes[200].cancel()
+    await asyncio.gather(*writes[300:])
+    assert sent == [number for number in range(400) if number != 200]
+    for write in writes:
+        write.cancel()

@@ -135,7 +135,7 @@ class Answer:
             self._answer_index,
             self._choice,
             prompt,
-            *(join_parts(parts) if parser else ("".join(pieces), "", ())),
+            *(join_parts(parts) if parser else ReplyParts("".join(pieces))),
             tokens,
             offsets,
             finish,

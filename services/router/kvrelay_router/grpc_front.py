@@ -18,6 +18,7 @@ from kvrelay_router.grpc_admin import AdminService
 from kvrelay_router.grpc_status import Context, errors_as_status
 from kvrelay_router.metrics import RequestMeter
 from kvrelay_router.pooling import PooledPrompt
+from kvrelay_router.turns import WriteWindow
 
 SERVICES = ("kvrelay.v1.Inference", "kvrelay.v1.Admin")
 
@@ -29,6 +30,7 @@ Reply = TypeVar("Reply")
 class _Inference(inference_pb2_grpc.InferenceServicer):
     def __init__(self, generations: Generations) -> None:
         self._generations = generations
+        self._window = WriteWindow()
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         # Written, not yielded: gRPC then cancels this very task when the client goes away.
@@ -41,7 +43,8 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
             async with generations.generate([request], meter) as deltas:
                 async for delta in deltas:
                     write = partial(grpc_messages.write_delta, delta, vocabulary)
-                    await context.write(await word_without_stalling(count_entries(delta), write))
+                    response = await word_without_stalling(count_entries(delta), write)
+                    await self._window.write(context.write, response)
 
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         return await self._pool(message, context, grpc_pooling.write_embeddings)
