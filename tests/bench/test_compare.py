@@ -1,12 +1,14 @@
 import argparse
 from dataclasses import asdict
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks.charts import draw
-from benchmarks.compare import Spread, compare, servers_by_width
+from benchmarks.compare import Measurement, Spread, compare, measure_in_rounds, servers_by_width
 from benchmarks.peers import add_peer_arguments
+from benchmarks.servers import Server
 from kvrelay.errors import SetupError
 
 SAMPLES = {"kvrelay": [90, 10, 60], "low": [20, 20, 500], "high": [40, 40, 40]}
@@ -53,3 +55,20 @@ def test_the_chart_shows_every_median_and_keeps_names_as_text(tmp_path):
     texts = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
     assert {"62.0", "41.0", "<a & $b$>"} <= texts
     assert any("1.51x" in text for text in texts)
+
+
+@pytest.mark.parametrize(("is_quick", "slow_rounds"), [(False, 3), (True, 1)])
+def test_servers_take_turns_and_only_a_hopeless_peer_is_left_out(
+    monkeypatch, is_quick, slow_rounds
+):
+    rates, turns = {"kvrelay": 10, "slow": 50, "close": 90, "best": 100}, []
+
+    def measure(server, workloads, seeds):
+        turns.append(server.name)
+        report = SimpleNamespace(results=[SimpleNamespace(output_tokens_per_s=rates[server.name])])
+        return Measurement({workload: [report] * len(seeds) for workload in workloads}, 0)
+
+    monkeypatch.setattr("benchmarks.compare.measure", measure)
+    runs = measure_in_rounds([Server(name, []) for name in rates], ["batch"], range(3), is_quick)
+    assert turns[:5] == [*rates, "kvrelay"]
+    assert [len(each.reports["batch"]) for each in runs.values()] == [3, slow_rounds, 3, 3]

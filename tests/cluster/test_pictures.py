@@ -7,6 +7,7 @@ import openai
 import pytest
 import torch
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.hub import model_folder
 from tests.support.processes import serving
@@ -29,6 +30,12 @@ def ask(served, photo, question):
             temperature=0,
             logprobs=True,
         )
+
+
+def tower_runs(served):
+    families = text_string_to_metric_families(served.http.get("/metrics").text)
+    samples = next(each for each in families if each.name == "kvrelay_vision_items").samples
+    return {each.labels["role"]: each.value for each in samples if each.labels["source"] == "tower"}
 
 
 @torch.no_grad()
@@ -57,7 +64,7 @@ def test_it_says_what_a_photograph_shows(tmp_path):
         second = ask(served, "cat.jpg", "What animal is this?")
         other = ask(served, "coffee.jpg", question)
         served.wait_until_idle()
-        assert served.worker("decode")["prompt_rows"] == 0
+        assert tower_runs(served) == {"prefill": 2, "decode": 0}
     assert "cat" in first.choices[0].message.content.lower()
     assert "cat" in second.choices[0].message.content.lower()
     assert "cup" in other.choices[0].message.content.lower()
