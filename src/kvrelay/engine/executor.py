@@ -102,7 +102,6 @@ class Executor:
         is_plain = not (step.embeds or crossing or step.adapter_rows or step.placed_rows)
         if is_decode and is_plain and (direct := self._direct.get(rows)):
             direct.write(step, self._last_draws)
-            self._kernels.plan_attention(direct.batch, direct.batch, self._shapes, True)
             return self._replay(direct.batch)()
         size = self._kernels.replay_size(rows) if is_decode else None
         replayed = (size, False) in self._replays

@@ -112,7 +112,7 @@ class Kernels(ABC, Generic[Weight]):
     name: str
     kv_layout = "token-major"
     rounds_activations = False  # to int8, under int8 weights
-    replays_on_host = False  # a capture is host code, so it serves any step of the same sizes
+    replays_on_host = False  # a capture needs no plan, and serves any step of the same sizes
     device: torch.device
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype
@@ -230,10 +230,6 @@ class Kernels(ABC, Generic[Weight]):
         `host` is `batch` in host memory, with `pages` cut to those in use. A `replayed` step has
         one row for each sequence, and is planned before its capture as well as before each replay.
         """
-
-    def give_way(self, seconds: float) -> None:
-        """Between steps: if another worker is computing a prompt on this device, lend it this
-        one's share for so long."""
 
     def apply_in_place(self, operation: Callable[[Tensor], None], x: Tensor) -> None:
         """Run torch code, such as a collective, on an activation so that `capture` includes it."""

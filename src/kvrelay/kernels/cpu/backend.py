@@ -1,8 +1,7 @@
 """Hands tensors to the C kernels. Activations are float32, whatever the weights are."""
 
 import ctypes
-import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -15,7 +14,6 @@ from kvrelay.kernels.cpu.matrices import PackedWeight, Packer
 from kvrelay.kernels.cpu.recording import ActivationPool, Call, fused, is_profiled, run_calls
 from kvrelay.kernels.interface import (
     Activation,
-    AttentionShape,
     Batch,
     Kernels,
     LowRank,
@@ -28,7 +26,6 @@ from kvrelay.kernels.quantized import Matrix
 from kvrelay.machine import usable_cores
 
 _UNPADDED_ROWS = 32  # a padding row costs a CPU as much as a real one
-_MOST_REST_SECONDS = 0.1
 _ACTIVATIONS = {kind: number for number, kind in enumerate(get_args(Activation))}
 
 
@@ -53,7 +50,6 @@ class CpuKernels(Kernels[PackedWeight]):
         self.threads = threads or usable_cores()
         self.library = load_library(compiled_library([*types, *defines]), threads)
         self.multiplies_in_bfloat16: bool = self.library.inputs_per_word() == 2  # see dense.c
-        self._on_prompt = ctypes.c_bool.in_dll(self.library, "on_prompt")
         self.slabs = Slabs()
         self._packer = Packer(self.library, dtype, self.slabs)
         self._recorded_activations = ActivationPool()
@@ -156,15 +152,6 @@ class CpuKernels(Kernels[PackedWeight]):
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         self.call(self.library.mask_logits, logits, allowed, *logits.shape)
-
-    def plan_attention(
-        self, batch: Batch, host: Batch, shapes: Collection[AttentionShape], replayed: bool
-    ) -> None:
-        self._on_prompt.value = host.most_rows > 1
-
-    def give_way(self, seconds: float) -> None:
-        if self.library.leave_cores_to_prompts():
-            time.sleep(min(seconds, _MOST_REST_SECONDS))
 
     def apply_in_place(self, operation: Callable[[Tensor], None], x: Tensor) -> None:
         if self._recording is None:

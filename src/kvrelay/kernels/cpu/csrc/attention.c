@@ -27,6 +27,10 @@ struct block {
     int first[BLOCK], stop[BLOCK];  // the tokens that each sees; both only grow along the block
 };
 
+INLINE void hide(float *scores, ivec hidden) {
+    store(scores, choose(hidden, splat(-INFINITY), load(scores)));
+}
+
 // Turn scores [first, stop) into weights, zero the rest of [from, to), and return their sum.
 static float soften(float *scores, int from, int to, int first, int stop, float soft_cap,
                     float slope) {
@@ -37,8 +41,9 @@ static float soften(float *scores, int from, int to, int first, int stop, float 
             store(scores + i, soft_cap * tanh_lanes(load(scores + i) / soft_cap));
     if (slope > 0)
         for (int i = first; i < stop; i++) scores[i] -= slope * (stop - 1 - i);
-    for (int i = from; i < first; i++) scores[i] = -INFINITY;
-    for (int i = stop; i < to; i++) scores[i] = -INFINITY;
+    for (int i = from; i < first; i += LANES) hide(scores + i, lane_numbers() + i < first);
+    for (int i = stop - stop % LANES; i < to; i += LANES)
+        hide(scores + i, lane_numbers() + i >= stop);
     float peak = largest(scores + from, to - from);
     vec total = splat(0);
     for (int i = from; i < to; i += LANES) {
@@ -52,16 +57,17 @@ static float soften(float *scores, int from, int to, int first, int stop, float 
 // One half of attention, for every tile of a block: `in` and `out` have a row for each query.
 static void sweep(const struct kv_layer *kv, const struct block *b, enum plane plane,
                   struct rows out, struct rows in) {
-    const int size = kv->page_size, span = MAX(1, SPAN / size);
+    const int head = b->kv_head, size = kv->page_size, span = MAX(1, SPAN / size);
     const int first_page = b->first[0] / size, stop_page = CEIL_DIV(b->stop[b->count - 1], size);
     for (int page = first_page; page < stop_page; page += span) {
         const int count = MIN(span, stop_page - page);
         const kv_item *own[SPAN], *upcoming[SPAN];
         for (int i = 0; i < count; i++) {
             const int later = page + i + span;
-            own[i] = upcoming[i] = plane_of(kv, b->pages[page + i], b->kv_head, plane);
-            if (later < stop_page) upcoming[i] = plane_of(kv, b->pages[later], b->kv_head, plane);
-            else if (plane == KEYS) upcoming[i] = values_of(kv, b->pages[first_page + i], b->kv_head);
+            // After the last keys come the first values.
+            own[i] = upcoming[i] = plane_of(kv, b->pages[page + i], head, plane);
+            if (later < stop_page) upcoming[i] = plane_of(kv, b->pages[later], head, plane);
+            else if (plane == KEYS) upcoming[i] = values_of(kv, b->pages[first_page + i], head);
         }
         for (int q = 0; q < b->count; q += TILE_QUERIES) {
             const int queries = MIN(TILE_QUERIES, b->count - q), start = page * size;
@@ -80,12 +86,15 @@ static void attend(const struct attention *a, const struct block *b) {
     // An odd number of cache lines, so that the rows do not compete for the same sets of L1.
     const int tokens = (CEIL_DIV(b->stop[count - 1] + a->kv->page_size + 2 * LANES, 16) | 1) * 16;
     const struct rows scores = {scratch(sizeof(float) * count * (tokens + 2 * dims)), tokens};
-    const struct rows queries = {row_of(scores, count), dims}, sums = {row_of(queries, count), dims};
+    const struct rows queries = {row_of(scores, count), dims};
+    const struct rows sums = {row_of(queries, count), dims};
     float totals[BLOCK];
 
     for (int q = 0; q < count; q++)
-        for (int i = 0; i < dim; i += LANES)
-            store(row_of(queries, q) + i, load_some(a->queries + b->offset[q] + i, dim - i, 0) * a->scale);
+        for (int i = 0; i < dim; i += LANES) {
+            vec query = load_some(a->queries + b->offset[q] + i, dim - i, 0);
+            store(row_of(queries, q) + i, query * a->scale);
+        }
     sweep(a->kv, b, KEYS, scores, queries);
 
     for (int q = 0; q < count; q++) {

@@ -116,7 +116,8 @@ INLINE void add_values_as(int queries, struct rows out, struct rows weights, con
     int i = 0;
     for (; i + wide * LANES <= s->dim; i += wide * LANES)
         value_tile(out, weights, s, i, queries, wide, LANES);
-    for (; i + 2 * LANES <= s->dim; i += 2 * LANES) value_tile(out, weights, s, i, queries, 2, LANES);
+    for (; i + 2 * LANES <= s->dim; i += 2 * LANES)
+        value_tile(out, weights, s, i, queries, 2, LANES);
     for (; i < s->dim; i += LANES) value_tile(out, weights, s, i, queries, 1, s->dim - i);
 }
 

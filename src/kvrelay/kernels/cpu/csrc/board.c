@@ -9,12 +9,11 @@
 #define BUSY_NS 8000000  // a worker counts as busy for this long after it last said so
 #define RECOUNT_NS 200000
 
-// Shared by the workers on these cores: each keeps the time in a slot while it computes, odd if on
-// a prompt. A worker that goes idle, freezes or dies simply stops counting.
+// Shared by the workers on these cores: each keeps the time in a slot while it computes. A worker
+// that goes idle, freezes or dies simply stops counting.
 static _Atomic int64_t *board;
-static _Atomic int64_t my_stamp;
-static atomic_int my_slot;
-bool on_prompt;  // set by backend.py before each step
+static int64_t my_stamp;
+static int my_slot;
 
 int64_t now_ns(void) {
     struct timespec time;
@@ -33,7 +32,7 @@ static bool is_busy(int64_t stamp, int64_t now) { return llabs(now - stamp) < BU
 
 int other_busy_workers(void) {
     static int others;
-    int64_t now = (now_ns() & ~1) | on_prompt, expected = my_stamp;
+    int64_t now = now_ns(), expected = my_stamp;
     if (now - my_stamp < RECOUNT_NS) return others;
     bool placed = atomic_compare_exchange_strong(&board[my_slot], &expected, now);
     others = 0;
@@ -46,18 +45,4 @@ int other_busy_workers(void) {
     }
     my_stamp = now;
     return others;
-}
-
-// If another worker is busy with a prompt, stop counting as busy until the next job, and say so.
-int leave_cores_to_prompts(void) {
-    int64_t now = now_ns(), mine = my_stamp;
-    for (int slot = 0; slot < BOARD_SLOTS; slot++) {
-        int64_t stamp = board[slot];
-        if (stamp != mine && stamp & 1 && is_busy(stamp, now)) {
-            atomic_compare_exchange_strong(&board[my_slot], &mine, 0);
-            my_stamp = 0;
-            return true;
-        }
-    }
-    return false;
 }

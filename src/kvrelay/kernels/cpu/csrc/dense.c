@@ -70,10 +70,13 @@ INLINE vec splat_word(const float *p) {
 int inputs_per_word(void) { return PER_WORD; }
 
 INLINE int64_t column_start(int column, int inputs) {
-    return (int64_t)(column / PANEL) * CEIL_DIV(inputs, PER_WORD) * PANEL_ROW + place(column % PANEL);
+    const int64_t words = CEIL_DIV(inputs, PER_WORD);
+    return column / PANEL * words * PANEL_ROW + place(column % PANEL);
 }
 
-INLINE int64_t input_offset(int64_t input) { return input / PER_WORD * PANEL_ROW + input % PER_WORD; }
+INLINE int64_t input_offset(int64_t input) {
+    return input / PER_WORD * PANEL_ROW + input % PER_WORD;
+}
 
 // `packed` is zeroed, and has room for padded_outputs(outputs) columns of whole words.
 void pack(weight *packed, const weight *matrix, int outputs, int inputs) {

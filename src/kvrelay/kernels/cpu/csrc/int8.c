@@ -91,8 +91,7 @@ INLINE void round_group(struct rounded_group *to, const float *x) {
 INLINE void rotate_group(float *to, const float *x) {
     enum { VECTORS = GROUP_INPUTS / LANES };
     vec v[VECTORS];
-    ivec lanes;
-    UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    const ivec lanes = lane_numbers();
     UNROLL for (int i = 0; i < VECTORS; i++) {
         v[i] = load(x + i * LANES) * 0.125f;
         UNROLL for (int apart = 1; apart < LANES; apart *= 2) {

@@ -52,10 +52,8 @@ INLINE kv_item to_kv(float x) { return x; }
 INLINE void narrow(kv_item *to, const float *x, int count) {
     int i = 0;
 #if defined(KV_FLOAT16)
-    for (; i + LANES <= count; i += LANES) {
-        vec v = greater(splat(-65504), load(x + i));  // NaN stays NaN
-        store_half(to + i, -greater(splat(-65504), -v));
-    }
+    for (; i + LANES <= count; i += LANES)  // NaN stays NaN
+        store_half(to + i, lesser(splat(65504), greater(splat(-65504), load(x + i))));
 #endif
     for (; i < count; i++) to[i] = to_kv(x[i]);
 }

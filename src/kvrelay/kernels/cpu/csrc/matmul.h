@@ -1,7 +1,7 @@
 // Matrix products, in every weight format. linear.c chooses among dense.c, int8.c and widened.c.
 //
-// Weights are packed in panels of PANEL output columns, laid out [input][column], so each output
-// is one chain of sums over the inputs in order, whatever tile computes it.
+// Weights are packed in panels of PANEL output columns, laid out [word of inputs][column], so each
+// output is one chain of sums over the inputs in order, whatever tile computes it.
 #pragma once
 
 #include <stdbool.h>

@@ -19,7 +19,7 @@ void replay(const struct call *calls, int count) {
     for (const struct call *call = calls; call < calls + count; call++) {
         const word *w = call->words;
         const float *f = call->floats;
-        call->kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12],
-                     w[13], f[0], f[1], f[2], f[3]);
+        call->kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11],
+                     w[12], w[13], f[0], f[1], f[2], f[3]);
     }
 }

@@ -121,6 +121,16 @@ INLINE vec greater(vec a, vec b) {
 #endif
 }
 
+INLINE vec lesser(vec a, vec b) {
+#if defined(ISA_AVX512)
+    return _mm512_min_ps(a, b);
+#elif defined(ISA_AVX2)
+    return _mm256_min_ps(a, b);
+#else
+    return choose(a < b, a, b);
+#endif
+}
+
 INLINE vec permute(vec v, ivec from) {
 #if defined(__clang__)  // which lacks the builtin, but finds the instruction by itself
     vec out;
@@ -131,10 +141,15 @@ INLINE vec permute(vec v, ivec from) {
 #endif
 }
 
+INLINE ivec lane_numbers(void) {
+    ivec lanes;
+    UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    return lanes;
+}
+
 INLINE float sum_lanes(vec v) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += v[lane];
-    return sum;
+    UNROLL for (int apart = 1; apart < LANES; apart *= 2) v += permute(v, lane_numbers() ^ apart);
+    return v[0];
 }
 
 // The largest of `count` floats, passing over NaN.
@@ -142,16 +157,16 @@ INLINE float largest(const float *p, int count) {
     vec peaks = splat(-INFINITY);
     for (int i = 0; i < count; i += LANES)
         peaks = greater(load_some(p + i, count - i, -INFINITY), peaks);
-    float peak = -INFINITY;
-    for (int lane = 0; lane < LANES; lane++) peak = MAX(peak, peaks[lane]);
-    return peak;
+    UNROLL for (int apart = 1; apart < LANES; apart *= 2)
+        peaks = greater(permute(peaks, lane_numbers() ^ apart), peaks);
+    return peaks[0];
 }
 
 // e^x as 2^n * e^r with |r| <= ln(2)/2, by Taylor's series. Exactly 0 below -87; NaN stays NaN.
 INLINE vec exp_lanes(vec x) {
     const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
-    vec bounded = choose(x > 88.0f, splat(88.0f), x);
+    vec bounded = lesser(splat(88.0f), x);
     vec shifted = fmadd(bounded, splat((float)M_LOG2E), splat(rounder));
     vec n = shifted - rounder;
     vec r = fmadd(n, splat(-ln2_low), fmadd(n, splat(-ln2_high), bounded));
