@@ -239,7 +239,10 @@ class RouterSettings:
     )
     max_media_items: int = flag(32, "Most images and videos in one prompt.", low=1, high=1024)
     max_media_mb: int = flag(
-        64, "Most MiB of image and video files in one prompt. Bodies may grow to hold them.", low=1
+        64,
+        "Most MiB of image and video files in one prompt. Bodies may grow to hold them.",
+        low=1,
+        high=1024,  # a gRPC message must stay under 2 GiB
     )
     max_image_pixels: int = flag(64_000_000, "Most pixels in an image or a video frame.", low=1)
     max_video_frames: int = flag(64, "Most frames taken from one video.", low=1)

@@ -90,6 +90,7 @@ class Generations:
                 prompt, media = await self._prompts.of_request(request, share, signal)
                 batch.add(request, prompt, replace(terms, media=media) if media else terms, signal)
                 await asyncio.sleep(0)  # short prompts are tokenized on the loop
+            share.drop_files()
             results = await batch.run()
         meter.record_pooled(
             sum(each.prompt_tokens for each in results),
@@ -136,6 +137,7 @@ class Generations:
     ) -> AsyncGenerator[Delta, None]:
         with self.aborts.watch(requests) as signals, self.media.memory.share() as share:
             answers = await self._unstarted_answers(requests, meter, signals, share)
+            share.drop_files()
             meter.expect(len(answers))
             merged = answers[0] if len(answers) == 1 else interleave(answers, MAX_ANSWERS_AT_ONCE)
             async with aclosing(merged) as deltas:

@@ -21,6 +21,10 @@ Context = grpc.aio.ServicerContext[Any, Any]
 async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
+    except errors.TooLarge as error:
+        # gRPC's own code and words, by which clients tell this from a full queue.
+        details = f"Request larger than max: {error.message}"
+        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
     except errors.RequestError as error:
         code = grpc.StatusCode.ABORTED if isinstance(error, errors.Aborted) else status_code(error)
         await context.abort(code, error.message, ((PARAM_KEY, error.param),) if error.param else ())

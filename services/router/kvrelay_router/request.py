@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, ClassVar
 
 from kvrelay.media.source import Source
@@ -22,6 +23,7 @@ from kvrelay_router.options import (
 )
 
 MAX_BODY_BYTES = 8 * 2**20
+TOO_MUCH_TEXT = f"Without its images and videos, the request is over {MAX_BODY_BYTES} bytes."
 MAX_MESSAGES = 10_000
 MAX_EARLIER_CALLS = 10_000
 MAX_SOURCES = 2048  # in one list; --max-media-items is the usual limit
@@ -99,6 +101,17 @@ class PromptRequest:
             raise invalid(name, "cannot go with messages that hold images or videos of their own")
         if not isinstance(prompt, str) and any(each.at is not None for each in self.media):
             raise invalid(name, "may have a text_offset only in a message or a prompt of text")
+        for kind in {each.kind for each in self.media}:
+            _check_order([each for each in self.media if each.kind == kind])
+
+
+def _check_order(sources: Sequence[Source]) -> None:
+    """Otherwise one would take another's placeholder."""
+    for before, source in pairwise(sources):
+        if (before.at is None) != (source.at is None):
+            raise invalid(source.field, f"and {before.field} must both have a text_offset, or none")
+        if (source.at or 0) < (before.at or 0):
+            raise invalid(source.field, f"must not have a lower text_offset than {before.field}")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -55,6 +55,8 @@ class ServedModel:
     tokenizer_folder: Path | None = None  # None unless a real tokenizer is loaded
     media: MediaSupport | None = None  # None if it takes only text
     most_body_bytes: int = MAX_BODY_BYTES
+    # For the tokens of images, which are needed under --skip-tokenizer-init too.
+    media_tokenizer_folder: Path | None = None
 
     @property
     def makes_images(self) -> bool:
@@ -136,6 +138,7 @@ def load_served_model(model: ModelSettings, settings: RouterSettings) -> ServedM
         tokenizer_folder=tokenizer_folder,
         media=media,
         most_body_bytes=MAX_BODY_BYTES + media_bytes,
+        media_tokenizer_folder=tokenizer_folder or (_given_tokenizer(model) if media else None),
     )
 
 
@@ -143,8 +146,12 @@ def _tokenizer_folder(folder: Path, model: ModelSettings) -> Path | None:
     if model.skip_tokenizer_init:
         return None
     if model.tokenizer_path:
-        return model_folder(model.tokenizer_path, weights=False)
+        return _given_tokenizer(model)
     return None if model.load_format == "dummy" and not any(folder.glob("tokenizer*")) else folder
+
+
+def _given_tokenizer(model: ModelSettings) -> Path | None:
+    return model_folder(model.tokenizer_path, weights=False) if model.tokenizer_path else None
 
 
 def _read_labels(folder: Path, overrides: str | None) -> dict[str, str]:

@@ -64,7 +64,7 @@ def of_each_prompt(options: Mapping[str, Any], count: int) -> list[dict[str, Any
         if len(entries) not in (0, count):
             raise InvalidRequest(f"There are {count} prompts but {len(entries)} {name}.", name)
     return [
-        {**options, **{name: entries[index] or [] for name, entries in listed.items() if entries}}
+        {**options, **{name: entries[index] for name, entries in listed.items() if entries}}
         for index in range(count)
     ]
 

@@ -46,7 +46,7 @@ class FeatureCache:
     and takes the image's last rows from here."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._room = most_bytes
+        self._most_bytes = self._room = most_bytes
         self._rows: OrderedDict[_Key, memoryview] = OrderedDict()
 
     def get(self, key: _Key) -> memoryview | None:
@@ -55,6 +55,8 @@ class FeatureCache:
         return self._rows.get(key)
 
     def put(self, key: _Key, rows: memoryview) -> None:
+        if len(rows) > self._most_bytes:  # it would push out all the others, and then itself
+            return
         self._rows[key] = rows
         self._room -= len(rows)
         while self._room < 0:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from transformers import AutoTokenizer
 
-from kvrelay.errors import InvalidRequest
+from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay.media.families.family import Family, Item
 from kvrelay.media.frame_choice import Sampling
 from kvrelay.media.images import decode_image
@@ -26,14 +26,18 @@ _NUMBER_TYPES |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 class Jobs:
     def __init__(self, setup: dict[str, Any]) -> None:
         self.limits = MediaLimits(**setup["limits"])
-        tokenizer = AutoTokenizer.from_pretrained(
-            setup["tokenizer_folder"], trust_remote_code=setup["trust_remote_code"]
-        )
+        tokenizer = _load_tokenizer(setup["tokenizer_folder"], setup["trust_remote_code"])
         if setup["new_tokens"]:
             tokenizer.add_tokens(list(setup["new_tokens"]), special_tokens=True)
         module, _, name = setup["family"].partition(":")
         family = getattr(import_module(f"kvrelay.media.families.{module}"), name)
         self.family: Family = family(Path(setup["folder"]), tokenizer)
+        for kind, marker in self.family.markers.items():
+            if marker in (None, tokenizer.unk_token_id):
+                raise SetupError(
+                    f"The tokenizer in {setup['tokenizer_folder']} has no token that stands for "
+                    f"the model's {kind}s: pass the model's own as --tokenizer-path."
+                )
 
     def description(self) -> Message:
         arranges = type(self.family).arrange is not Family.arrange
@@ -80,6 +84,17 @@ class Jobs:
         sampling = Sampling.read(options, self.limits)
         video = decode_video(data, sampling, family.choose_frames, self.limits)
         return [family.video(video, options)]
+
+
+def _load_tokenizer(folder: str, trust_remote_code: bool) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        reason = " ".join(str(error).split())[:_MAX_ERROR_CHARACTERS]
+        raise SetupError(
+            f"Images need the model's tokenizer, and {folder} holds none that loads ({reason}): "
+            "pass --tokenizer-path."
+        ) from error
 
 
 def _ready_made(data: bytes) -> dict[str, torch.Tensor]:

@@ -68,7 +68,7 @@ class MediaPool:
         """Only prompts with one `salt` share prepared files, so timing tells others nothing."""
         if not self._markers:
             raise Unavailable("the model's processors have not been loaded yet")
-        options = options or {}
+        options = {name: value for name, value in (options or {}).items() if value is not None}
         self._check_taken(attachments, options)
         budget = Budget(tokens, self._markers.values(), max_tokens, self.limits)
         budget.check_files(attachments)

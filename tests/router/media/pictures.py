@@ -80,12 +80,12 @@ class FileServer:
 
 
 @asynccontextmanager
-async def file_server():
+async def file_server(tls=None):
     files = FileServer()
     runner = web.ServerRunner(web.Server(files.handle, handler_cancellation=True))
     await runner.setup()
     try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
         files.port = runner.addresses[0][1]
         yield files
     finally:

@@ -35,6 +35,7 @@ def test_the_list_opens_only_what_it_names():
         ("myfiles.corp", "10.9.9.9", False),
         ("mystore.corp", "10.9.9.9", False),
         ("files.corp.example", "10.9.9.9", False),
+        ("fe80::1%a.store.corp", "fe80::1%a.store.corp", False),
         ("other", "10.1.2.3", True),
         ("other", "::ffff:10.1.2.3", True),
         ("other", "fd00::1", True),

@@ -1,19 +1,25 @@
 """Every URL here is the test's own server, by its address or by a name that a stub gives it."""
 
+import asyncio
 import base64
 import os
 import socket
+import ssl
 from urllib.parse import quote
 
 import pytest
+import trustme
+from aiohttp import connector
 from aiohttp.abc import AbstractResolver
 
-from kvrelay.errors import InvalidRequest
+from kvrelay.errors import InvalidRequest, Overloaded
 from kvrelay.media.source import Source
 from kvrelay.settings import RouterSettings
+from kvrelay_router.media import fetching
+from kvrelay_router.media.addresses import AllowedHosts
 from kvrelay_router.media.reader import SourceReader
 from tests.router.harness import until
-from tests.router.media.pictures import FILE, b64
+from tests.router.media.pictures import FILE, b64, file_server
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -120,6 +126,35 @@ async def test_a_stalled_download_ends_at_its_limit_or_when_another_fails(files)
     assert "--media-fetch-timeout" in await refusal(stall, media_fetch_timeout=0.05)
     assert "404" in await refusal(stall, files.url("missing", "open.test"))
     await until(lambda: not files.stalled)
+
+
+async def test_a_link_is_not_blamed_for_waiting_behind_others(files, monkeypatch):
+    monkeypatch.setattr(fetching, "MAX_DOWNLOADS_AT_ONCE", 1)
+    fetcher = fetching.Fetcher(AllowedHosts(["127.0.0.1"]), 0.3)
+
+    def fetch(path):
+        return asyncio.create_task(fetcher.fetch(files.url(path), "image_data", [].append))
+
+    first = fetch("stall")
+    await asyncio.sleep(0.05)
+    second, third = fetch("stall"), fetch("file")
+    results = await asyncio.gather(first, second, third, return_exceptions=True)
+    assert list(map(type, results)) == [InvalidRequest, InvalidRequest, Overloaded]
+    assert await fetch("file") == FILE
+
+
+async def test_https_needs_a_trusted_certificate_for_the_links_host(monkeypatch):
+    authority, serving = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("open.test").configure_cert(serving)
+    async with file_server(serving) as files:
+        right, wrong = (f"https://{name}.test:{files.port}/file" for name in ("open", "other"))
+        assert "certificate" in await refusal(right)
+        trusting = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+        monkeypatch.setattr(connector, "_SSL_CONTEXT_VERIFIED", trusting)
+        assert await read(right) == FILE
+        assert "certificate" in await refusal(wrong, allowed_media_hosts=["*.test"])
+        assert "not public" in await refusal(right, allowed_media_hosts=None)
+        assert len(files.seen) == 1
 
 
 async def test_local_files_are_read_only_inside_an_allowed_folder(tmp_path):

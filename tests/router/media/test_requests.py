@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvrelay
-from kvrelay.errors import InvalidRequest
+from kvrelay.errors import InvalidRequest, TooLarge
 from kvrelay.media.layout import MediaLayout
 from kvrelay.media.packing import unpack
 from kvrelay_router.media import intake
@@ -114,6 +114,50 @@ async def test_a_batch_shares_one_picture_or_lists_an_entry_for_each_prompt(rout
         assert_as_processed(work, processor, TEXT, [FIRST])
 
 
+async def test_what_a_batch_shares_is_read_and_counted_once(router, processor, files, monkeypatch):
+    files.seen.clear()
+    await router.post("/generate", text=[TEXT] * 3, image_data=files.url("file"))
+    await router.post("/encode", text=[TEXT] * 3, image_data=files.url("file"))
+    assert len(files.seen) == 2
+    output = processor(text=TEXT, images=[FIRST], return_tensors="np")
+    ready = {name: output[name].tolist() for name in ("pixel_values", "input_ids")}
+    monkeypatch.setattr(
+        router.generations.media.memory, "most_bytes", 4 * output.pixel_values.nbytes
+    )
+    await router.post(
+        "/generate", text=[TEXT] * 8, image_data=ready | {"format": "processor_output"}
+    )
+    for work in (*router.cluster.requests, *router.cluster.pooled):
+        assert_as_processed(work, processor, TEXT, [FIRST])
+
+
+async def test_a_null_option_is_its_default(router, processor):
+    await router.post("/generate", text=TEXT, image_data=FIRST_URL, media_options={"fps": None})
+    assert_as_processed(router.cluster.requests[0], processor, TEXT, [FIRST])
+
+
+@pytest.mark.parametrize(("text", "offsets"), [("abc", (2, 1)), ("<image>b", (8, None))])
+async def test_a_picture_never_takes_the_place_of_another(router, text, offsets):
+    items = [{"url": FILE, "text_offset": at} for at in offsets]
+    async with client_of(router) as client:
+        with pytest.raises(InvalidRequest, match="text_offset"):
+            await client.generate(text, image_data=items)
+
+
+async def test_a_batch_does_not_pass_over_an_empty_file(router):
+    async with client_of(router) as client:
+        await client.embed([TEXT, "b"], image_data=[FILE, None])
+        with pytest.raises(InvalidRequest, match="is empty"):
+            await client.generate_batch(["a"], image_data=[b""])
+
+
+async def test_a_call_that_can_never_fit_is_too_large_over_grpc(router, monkeypatch):
+    monkeypatch.setattr(router.generations.media.memory, "most_bytes", len(FILE) // 2)
+    async with client_of(router) as client:
+        with pytest.raises(TooLarge, match="--media-memory-mb"):
+            await client.generate(TEXT, image_data=FILE)
+
+
 async def test_prompt_logprobs_cover_the_expanded_prompt(router, processor):
     asked = {"return_logprob": True, "logprob_start_len": 0}
     reply = await router.post("/generate", text=TEXT, image_data=FIRST_URL, **asked)
@@ -130,8 +174,19 @@ async def test_a_photo_may_be_larger_than_a_body_of_text(router):
         await client.generate(TEXT, image_data=large)
     over_http, over_grpc = router.cluster.requests
     assert over_http.terms.media == over_grpc.terms.media
+    await router.post(CHAT, messages=[{"role": "user", "content": [image_part(b64(large))]}])
+    async with client_of(router) as client:
+        await client.chat([{"role": "user", "content": [text_part("a"), image_part(large)]}])
+        await client.embed([TEXT], image_data=[large])
     response = await router.http.post("/generate", content=bytes(27 * 2**20))
     assert "--max-media-mb" in error_of(response, 413)["message"]
+
+
+async def test_the_room_for_photos_is_none_for_other_fields(router):
+    long, messages = "a" * (8 * 2**20 + 1), [{"role": "user", "content": [image_part(FIRST_URL)]}]
+    for more in ({"user": long}, {"chat_template_kwargs": {"image_url": long}}):
+        response = await router.http.post(CHAT, json={"messages": messages, **more})
+        assert "Without its images" in error_of(response, 413)["message"]
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ from kvrelay.errors import InvalidRequest
 from kvrelay_router.cluster import Cluster, Limits
 from kvrelay_router.field_checks import check_size
 from kvrelay_router.http.json_tensors import LiftedArrays
+from kvrelay_router.http.text_size import check_text_size
 from kvrelay_router.http.upload import Uploads
 from kvrelay_router.planning import MAX_BATCH_TOKENS
-from kvrelay_router.request import MAX_BATCH_PROMPTS, longest_sequence
+from kvrelay_router.request import MAX_BATCH_PROMPTS, MAX_BODY_BYTES, longest_sequence
 
 Item = TypeVar("Item")
 # Otherwise a million wrong items would make a million errors.
@@ -148,6 +149,8 @@ def _parse_large(raw: bytearray, shape: type[Body], limits: Limits) -> Body:
         parsed = from_json(raw)  # apart from validation, which then lets other threads take turns
     except ValueError as error:
         raise InvalidRequest(f"The body must be a JSON object. Invalid JSON: {error}.") from None
+    if len(raw) > MAX_BODY_BYTES:
+        check_text_size(parsed, shape.tensor_fields)
     if lifted:
         lifted.put_back(parsed, shape.tensor_fields)
     return shape.model_validate(parsed)

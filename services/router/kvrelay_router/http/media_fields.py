@@ -46,21 +46,26 @@ class MediaDataFields(MediaOptionFields):
         for kind, field in _FIELDS.items():
             if (given := getattr(self, field)) in (None, []):
                 continue
-            entries = [(field, given)] * count
             if is_batch and isinstance(given, list):
                 if len(given) != count:
                     complaint = f"must list one entry for each of {count} prompts, not {len(given)}"
                     raise invalid(field, complaint)
-                entries = _numbered(field, given)
-            for sources, (name, entry) in zip(media, entries, strict=True):
-                items = _numbered(name, entry) if isinstance(entry, list) else [(name, entry)]
-                sources += [_source(kind, *item) for item in items if item[1] is not None]
+                entries = [_sources(kind, *entry) for entry in _numbered(field, given)]
+            else:  # the same objects for every prompt, so that they are read and counted once
+                entries = [_sources(kind, field, given)] * count
+            for sources, own in zip(media, entries, strict=True):
+                sources += own
         return [{"media": each, "media_options": self.media_options or {}} for each in media]
 
 
 def _numbered(field: str, items: Sequence[Any]) -> list[tuple[str, Any]]:
     check_size(field, items, MAX_SOURCES, "entries")
     return [(f"{field}[{index}]", item) for index, item in enumerate(items)]
+
+
+def _sources(kind: Kind, field: str, entry: Any) -> list[Source]:
+    items = _numbered(field, entry) if isinstance(entry, list) else [(field, entry)]
+    return [_source(kind, name, item) for name, item in items if item is not None]
 
 
 def _source(kind: Kind, field: str, item: Any) -> Source:

@@ -62,7 +62,8 @@ class AllowedHosts:
     def allows(self, host: str, peer: str) -> bool:
         """`host` is the URL's, and `peer` the address that is about to be connected to."""
         host = host.lower().removesuffix(".")
-        for name in self._names:
+        # An IPv6 address is no name, though its zone may end as one: [::1%a.corp].
+        for name in self._names if _HOST_NAME.fullmatch(host) else ():
             if host.endswith(name[1:]) if name.startswith("*") else host == name:
                 return True
         try:

@@ -35,14 +35,15 @@ class Fetcher:
 
     async def fetch(self, url: str, field: str, take: Callable[[int], None]) -> bytes:
         """`take` is told the size of each piece before it is kept, and raises to refuse it."""
-        has_started = False
+        try:  # timed apart, so that no link is blamed for the wait behind others
+            async with asyncio.timeout(self._seconds):
+                await self._turns.acquire()
+        except TimeoutError:
+            raise Overloaded("Too many files are being downloaded. Try again later.") from None
         try:
-            async with asyncio.timeout(self._seconds), self._turns:
-                has_started = True
+            async with asyncio.timeout(self._seconds):
                 return await self._follow(url, field, take)
         except TimeoutError:
-            if not has_started:
-                raise Overloaded("Too many files are being downloaded. Try again later.") from None
             complaint = f"took over {self._seconds:g} s to download (--media-fetch-timeout)"
         except aiohttp.ClientSSLError:
             complaint = "could not be downloaded: its server's certificate or TLS is not valid"
@@ -52,6 +53,8 @@ class Fetcher:
             complaint = "is not a valid URL, or redirects to one that is not"
         except (aiohttp.ClientError, OSError, zlib.error):
             complaint = "could not be downloaded: its server's answer was broken or cut off"
+        finally:
+            self._turns.release()
         raise invalid(field, complaint)
 
     async def _follow(self, location: str, field: str, take: Callable[[int], None]) -> bytes:

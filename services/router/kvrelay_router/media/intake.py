@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from prometheus_client import CollectorRegistry
 
@@ -36,7 +37,7 @@ class MediaIntake:
                 model.media,
                 self._limits,
                 settings.trust_remote_code,
-                model.tokenizer_folder,
+                model.media_tokenizer_folder,
             )
 
     @asynccontextmanager
@@ -81,7 +82,8 @@ class MediaIntake:
             self._metrics.items.labels(source.kind).inc()
         share.hold_inline(request.sources)
         with self._metrics.measure("read"):
-            attachments = await self._reader.read(request.sources, share.take)
+            read = partial(self._reader.read, request.sources, share.take)
+            attachments = await share.files_of(request.sources, read)
         with self._metrics.measure("prepare"):
             prompt = await self._pool.prepare(
                 list(token_ids),
@@ -90,7 +92,6 @@ class MediaIntake:
                 salt=salt_of(request).encode(errors="surrogatepass"),
                 max_tokens=longest,
             )
-            share.give_back(sum(len(each.data) for each in attachments))
             return MediaPrompt(prompt.tokens, share.keep(prompt.media))
 
 

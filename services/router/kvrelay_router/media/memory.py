@@ -1,12 +1,12 @@
 """Bounds the files and tensors that a router holds for all of its requests together."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from kvrelay.errors import Overloaded, TooLarge
-from kvrelay.media.prompt import Media
+from kvrelay.media.prompt import Attachment, Media
 from kvrelay.media.source import Source
 
 
@@ -52,6 +52,8 @@ class Share:
         self.tensors: dict[bytes, bytes] = {}
         self._tensor_bytes = 0
         self._inline: set[int] = set()
+        self._sources: Sequence[Source] = ()
+        self._files: list[Attachment] = []  # of those sources
 
     def hold_inline(self, sources: Iterable[Source]) -> None:
         """What came in the request stays in memory with it. A batch's prompts may share it."""
@@ -65,9 +67,21 @@ class Share:
         self._memory.take(count)
         self.file_bytes += count
 
-    def give_back(self, count: int) -> None:
+    async def files_of(
+        self, sources: Sequence[Source], read: Callable[[], Awaitable[list[Attachment]]]
+    ) -> list[Attachment]:
+        """Read once for all the prompts of a batch that share them. `read` calls `take`."""
+        if [*map(id, sources)] != [*map(id, self._sources)]:
+            self.drop_files()
+            self._sources, self._files = sources, await read()
+        return self._files
+
+    def drop_files(self) -> None:
+        """Once the call's last prompt has its tensors."""
+        count = sum(len(each.data) for each in self._files)
         self._memory.held_bytes -= count
         self.file_bytes -= count
+        self._sources, self._files = (), []
 
     def keep(self, media: Media) -> Media:
         for digest, tensors in media.tensors.items():

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL.Image import Image
 from torch import Tensor
 
 from kvrelay.errors import InvalidRequest
 from kvrelay.media.families.family import Family, Item, checked, load_image_processor
+from kvrelay.media.families.shading import AS_BYTES, shaded
 from kvrelay.media.packing import Shades
 from kvrelay.media.prompt import Kind
 from kvrelay.media.splicing import Options
@@ -30,27 +30,18 @@ class Idefics3(Family):
         config = json.loads(path.read_bytes()) if path.exists() else {}
         self._tile_rows: int = config.get("image_seq_len", _TILE_ROWS)
         self._tile_side: int = processor.max_image_size["longest_edge"]
-        # What the processor makes of each byte. A picture then stays bytes until it is at a tower.
-        ramp = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
-        if processor.do_rescale:
-            ramp = processor.rescale(ramp, processor.rescale_factor)
-        if processor.do_normalize:
-            ramp = processor.normalize(ramp, processor.image_mean, processor.image_std)
-        self._shades = torch.from_numpy(ramp[:, 0]).float()
 
     def image(self, image: Image, several: bool, options: Options) -> Item:
-        output = self._processor(
-            [[image]], do_rescale=False, do_normalize=False, do_pad=False, return_row_col_info=True
-        )
-        tiles = torch.from_numpy(np.stack(output["pixel_values"][0]))
-        return self._item(Shades(tiles, self._shades), output["rows"][0][0], output["cols"][0][0])
+        output = self._processor([[image]], **AS_BYTES, do_pad=False, return_row_col_info=True)
+        tiles = shaded(np.stack(output["pixel_values"][0]), self._processor)
+        return self._item(tiles, output["rows"][0][0], output["cols"][0][0])
 
     def split(self, kind: Kind, tensors: Mapping[str, Tensor]) -> list[Item]:
         side = self._tile_side
         tiles = checked(tensors, "pixel_values", (1, None, 3, side, side))[0]
         if "pixel_attention_mask" in tensors and not tensors["pixel_attention_mask"].all():
             raise InvalidRequest("pixel_attention_mask has padding: process each prompt alone")
-        grids = self._grids(tensors, len(tiles))
+        grids = [grid if all(grid) else (0, 0) for grid in self._grids(tensors, len(tiles))]
         counts = [rows * columns + 1 for rows, columns in grids]
         if sum(counts) != len(tiles) or min(map(min, grids)) < 0:
             raise InvalidRequest(f"rows and cols do not describe {len(tiles)} tiles")
@@ -63,7 +54,7 @@ class Idefics3(Family):
         if "rows" in tensors:
             rows = checked(tensors, "rows", (1, None), whole=True)[0].tolist()
             columns = checked(tensors, "cols", (1, len(rows)), whole=True)[0].tolist()
-            return [(r, c) if r and c else (0, 0) for r, c in zip(rows, columns, strict=True)]
+            return list(zip(rows, columns, strict=True))
         if "input_ids" in tensors:
             ids = checked(tensors, "input_ids", (1, None), whole=True)[0].tolist()
             if grids := self._grids_named(self._tokenizer.decode(ids)):
