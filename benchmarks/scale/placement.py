@@ -91,6 +91,8 @@ async def measure(
             held = {x: packed[: int(share(busy[x], rng) * len(names)) * NAME_BYTES] for x in busy}
             for link, stored in held.items():
                 link.pages.update(stored, b"")
+            # As under load, another request has just visited the workers, but none of these pages.
+            place(placement, links, TokenRequest("before", prompt[::-1], SamplingParams(256)))
             request = TokenRequest("scale", prompt, SamplingParams(256))
             started = time.thread_time()
             place(placement, links, request)

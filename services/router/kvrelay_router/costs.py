@@ -14,8 +14,7 @@ _WAITING_SEQUENCE = 256
 def load_cost(link: WorkerLink) -> tuple[float, int]:
     """With its last turn, which settles ties."""
     load = link.load
-    cost = _QUEUED_TOKEN * load.backlog + _SEQUENCE * load.sequences
-    return cost + _WAITING_SEQUENCE * load.waiting, load.last_chosen
+    return load.weighed(_QUEUED_TOKEN, _SEQUENCE, _WAITING_SEQUENCE), load.last_chosen
 
 
 def ever_longer(

@@ -127,9 +127,11 @@ class PageCache:
         for page in reversed(pages[len(names) :]):
             self._drop(page)
         for page, name in zip(reversed(pages[: len(names)]), reversed(names), strict=True):
-            self.publish(page, name)  # its twin may have been evicted in the meantime
+            named = self._page_named.get(name)
+            if named is None:  # its twin may have been evicted in the meantime
+                self.publish(page, name)
             self._drop(page)
-            if (named := self._page_named[name]) != page:
+            if named is not None and named != page:
                 self.touch([named])
 
     def touch(self, pages: Sequence[int]) -> None:
