@@ -4,8 +4,10 @@ import argparse
 import asyncio
 import random
 import shlex
+import signal
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,8 +24,8 @@ from benchmarks.figures import (
     Spread,
     compare,
     compare_all,
-    far_behind,
     figures,
+    merit,
 )
 from benchmarks.peers import LLAMA_FLAGS, add_peer_arguments, peers_from
 from benchmarks.servers import Server, describe_machine, kvrelay_server, running
@@ -37,39 +39,54 @@ __all__ = ["LLAMA_FLAGS", "Comparison", "Measurement", "Spread", "compare", "pee
 
 # Of a core. Threads that meet at barriers slow down many times over when one of them is held up.
 _DISTURBING_PERCENT = 10
+_FAR_BEHIND = 1.5  # more than the spread between runs
+
+Verdict = Callable[[dict[str, float]], bool]
 
 
-def measure(server: Server, workloads: list[str], seeds: range) -> Measurement:
+def measure(
+    server: Server, workloads: list[str], seeds: range, is_far_behind: Verdict = lambda _: False
+) -> Measurement:
+    """A workload whose figures are far behind is not repeated."""
     reports: dict[str, list[Report]] = {workload: [] for workload in workloads}
     print(f"{server.name}: starting", file=sys.stderr)
     with running(server) as instance:
         started, others = time.perf_counter(), instance.others_cpu_seconds()
         for seed in seeds:
-            for workload in reports:
+            for workload, earlier in reports.items():
+                if earlier and is_far_behind(figures(workload, earlier[0])):
+                    continue
                 benchmark = Benchmark(Endpoint(instance.url), PRESETS[workload], seed)
                 report = asyncio.run(run(benchmark))
                 if causes := [cause for result in report.results for cause in result.failures]:
                     raise SetupError(f"{server.name} failed requests of {workload}: {causes[0]}")
                 for figure, value in figures(workload, report).items():
                     print(f"{server.name}: {figure}: {value:,.1f}", file=sys.stderr)
-                reports[workload].append(report)
+                earlier.append(report)
         percent = 100 * (instance.others_cpu_seconds() - others) / (time.perf_counter() - started)
     return Measurement(reports, percent)
 
 
-def measure_in_rounds(
+def far_behind(peers: dict[str, Measurement]) -> Verdict:
+    best = {
+        each.figure: max(merit(each.figure, spread.median) for spread in each.servers.values())
+        for each in compare_all(peers)
+    }
+    return lambda found: all(
+        merit(figure, value) * _FAR_BEHIND < best.get(figure, 0) for figure, value in found.items()
+    )
+
+
+def measure_group(
     servers: list[Server], workloads: list[str], seeds: range, is_quick: bool
 ) -> dict[str, Measurement]:
-    """kvrelay is first. Each round starts every server anew, so the machine's drift hits all."""
-    runs = {server.name: measure(server, workloads, seeds[:1]) for server in servers}
-    peers = {server.name: runs[server.name] for server in servers[1:]}
-    left_out = far_behind(peers) if is_quick else set()
-    for seed in seeds[1:]:
-        for server in servers:
-            if chosen := [each for each in workloads if (server.name, each) not in left_out]:
-                more = measure(server, chosen, range(seed, seed + 1))
-                runs[server.name] = runs[server.name].joined(more)
-    return runs
+    """Servers of one weight width, kvrelay first."""
+    ours, *peers = servers
+    own = measure(ours, workloads, seeds)
+    theirs: dict[str, Measurement] = {}
+    for peer in peers:
+        theirs[peer.name] = measure(peer, workloads, seeds, far_behind(theirs if is_quick else {}))
+    return {ours.name: own, **theirs}
 
 
 def print_table(comparisons: list[Comparison], caption: str, bits: int = 16) -> None:
@@ -112,7 +129,7 @@ def parse_arguments() -> argparse.Namespace:
     add_peer_arguments(parser)
     add("--workloads", nargs="+", choices=PRESETS, default=list(PRESETS))
     add("--repeats", type=int, default=3)
-    add("--quick", action="store_true", help="repeat no peer that is far behind another peer")
+    add("--quick", action="store_true", help="repeat no peer that is far behind an earlier peer")
     add("--output", type=Path, default=Path("build/compare.json"), help="the chart goes beside it")
     args = parser.parse_args()
     if args.repeats < 1:
@@ -122,6 +139,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or a server would outlive it
     groups, machine = servers_by_width(args), describe_machine()
     args.output.parent.mkdir(parents=True, exist_ok=True)
     # Every server gets the same prompts, and no server gets a prompt twice.
@@ -132,7 +150,7 @@ def main() -> None:
     for bits, servers in groups.items():
         workloads = [w for w in args.workloads if bits == 16 or f"{w}, tokens/s" in TARGETS[bits]]
         if workloads:
-            runs |= (measured := measure_in_rounds(servers, workloads, seeds, args.quick))
+            runs |= (measured := measure_group(servers, workloads, seeds, args.quick))
             comparisons[bits] = compare_all(measured)
             caption = f"{bits}-bit weights. Median (lowest-highest) of {args.repeats}. {machine}."
             print_table(comparisons[bits], caption, bits)

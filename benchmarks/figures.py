@@ -17,7 +17,6 @@ TARGETS: dict[int, dict[str, float]] = {
     },
     8: {"single, tokens/s": 1.5, "batch, tokens/s": 1.5},
 }
-_FAR_BEHIND = 1.5
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,6 @@ class Measurement:
 
     reports: dict[str, list[Report]]  # by workload, one for each repeat
     others_cpu_percent: float  # of a core, used meanwhile by other programs
-
-    def joined(self, later: "Measurement") -> "Measurement":
-        reports = {name: each + later.reports.get(name, []) for name, each in self.reports.items()}
-        return Measurement(reports, max(self.others_cpu_percent, later.others_cpu_percent))
 
 
 @dataclass(frozen=True)
@@ -83,21 +78,3 @@ def compare_all(runs: dict[str, Measurement]) -> list[Comparison]:
                 for figure, value in figures(workload, report).items():
                     samples.setdefault(figure, {}).setdefault(server, []).append(value)
     return [compare(figure, by_server) for figure, by_server in samples.items()]
-
-
-def far_behind(peers: dict[str, Measurement]) -> set[tuple[str, str]]:
-    """Each peer and workload where, on every figure, some other peer is far better."""
-    best = {
-        each.figure: max(merit(each.figure, spread.median) for spread in each.servers.values())
-        for each in compare_all(peers)
-    }
-    return {
-        (name, workload)
-        for name, measurement in peers.items()
-        for workload, reports in measurement.reports.items()
-        if all(
-            merit(figure, value) * _FAR_BEHIND < best[figure]
-            for report in reports
-            for figure, value in figures(workload, report).items()
-        )
-    }

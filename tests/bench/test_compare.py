@@ -6,9 +6,8 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks.charts import draw
-from benchmarks.compare import Measurement, Spread, compare, measure_in_rounds, servers_by_width
+from benchmarks.compare import Measurement, Spread, compare, far_behind, servers_by_width
 from benchmarks.peers import add_peer_arguments
-from benchmarks.servers import Server
 from kvrelay.errors import SetupError
 
 SAMPLES = {"kvrelay": [90, 10, 60], "low": [20, 20, 500], "high": [40, 40, 40]}
@@ -57,18 +56,9 @@ def test_the_chart_shows_every_median_and_keeps_names_as_text(tmp_path):
     assert any("1.51x" in text for text in texts)
 
 
-@pytest.mark.parametrize(("is_quick", "slow_rounds"), [(False, 3), (True, 1)])
-def test_servers_take_turns_and_only_a_hopeless_peer_is_left_out(
-    monkeypatch, is_quick, slow_rounds
-):
-    rates, turns = {"kvrelay": 10, "slow": 50, "close": 90, "best": 100}, []
-
-    def measure(server, workloads, seeds):
-        turns.append(server.name)
-        report = SimpleNamespace(results=[SimpleNamespace(output_tokens_per_s=rates[server.name])])
-        return Measurement({workload: [report] * len(seeds) for workload in workloads}, 0)
-
-    monkeypatch.setattr("benchmarks.compare.measure", measure)
-    runs = measure_in_rounds([Server(name, []) for name in rates], ["batch"], range(3), is_quick)
-    assert turns[:5] == [*rates, "kvrelay"]
-    assert [len(each.reports["batch"]) for each in runs.values()] == [3, slow_rounds, 3, 3]
+def test_only_a_peer_far_behind_another_is_not_repeated():
+    report = SimpleNamespace(results=[SimpleNamespace(output_tokens_per_s=100)])
+    is_far_behind = far_behind({"best": Measurement({"batch": [report]}, 0)})
+    assert is_far_behind({"batch, tokens/s": 50})
+    assert not is_far_behind({"batch, tokens/s": 90})
+    assert not is_far_behind({"single, tokens/s": 1})
