@@ -77,11 +77,12 @@ class GrpcServer:
         max_request_bytes: int = MAX_MESSAGE_BYTES,
         door: Door | None = None,
         shares_port: bool = False,
+        interceptors: Iterable[grpc.aio.ServerInterceptor] = (),
     ) -> None:
         keepalive = [] if door else KEEPALIVE
         door = door or cluster_door(host)
         self.server = grpc.aio.server(
-            interceptors=[GrpcGuard(door.admit)],
+            interceptors=[GrpcGuard(door.admit), *interceptors],
             options=[
                 ("grpc.so_reuseport", int(shares_port)),  # by default any two servers silently do
                 ("grpc.max_receive_message_length", max_request_bytes),

@@ -22,6 +22,7 @@ from kvrelay_router import grpc_front
 from kvrelay_router.access import Access
 from kvrelay_router.cluster import Cluster
 from kvrelay_router.generation import Generations
+from kvrelay_router.grpc_size import TextBound
 from kvrelay_router.http.app import build_app
 from kvrelay_router.http.guard import HttpGuard
 from kvrelay_router.http.server import serve_http
@@ -70,6 +71,7 @@ async def serve_fronts(
             max_request_bytes=served.most_body_bytes,
             door=Door(access.admit_rpc, tls),
             shares_port=is_shared,
+            interceptors=[TextBound()] if served.media else (),
         )
         stack.push_async_callback(grpc_server.stop)
         await stack.enter_async_context(grpc_front.serve_grpc(grpc_server, generations))
