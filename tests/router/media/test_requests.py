@@ -250,6 +250,14 @@ async def test_an_abort_or_a_deadline_ends_a_download(router, files):
     assert not router.cluster.requests
 
 
+async def test_hanging_up_on_tokenize_ends_its_download(router, files):
+    messages = [{"role": "user", "content": [image_part(files.url("stall"))]}]
+    call = asyncio.create_task(router.post("/tokenize", messages=messages))
+    await until(lambda: files.stalled)
+    call.cancel()
+    await until(lambda: not files.stalled and not router.generations.media.memory.held_bytes)
+
+
 async def test_tensors_are_counted_once_until_their_requests_end(router, monkeypatch, files):
     memory, router.cluster.script = router.generations.media.memory, [STALL]
     body = {"text": TEXT, "image_data": files.url("file")}
