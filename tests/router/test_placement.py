@@ -1,3 +1,4 @@
+import contextlib
 import random
 
 import pytest
@@ -40,7 +41,14 @@ async def test_prefill_passes_over_the_busy_the_failed_and_the_different():
 
 @pytest.mark.parametrize(
     ("length", "missing", "backlog", "is_remote"),
-    [(30, 30, 0, True), (30, 30, 2000, False), (900, 30, 0, False), (900, 300, 2000, True)],
+    [
+        (30, 30, 0, True),
+        (30, 30, 2000, False),
+        (900, 30, 0, False),
+        (900, 300, 500, True),
+        (900, 300, 2000, False),
+        (900, 600, 9000, True),
+    ],
 )
 async def test_auto_decides_by_uncached_length_and_load(length, missing, backlog, is_remote):
     miss, workers = pb.SequenceMiss(length=length, missing=missing), [link("p", backlog=backlog)]
@@ -79,3 +87,17 @@ async def test_the_choice_is_the_cheapest_of_all_by_the_documented_costs():
         most = max(holds for *_, holds in traits)
         costs = [64 * own + backlog / 2 + (most - holds) / 4 for own, backlog, holds in traits]
         assert costs[workers.index(Placement("auto").decode_worker(workers, PROMPT))] == min(costs)
+
+
+async def test_decode_takes_only_its_share_of_a_burst_and_never_a_picture():
+    prefill, decode, placement = link("p"), link("d"), Placement("auto")
+    miss = pb.SequenceMiss(length=200, missing=200)
+    with contextlib.ExitStack() as waiting:
+        for _ in range(30):
+            is_remote = placement.prefill_worker([prefill], decode, miss)
+            waiting.enter_context(
+                (prefill.load.tokens if is_remote else decode.load.computing)(200)
+            )
+        assert (prefill.load.backlog, decode.load.own_computing) == (4000, 2000)
+    miss.lacks_media = True
+    assert placement.prefill_worker([link("busy", backlog=9000)], decode, miss)

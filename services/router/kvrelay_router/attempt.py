@@ -191,6 +191,10 @@ class Attempt:
             if self._claim.may_use_prefill and adapter_id in ("", *link.standing.adapters)
         ]
         supply = self._placement.supply(prefill, fleet.members, self._decode, miss, self._names)
+        if not supply.prefill:
+            held = supply.holder.tokens_held(self._names) if supply.holder else 0
+            left = max(0, min(miss.missing, miss.length - held))
+            self._until_first_token.enter_context(self._decode.load.computing(left))
 
         def deliver(source: pb.PageSource) -> None:
             source.miss_number = miss.number

@@ -16,6 +16,8 @@ from kvrelay_router.worker_link import WorkerLink
 _TINY_MISS = 16  # below this, asking costs more than computing
 _SHORT_MISS = 64  # decode can compute this much in one step without holding its streams up
 _LONG_QUEUE = 256
+_MODEST_MISS = 512  # and this much in a few such steps, when prefill is far behind
+_DECODE_SLOWNESS = 2  # at prompts, beside prefill, since it has its streams to run as well
 
 
 class Supply(NamedTuple):
@@ -77,11 +79,9 @@ class Placement:
             return None
         best = self._cheapest(usable, prompt)
         uncached = min(miss.missing, miss.length - held_by_peer)
-        if self.disaggregate == "auto" and uncached <= _SHORT_MISS and not miss.lacks_media:
-            # Sending a prefix there and a few tokens back is not worth it.
-            extends_a_hit = uncached < miss.length
-            if extends_a_hit or best.load.backlog >= _LONG_QUEUE:
-                return None
+        is_free_to_choose = self.disaggregate == "auto" and not miss.lacks_media
+        if is_free_to_choose and _is_sooner_on(decode, best, uncached, miss.length):
+            return None
         return self._choose(best)
 
     def supply(
@@ -166,6 +166,14 @@ class Families:
             seats.remove(link)
             if not seats:
                 del self._seats[family]
+
+
+def _is_sooner_on(decode: WorkerLink, prefill: WorkerLink, uncached: int, length: int) -> bool:
+    if uncached <= _SHORT_MISS:
+        # Sending a prefix there and a few tokens back is not worth it.
+        return uncached < length or prefill.load.backlog >= _LONG_QUEUE
+    queued_here = decode.load.own_computing + uncached
+    return uncached <= _MODEST_MISS and _DECODE_SLOWNESS * queued_here <= prefill.load.backlog
 
 
 def can_exchange_pages(one: WorkerLink, other: WorkerLink) -> bool:
