@@ -13,7 +13,7 @@ from kvrelay.errors import InvalidRequest, TooLarge
 from kvrelay.media.layout import MediaLayout
 from kvrelay.media.packing import unpack
 from kvrelay_router.media import intake
-from tests.router.harness import STALL, error_of, running_router, until
+from tests.router.harness import STALL, error_of, rpc_failure, running_router, until
 from tests.router.media.pictures import (
     FILE,
     FIRST,
@@ -187,6 +187,12 @@ async def test_the_room_for_photos_is_none_for_other_fields(router):
     for more in ({"user": long}, {"chat_template_kwargs": {"image_url": long}}):
         response = await router.http.post(CHAT, json={"messages": messages, **more})
         assert "Without its images" in error_of(response, 413)["message"]
+    async with client_of(router) as client:
+        with pytest.raises(TooLarge, match="Without its images"):
+            await client.chat([*messages, {"role": "user", "content": long}])
+    generate = router.channel.unary_stream("/kvrelay.v1.Inference/Generate")
+    for raw in (b"\xff" * len(long), b"\x12\x00" * len(long)):
+        assert "Without its images" in (await rpc_failure(generate(raw)))[2]
 
 
 @pytest.mark.parametrize(

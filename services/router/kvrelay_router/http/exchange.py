@@ -98,7 +98,7 @@ class Exchange(Response):
                     body: Any = await read_body(request, self._shape, self._generations.cluster)
                     is_pooled = isinstance(body, PoolingBody)
                     work = self._pool(body, meter) if is_pooled else self._answer(body, meter, send)
-                    ending = await _unless_hung_up(work, receive)
+                    ending = await unless_hung_up(work, receive)
                 except ClientDisconnect:
                     return
         except Exception as error:
@@ -161,7 +161,7 @@ async def _whole_response(reply: Reply, deltas: AsyncIterator[Delta]) -> Respons
     )
 
 
-async def _unless_hung_up(work: Coroutine[Any, Any, Result], receive: Receive) -> Result:
+async def unless_hung_up(work: Coroutine[Any, Any, Result], receive: Receive) -> Result:
     async def hang_up() -> NoReturn:
         await receive()  # once the body has been read, the only message left is the disconnect
         raise ClientDisconnect

@@ -21,7 +21,7 @@ from kvrelay_router.http.body import (
 )
 from kvrelay_router.http.chat_fields import ChatFields, ChatMessage
 from kvrelay_router.http.errors import json_response
-from kvrelay_router.http.exchange import _unless_hung_up
+from kvrelay_router.http.exchange import unless_hung_up
 from kvrelay_router.http.openapi import described
 from kvrelay_router.request import MAX_MESSAGES, FieldNames, TokenizeRequest, longest_sequence
 from kvrelay_router.terms import adapter_in
@@ -71,7 +71,7 @@ def token_routes(generations: Generations) -> APIRouter:
                 names=FieldNames(field), prompt=each or "", media_options=body.media_options or {}
             )
             work = generations.tokens_of(asked, add_special_tokens=adds)
-            tokens.append(await (_unless_hung_up(work, request.receive) if asked.sources else work))
+            tokens.append(await (unless_hung_up(work, request.receive) if asked.sources else work))
             await asyncio.sleep(0)  # short prompts are tokenized on the loop
         is_list = field == "prompt" and is_batch(prompt)
         return json_response(
