@@ -137,6 +137,8 @@ class GrammarCompiler:
         """Its EOS is the last special token, which stands for whichever ones a request has."""
         try:
             description = json.loads((self._tokenizer_folder() / "tokenizer.json").read_bytes())
+            added = description["added_tokens"]  # a model may read some that it cannot write
+            added[:] = [token for token in added if token["id"] < self._vocab_size]
             ending = max(_unspell_special_tokens(description))
             return LLTokenizer(json.dumps(description), self._vocab_size, eos_token=ending)
         except Exception as error:
