@@ -1,11 +1,13 @@
 """Placement changes no answer under M-RoPE, cross-attention or target grids."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
 
 from kvrelay.cache.names import extend_names
+from kvrelay.errors import InvalidRequest
 from kvrelay.sampling.ngram import NgramDrafter
 from tests.support.fleets import begun, site_of
 from tests.support.gates import StepGate, decoded_together
@@ -82,6 +84,27 @@ async def test_retraction(model, colocated):
         answers = await decoded_together(cluster.decode, *both)
     assert sum(answer.route.retractions for answer in answers) > 0
     assert [answer.tokens for answer in answers] == model.expected[:2]
+
+
+async def test_pages_that_come_back_from_host_memory(model):
+    prompt, flags = model.prompts[0], {"max_total_tokens": 512, "host_cache_gb": 0.01} | FLAGS
+    async with in_process_cluster(model.folder, colocated=True, **flags) as cluster:
+        await generate(cluster, prompt, 1)
+        await cluster.generate([7] * 511, 1)
+        await cluster.settle()
+        again = await generate(cluster, prompt, NEW_TOKENS)
+    assert again.route.cached_tokens >= len(prompt.tokens) - 16
+    assert again.tokens == model.expected[0]
+
+
+async def test_rows_of_a_picture_that_reach_into_the_answer_are_refused(model):
+    prompt = model.prompts[1]
+    layout, length = prompt.media.layout, length_of(prompt)
+    late = layout.runs[0]._replace(start=length + 1, stop=length + 2)
+    media = replace(prompt.media, layout=replace(layout, runs=(*layout.runs, late)))
+    async with in_process_cluster(model.folder, colocated=True, **FLAGS) as cluster:
+        with pytest.raises(InvalidRequest, match="malformed"):
+            await generate(cluster, replace(prompt, media=media))
 
 
 async def test_failover_in_the_middle_of_a_stream(model):

@@ -56,13 +56,15 @@ class EngineLimits:
             if length > limit:
                 raise InvalidRequest(f"{length} tokens are over the worker's {flag} of {limit}.")
         if sequence.media:
-            self._check_media(sequence.media, length)
+            self._check_media(sequence.media, length, to_generate)
             check_lead(sequence, self.lead_page_size)
 
-    def _check_media(self, media: MediaLayout, length: int) -> None:
+    def _check_media(self, media: MediaLayout, length: int, to_generate: int) -> None:
         if not self.has_tower:
             raise InvalidRequest("This model takes no images or video.")
         bounds = [bound for run in media.runs for bound in (run.start, run.stop)]
+        if to_generate:  # no rows are fetched for the answer's tokens
+            bounds.append(length - to_generate)
         if bounds != sorted(bounds) or len(media.positions) % (4 * AXES):
             raise InvalidRequest("The layout of the request's media is malformed.")
         positions = [*array("i", media.placed(0, length)), media.position(length - 1)]
