@@ -1,5 +1,6 @@
 """M-RoPE, cross-attention and GLM-Image's grids, against transformers."""
 
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from kvrelay.errors import InvalidRequest
-from kvrelay.sampling.params import Penalties, ScoringParams
+from kvrelay.sampling.params import Grammar, Penalties, ScoringParams
 from kvrelay_router.cluster import ScoreRequest, Terms
 from tests.support.grid_families import GLM_OUTPUTS, GridModel, generate, largest_error
 from tests.support.in_process import in_process_cluster
@@ -138,6 +139,14 @@ async def test_a_repetition_penalty_covers_neither_the_lead_nor_the_image_token(
     assert answer.tokens[0].id == 0
 
 
+async def test_mllama_follows_a_grammar_though_its_tokenizer_outgrows_its_head(mllama):
+    sampling = {"grammar": Grammar("regex", "It is [ab]{3}"), "stop_token_ids": frozenset([257])}
+    async with in_process_cluster(mllama.folder, **FLAGS) as cluster:
+        answer = await generate(cluster, mllama.prepare("<s>See @", WIDE), **sampling)
+    text = mllama.tokenizer.decode([token.id for token in answer.tokens])
+    assert re.fullmatch("It is [ab]{3}</s>", text)
+
+
 async def test_mllama_refuses_pictures_on_pages_that_its_lead_does_not_fill(mllama):
     async with in_process_cluster(mllama.folder, colocated=True, page_size=256) as cluster:
         with pytest.raises(InvalidRequest, match="--page-size"):
@@ -195,6 +204,7 @@ def test_glm_image_takes_its_targets_in_any_form(glm):
     [
         ("A cat", [[1, 0, 4]], "must be positive"),
         ("A cat", [[2, 4, 4]], "must start with 1"),
+        ("A cat", [[1, 1, 1]] * 257, "at most 256 rows"),
         ("A cat", [[1, 1 << 40, 1 << 40]], "model's context"),
         ("<|dit_token_16384|>abc<|dit_token_16385|>", [[1, 1, 3]], "no target grid"),
         ("<|dit_token_16384|>abc<|dit_token_16385|>", [[1, 2, 2], [1, 2, 2]], "do not fit"),

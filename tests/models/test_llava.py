@@ -12,6 +12,7 @@ from kvrelay.media.llava_rows import LlavaRows
 from kvrelay.models.families import decoder_spec
 from kvrelay.settings import EngineSettings
 from tests.support.preparing import prepare_here
+from tests.support.quantized_checkpoints import change_config
 from tests.support.vision_families import CASES
 from tests.support.vision_models import TEXT_SHAPE, attached, oracle, picture, processed, save_json
 
@@ -121,3 +122,12 @@ def test_a_linear_projector_is_one_product(tmp_path):
     expected = twin.multi_modal_projector.linear_1(states[0, 1:])
     found = tower.features({"pixel_values": pixels}, lambda: None)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_a_marker_past_the_vocabulary_never_reaches_the_model(tmp_path):
+    """As in Vicuna's and Mistral's, which end where their tokenizers do."""
+    CASES["original-llama"].save(tmp_path)
+    change_config(tmp_path, vocab_size=259)
+    prompt = prepare_here(tmp_path, [5, 259, 6], [attached(picture(1))])
+    assert prompt.tokens == [5, *[0] * 16, 6]
+    assert [run[:2] for run in prompt.media.layout.runs] == [(1, 17)]

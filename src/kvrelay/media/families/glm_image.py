@@ -25,6 +25,7 @@ Shape = list[int]  # height and width, in tokens
 _TOKEN_PIXELS = 32  # the side of what one generated token becomes
 _PREVIEW_SIDE = 16  # tokens, if it were square
 _ANNOUNCEMENT_TOKENS = 64  # at most
+_MOST_GRIDS = 256  # targets have no pixels, so no other limit counts them
 _DEFAULT_TARGET = {"target_h": 1152, "target_w": 768}
 
 
@@ -32,7 +33,9 @@ class GlmImage(Family):
     def __init__(self, folder: Path, tokenizer: Any) -> None:
         self._config = AutoConfig.from_pretrained(folder)
         self.markers = {"image": self._config.image_token_id}
-        self._processor = load_image_processor(folder)
+        # As published, the processor's files lie with the tokenizer's, in a folder of their own.
+        has_own = any(folder.glob("*processor_config.json"))
+        self._processor = load_image_processor(folder if has_own else Path(tokenizer.name_or_path))
         self._tokenizer = tokenizer
 
     def image(self, image: Image, several: bool, options: Options) -> Item:
@@ -41,6 +44,8 @@ class GlmImage(Family):
     def split(self, kind: Kind, tensors: Mapping[str, Tensor]) -> list[Item]:
         """The first grids are those that the pixels fill. The others become one empty item."""
         shapes = grids.checked_grids(tensors, "image_grid_thw", 1)
+        if len(shapes) > _MOST_GRIDS:
+            raise InvalidRequest(f"image_grid_thw may have at most {_MOST_GRIDS} rows")
         if any(steps != 1 for steps, _, _ in shapes):
             raise InvalidRequest("each row of image_grid_thw must start with 1")
         items = []

@@ -17,7 +17,7 @@ from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as pillow
 
 from kvrelay.errors import InvalidRequest
 from kvrelay.media.families import grids
-from kvrelay.media.families.family import Family, Item, Video, checked, load_image_processor
+from kvrelay.media.families.family import Family, Item, Video, checked
 from kvrelay.media.families.shading import shaded
 from kvrelay.media.packing import Shades
 from kvrelay.media.prompt import Kind
@@ -35,7 +35,8 @@ class Qwen2VL(Family):
     def __init__(self, folder: Path, tokenizer: Any) -> None:
         self._config = config = AutoConfig.from_pretrained(folder)
         self.markers = {"image": config.image_token_id, "video": config.video_token_id}
-        self._pictures = load_image_processor(folder)
+        # By class, since many checkpoints name one that transformers no longer has.
+        self._pictures: Any = pillow.Qwen2VLImageProcessorPil.from_pretrained(folder)
         settings: dict[str, Any] = {"size": dict(_FRAME_SIZE)} | _video_settings(folder)
         self._frames: Any = pillow.Qwen2VLImageProcessorPil(**settings)
         self._unit: int = self._pictures.patch_size * self._pictures.merge_size
@@ -49,7 +50,9 @@ class Qwen2VL(Family):
         return super().choose_frames(total, wanted - wanted % self._depth or wanted)
 
     def video(self, video: Video, options: Options) -> Item:
-        size, (height, width) = self._size(self._frames, options), video.frames.shape[1:3]
+        # Published processors allow a frame as much as a picture. Qwen's own tools do not.
+        size = self._size(self._frames, {"max_pixels": _FRAME_SIZE["longest_edge"], **options})
+        height, width = video.frames.shape[1:3]
         try:
             sides = pillow.smart_resize(
                 height, width, self._unit, size.shortest_edge, size.longest_edge
