@@ -27,7 +27,7 @@ def build_step(
     """A row for every decoding sequence, with its draft; then prompt chunks."""
     step = Step(config.page_size, config.hidden_size)
     prompts = [s for s in active if s.planned < len(s.tokens) and _is_in_prompt(s)]
-    prompts = [s for s in prompts if s.planned < s.runnable_length]
+    prompts = [s for s in prompts if not s.media or s.planned < s.runnable_length]
     budget = config.mixed_chunk_rows if decoding else config.chunk_rows
     kept_for_prompts = budget - budget // 2 if prompts else 0
     undrafted = []
@@ -69,6 +69,8 @@ def _add_chunks(step: Step, prompts: list[Sequence], budget: int, scored_rows: i
         else:
             longer.append(sequence)
     for sequence in longer:
+        if not budget:
+            break
         rows = min(budget, sequence.runnable_length - sequence.planned)
         if sequence.scoring:
             unscored = max(0, sequence.reusable_length - sequence.planned)
