@@ -145,7 +145,9 @@ class Planner:
         if most is None and layout.placed_stop > layout.lead + prompt_tokens:
             most = layout.placed_stop - layout.lead - prompt_tokens  # the image that it is to make
         if most is None:
-            most = length.default_most or room
+            # A video's clock may have taken more positions than tokens.
+            positions = self._limits.context_length - layout.position(layout.lead + prompt_tokens)
+            most = min(length.default_most or room, positions)
             if logprobs := request.logprobs:
                 positions = MAX_LOGPROB_ENTRIES // self._answers // logprobs.entries_per_position
                 most = min(most, positions - scored)

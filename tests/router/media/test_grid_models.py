@@ -12,7 +12,7 @@ from tests.router.harness import clients_of, router_settings, serve_fronts
 from tests.support.grid_families import GridModel
 from tests.support.in_process import in_process_cluster
 from tests.support.preparing import pool_here
-from tests.support.vision_models import attached, distributions, oracle, picture, processed
+from tests.support.vision_models import attached, distributions, film, oracle, picture, processed
 
 PICTURE = picture(0)
 URL = f"data:image/png;base64,{base64.b64encode(attached(PICTURE).data).decode()}"
@@ -58,3 +58,13 @@ async def test_callers_of_mllama_never_see_its_lead(tmp_path):
     expected = distributions(mllama.folder, inputs, [0]).max().item()
     logprobs = [choice["logprobs"]["content"][0]["logprob"] for choice in reply["choices"]]
     assert logprobs == pytest.approx([expected] * 2, abs=0.005)
+
+
+async def test_the_default_length_leaves_room_for_a_videos_clock(tmp_path):
+    GridModel("qwen2.5-vl", tmp_path)
+    url = f"data:;base64,{base64.b64encode(attached(film(1, 16)).data).decode()}"
+    messages = [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}]
+    asked = {"regex": "ab", "media_options": {"num_frames": 4}}
+    async with served(tmp_path) as router:
+        reply = await router.post("/v1/chat/completions", messages=messages, **asked)
+    assert reply["choices"][0]["message"]["content"] == "ab"
