@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,7 +69,7 @@ class StepBuffers:
 
     def write(self, host: Batch) -> Batch:
         """On a GPU the copies queue behind the step that is still reading the buffers."""
-        views = {}
+        views: dict[str, Any] = {}
         for name, buffer in self._buffers.items():
             values: Tensor = getattr(host, name)
             views[name] = upload(values, buffer[: len(values)])

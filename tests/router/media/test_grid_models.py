@@ -62,7 +62,7 @@ async def test_callers_of_mllama_never_see_its_lead(tmp_path):
 
 async def test_the_default_length_leaves_room_for_a_videos_clock(tmp_path):
     GridModel("qwen2.5-vl", tmp_path)
-    url = f"data:;base64,{base64.b64encode(attached(film(1, 16)).data).decode()}"
+    url = f"data:;base64,{base64.b64encode(attached(film(1, 48)).data).decode()}"
     messages = [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}]
     asked = {"regex": "ab", "media_options": {"num_frames": 4}}
     async with served(tmp_path) as router:
