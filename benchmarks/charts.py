@@ -21,7 +21,8 @@ def draw(document: dict[str, Any], path: Path) -> None:
     height = 0.7 + 0.24 * max(len(each["servers"]) for each in panels)
     with rc_context(_STYLE):
         figure = Figure(figsize=(5 * columns, 0.4 + height * rows), layout="constrained")
-        figure.suptitle(f"{document['model']} on {document['machine']}")
+        flags = f", kvrelay with {flags}" if (flags := document.get("serve_flags")) else ""
+        figure.suptitle(f"{document['model']} on {document['machine']}{flags}")
         for index, comparison in enumerate(panels):
             bits = 16 if index < len(document["figures"]) else 8
             _draw_panel(figure.add_subplot(rows, columns, index + 1), comparison, bits)
@@ -38,7 +39,7 @@ def _draw_panel(axes: Axes, comparison: dict[str, Any], bits: int) -> None:
         *(_BEST if name == comparison["best_peer"] else _OTHERS for name in names[1:]),
     ]
     bars = axes.barh(names, medians, xerr=[below, above], color=colours, error_kw={"lw": 0.8})
-    axes.bar_label(bars, [f"{x:,.1f}" if x < 100 else f"{x:,.0f}" for x in medians], padding=3)
+    axes.bar_label(bars, list(map(_label, spreads)), padding=3)
     better = "more" if comparison["figure"].endswith("tokens/s") else "less"
     lead = f": lead {comparison['ratio']:.2f}x" if comparison["ratio"] else ""
     title = f"{comparison['figure']} at {bits} bits ({better} is better){lead}"
@@ -46,6 +47,11 @@ def _draw_panel(axes: Axes, comparison: dict[str, Any], bits: int) -> None:
     axes.set(xticks=[], xlim=(0, 1.15 * max(each["high"] for each in spreads)))
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def _label(spread: dict[str, float]) -> str:
+    median = spread["median"]
+    return f"{median:,.{1 if median < 100 else 0}f}" + " (one run)" * (spread.get("runs") == 1)
 
 
 def main() -> None:

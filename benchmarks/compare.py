@@ -89,14 +89,18 @@ def measure_group(
     return {ours.name: own, **theirs}
 
 
+def _cell(spread: Spread) -> str:
+    extent = "one run" if spread.runs == 1 else f"{spread.low:,.1f}-{spread.high:,.1f}"
+    return f"{spread.median:,.1f} ({extent})"
+
+
 def print_table(comparisons: list[Comparison], caption: str, bits: int = 16) -> None:
     table = Table("", box=box.SIMPLE_HEAD, caption=caption)
     for comparison in comparisons:
         table.add_column(comparison.figure, justify="right")
     for server in comparisons[0].servers:
         spreads = (comparison.servers[server] for comparison in comparisons)
-        cells = (f"{each.median:,.1f} ({each.low:,.1f}-{each.high:,.1f})" for each in spreads)
-        table.add_row(server, *cells)
+        table.add_row(server, *map(_cell, spreads))
     if comparisons[0].best_peer:
         ratios = (f"{comparison.ratio:.2f}x" for comparison in comparisons)
         table.add_row("lead over the best peer", *ratios, style="bold")
@@ -115,6 +119,8 @@ def servers_by_width(args: argparse.Namespace) -> dict[int, list[Server]]:
         if peer.bits not in groups:
             raise SetupError(f"{peer.name} has {peer.bits}-bit weights: give 16 or 8 (Q8_0).")
         groups[peer.bits].append(peer)
+    if len(groups[16]) > 1 and any(flag.startswith("--quantization") for flag in flags):
+        raise SetupError("--quantization in --serve-flags is unfair to a peer with 16-bit weights.")
     names = [server.name for group in groups.values() for server in group]
     if len(set(names)) < len(names):
         raise SetupError("Two servers have the same name. Rename a GGUF file or a --peer.")
@@ -153,6 +159,7 @@ def main() -> None:
             runs |= (measured := measure_group(servers, workloads, seeds, args.quick))
             comparisons[bits] = compare_all(measured)
             caption = f"{bits}-bit weights. Median (lowest-highest) of {args.repeats}. {machine}."
+            caption += f" kvrelay has {args.serve_flags}." if args.serve_flags else ""
             print_table(comparisons[bits], caption, bits)
     for name, measurement in runs.items():
         if (percent := measurement.others_cpu_percent) > _DISTURBING_PERCENT:
@@ -160,6 +167,7 @@ def main() -> None:
     document = {
         "machine": machine,
         "model": args.model,
+        "serve_flags": args.serve_flags,
         "servers": [server for servers in groups.values() for server in servers],
         "figures": comparisons[16],
         "int8_figures": comparisons[8],

@@ -1,7 +1,7 @@
 """From the reports of several servers to kvrelay's lead on each figure."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvrelay.bench.load import Report
 from kvrelay.errors import SetupError
@@ -32,6 +32,7 @@ class Spread:
     median: float
     low: float
     high: float
+    runs: int = field(default=0, compare=False)  # 0: not known
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def merit(figure: str, value: float) -> float:
 def compare(figure: str, samples: dict[str, list[float]]) -> Comparison:
     """The first server in `samples` is kvrelay."""
     spreads = {
-        name: Spread(statistics.median(values), min(values), max(values))
+        name: Spread(statistics.median(values), min(values), max(values), len(values))
         for name, values in samples.items()
     }
     ours, *peers = spreads

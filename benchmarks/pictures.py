@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import base64
 import io
+import signal
 import statistics
 import time
 from collections.abc import Callable
@@ -94,6 +95,7 @@ def main() -> None:
     parser.add_argument("--photo", type=Path, default=_PHOTO)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the server would outlive it
     peers = {
         f"transformers, {name}": in_transformers(args.model, getattr(torch, name))
         for name in ("bfloat16", "float32")

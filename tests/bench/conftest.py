@@ -21,6 +21,7 @@ class ScriptedServer:
         self.url = ""
         self.script = self.one_token_a_chunk
         self.workers = lambda: web.json_response({"workers": []})
+        self.metrics = ""
         self.bodies = []
         self.authorizations = set()
 
@@ -40,6 +41,7 @@ class ScriptedServer:
         app = web.Application()
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/workers", self._workers)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/chat/completions", self._complete)
         return app
@@ -49,6 +51,9 @@ class ScriptedServer:
 
     async def _workers(self, request):
         return self.workers()
+
+    async def _metrics(self, request):
+        return web.Response(text=self.metrics)
 
     async def _complete(self, request):
         body = await request.json()

@@ -6,7 +6,14 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks.charts import draw
-from benchmarks.compare import Measurement, Spread, compare, far_behind, servers_by_width
+from benchmarks.compare import (
+    Measurement,
+    Spread,
+    compare,
+    far_behind,
+    print_table,
+    servers_by_width,
+)
 from benchmarks.peers import add_peer_arguments
 from kvrelay.errors import SetupError
 
@@ -24,14 +31,14 @@ def test_a_time_is_set_against_the_peer_with_the_lowest_median():
     assert (comparison.best_peer, comparison.ratio) == ("low", 1 / 3)
 
 
-def groups(tmp_path, *files):
+def groups(tmp_path, *files, flags=""):
     for name in ("server", *files):
         (tmp_path / name).touch()
     parser = argparse.ArgumentParser()
     add_peer_arguments(parser)
     paths = [str(tmp_path / name) for name in files]
     args = parser.parse_args(["--llama-server", str(tmp_path / "server"), "--gguf", *paths])
-    args.model, args.serve_flags = "some/model", ""
+    args.model, args.serve_flags = "some/model", flags
     return servers_by_width(args)
 
 
@@ -45,15 +52,23 @@ def test_a_peer_meets_kvrelay_at_its_own_weight_width(tmp_path):
     assert "int8" in found[8][0].command and "int8" not in found[16][0].command
     with pytest.raises(SetupError, match="4-bit"):
         groups(tmp_path, "m-Q4_K_M.gguf")
+    with pytest.raises(SetupError, match="unfair"):
+        groups(tmp_path, "m-F16.gguf", flags="--quantization=int8")
 
 
 def test_the_chart_shows_every_median_and_keeps_names_as_text(tmp_path):
     comparison = compare("batch, tokens/s", {"kvrelay": [61, 62, 63], "<a & $b$>": [41]})
     document = {"model": "m", "machine": "x", "figures": [asdict(comparison)], "int8_figures": []}
-    draw(document, tmp_path / "chart.svg")
+    draw(document | {"serve_flags": "--prefill 0"}, tmp_path / "chart.svg")
     texts = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
-    assert {"62.0", "41.0", "<a & $b$>"} <= texts
+    assert {"62.0", "41.0 (one run)", "<a & $b$>", "m on x, kvrelay with --prefill 0"} <= texts
     assert any("1.51x" in text for text in texts)
+
+
+def test_the_table_says_which_figures_were_not_repeated(capsys):
+    print_table([compare("batch, tokens/s", {"kvrelay": [61, 62, 63], "peer": [41]})], "")
+    table = capsys.readouterr().out
+    assert "62.0 (61.0-63.0)" in table and "41.0 (one run)" in table
 
 
 def test_only_a_peer_far_behind_another_is_not_repeated():
