@@ -23,6 +23,7 @@ _GPU_STATIC_SHARE = 0.9
 # NCCL and fragmentation.
 _CONTEXT_BYTES = 1 << 30
 _SLACK_BYTES = 1 << 30
+_TOWER_BYTES = 2 << 30  # for a vision tower's activations: an allowance, and not a measurement
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ def _gpu_room(
     # Workers that share a GPU start together, so each keeps to its share whatever is free now.
     share = total / sharers
     unused = min(share - _CONTEXT_BYTES - resident, free)
-    most_pool = unused - (peak - resident) - graph_bytes - _SLACK_BYTES
+    slack = _SLACK_BYTES + (_TOWER_BYTES if decoder.tower else 0)
+    most_pool = unused - (peak - resident) - graph_bytes - slack
     return Room(share, most_pool, _GPU_STATIC_SHARE * share - decoder.weights.size)
 
 
