@@ -130,11 +130,15 @@ class GrpcServer:
 
 
 def run_service(
-    name: str, serve: Callable[[], Any], draining: asyncio.Event | None = None
+    name: str,
+    serve: Callable[[], Any],
+    draining: asyncio.Event | None = None,
+    hears_twice: bool = False,
 ) -> NoReturn:
     """The life of a service process: run the coroutine `serve()` until it ends or a signal comes.
 
     A first SIGTERM only sets `draining`, and gives `serve()` --drain-timeout to return.
+    A second ends it, unless it `hears_twice`: from its parent, and from whoever signals them both.
     """
     configure_logging(name, handed_over(LogSettings))
     gc.set_threshold(*_COLLECTOR_THRESHOLDS)
@@ -148,9 +152,9 @@ def run_service(
         loop = asyncio.get_running_loop()
 
         def drain() -> None:
-            if draining is None or draining.is_set():
+            if draining is None or (draining.is_set() and not hears_twice):
                 task.cancel()
-            else:
+            elif not draining.is_set():
                 draining.set()
                 loop.call_later(handed_over(DrainSettings).drain_timeout, task.cancel)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import socket
 import subprocess
 
@@ -16,6 +17,7 @@ from kvrelay.addresses import bind_port, reserve_shared_port
 from kvrelay.errors import SetupError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
+from kvrelay_router.siblings import Siblings
 from tests.support.processes import KVRELAY, free_ports, is_alive, serving, wait_for
 from tests.support.tiny_models import save_tiny_adapter
 
@@ -162,6 +164,8 @@ def test_sigterm_lets_every_process_finish_its_streams(cluster):
         processes = routers(cluster)
         cluster.process.terminate()
         wait_for(lambda: sum(map(is_alive, processes)) == 1)
+        # systemd signals every process of a unit, so each hears it from the supervisor again.
+        next(filter(is_alive, processes)).terminate()
         assert httpx.get(f"{cluster.url}/ready").status_code == 503
         assert finish_reason(rest()) == "length"
     assert cluster.process.wait(60) == 0
@@ -176,6 +180,21 @@ def test_a_process_that_cannot_start_ends_the_router_with_its_reason(tmp_path):
         ended = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert ended.returncode == 1
     assert ended.stderr.count("'nowhere' in --decode-workers is not an address") == 1
+
+
+def test_a_temporary_folder_too_deep_for_sockets_is_named_as_the_cause(tmp_path):
+    (deep := tmp_path / ("x" * 100)).mkdir()
+    with free_ports(2) as (port, grpc_port):
+        flags = [f"--port={port}", f"--grpc-port={grpc_port}", "--router-processes=2"]
+        command = [KVRELAY, "router", *flags, "--decode-workers=nowhere"]
+        environment = os.environ | {"TMPDIR": str(deep)}
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=90, env=environment)
+    assert ended.returncode == 1
+    assert "shorter TMPDIR" in ended.stderr and "Traceback" not in ended.stderr
+
+
+async def test_a_process_whose_folder_was_cleaned_away_answers_for_itself(tmp_path):
+    assert await Siblings(tmp_path / "gone" / "0").ask("ready") == {}
 
 
 def test_a_shared_port_is_in_use_even_while_nobody_listens():

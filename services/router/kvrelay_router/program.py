@@ -32,10 +32,11 @@ def run_router(settings: RouterSettings, siblings: Siblings) -> NoReturn:
         for generations in serving:
             await generations.drain()
 
+    async def live() -> None:
+        await first_to_end(_serve(settings, siblings, serving), leave())
+
     keep_torch_out()
-    run_service(
-        "router", lambda: first_to_end(_serve(settings, siblings, serving), leave()), draining
-    )
+    run_service("router", live, draining, hears_twice=siblings.place is not None)
 
 
 async def _serve(settings: RouterSettings, siblings: Siblings, serving: list[Generations]) -> None:

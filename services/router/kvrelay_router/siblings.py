@@ -30,7 +30,7 @@ class Siblings:
         if self.place is None:
             return {}
         line = json.dumps([question, *arguments]).encode() + b"\n"
-        others = [place for place in self.place.parent.iterdir() if place != self.place]
+        others = [place for place in self.place.parent.glob("*") if place != self.place]
         answers = await asyncio.gather(*(_ask(place, line, seconds) for place in others))
         return {
             place.name: json.loads(answer)

@@ -20,6 +20,7 @@ from kvrelay_router.siblings import PLACE_VARIABLE
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_SOCKET_PATH_BYTES = 107
 _STOP_SECONDS = 4  # less than `kvrelay serve` gives this process
 
 
@@ -38,6 +39,8 @@ def _supervise(settings: RouterSettings, stop: StopRequest) -> None:
         for port, flag in ((settings.port, "--port"), (settings.rpc_port, "--grpc-port")):
             stack.enter_context(reserve_shared_port(settings.host, port, flag))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvrelay-")))
+        if len(bytes(folder / str(settings.router_processes))) > _SOCKET_PATH_BYTES:
+            raise SetupError(f"{folder} is too long a path for sockets: set a shorter TMPDIR.")
         processes: dict[Path, ServiceProcess] = {}
         stack.callback(_stop, processes)
         for number in range(settings.router_processes):
