@@ -64,7 +64,8 @@ def place(
     decode = placement.decode_worker(able, names)
     length = len(request.prompt) - 1
     miss = pb.SequenceMiss(length=length, missing=max(1, length - decode.tokens_held(names)))
-    return decode, placement.supply(links["prefill"], links["all"], decode, miss, names)
+    with decode.running(names):
+        return decode, placement.supply(links["prefill"], links["all"], decode, miss, names)
 
 
 async def measure(

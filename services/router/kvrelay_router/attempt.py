@@ -185,11 +185,9 @@ class Attempt:
         """Decode has reserved room, so a prefill started now has a reader waiting for it."""
         self._span.adopt()
         fleet, request, adapter_id = self._fleet, self._request, self._binding.adapter_id
-        prefill = [
-            link
-            for link in fleet.ready("prefill")
-            if self._claim.may_use_prefill and adapter_id in ("", *link.standing.adapters)
-        ]
+        prefill = fleet.ready("prefill") if self._claim.may_use_prefill else []
+        if adapter_id:
+            prefill = [link for link in prefill if adapter_id in link.standing.adapters]
         supply = self._placement.supply(prefill, fleet.members, self._decode, miss, self._names)
         if not supply.prefill:
             held = supply.holder.tokens_held(self._names) if supply.holder else 0
