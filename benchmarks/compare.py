@@ -117,10 +117,10 @@ def servers_by_width(args: argparse.Namespace) -> dict[int, list[Server]]:
             int8 = kvrelay_server(args.model, ["--quantization", "int8", *flags])
             groups[8] = [replace(int8, name="kvrelay int8", bits=8)]
         if peer.bits not in groups:
-            raise SetupError(f"{peer.name} has {peer.bits}-bit weights: give 16 or 8 (Q8_0).")
-        groups[peer.bits].append(peer)
+            print(f"Unequal widths: {peer.name} has {peer.bits}-bit weights.", file=sys.stderr)
+        groups.get(peer.bits, groups[16]).append(peer)
     if len(groups[16]) > 1 and any(flag.startswith("--quantization") for flag in flags):
-        raise SetupError("--quantization in --serve-flags is unfair to a peer with 16-bit weights.")
+        print("Unequal widths: --serve-flags quantizes, and some peers do not.", file=sys.stderr)
     names = [server.name for group in groups.values() for server in group]
     if len(set(names)) < len(names):
         raise SetupError("Two servers have the same name. Rename a GGUF file or a --peer.")

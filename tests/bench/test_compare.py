@@ -3,8 +3,6 @@ from dataclasses import asdict
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
-import pytest
-
 from benchmarks.charts import draw
 from benchmarks.compare import (
     Measurement,
@@ -15,7 +13,6 @@ from benchmarks.compare import (
     servers_by_width,
 )
 from benchmarks.peers import add_peer_arguments
-from kvrelay.errors import SetupError
 
 SAMPLES = {"kvrelay": [90, 10, 60], "low": [20, 20, 500], "high": [40, 40, 40]}
 
@@ -42,7 +39,7 @@ def groups(tmp_path, *files, flags=""):
     return servers_by_width(args)
 
 
-def test_a_peer_meets_kvrelay_at_its_own_weight_width(tmp_path):
+def test_a_peer_meets_kvrelay_at_its_own_weight_width(tmp_path, capsys):
     found = groups(tmp_path, "m-F16.gguf", "m.q8_0.gguf", "seq8_bf16.gguf")
     names = {bits: [server.name for server in servers] for bits, servers in found.items()}
     assert names == {
@@ -50,10 +47,11 @@ def test_a_peer_meets_kvrelay_at_its_own_weight_width(tmp_path):
         8: ["kvrelay int8", "llama.cpp m.q8_0"],
     }
     assert "int8" in found[8][0].command and "int8" not in found[16][0].command
-    with pytest.raises(SetupError, match="4-bit"):
-        groups(tmp_path, "m-Q4_K_M.gguf")
-    with pytest.raises(SetupError, match="unfair"):
-        groups(tmp_path, "m-F16.gguf", flags="--quantization=int8")
+    assert not capsys.readouterr().err
+    groups(tmp_path, "m-Q4_K_M.gguf")
+    assert "4-bit" in capsys.readouterr().err
+    groups(tmp_path, "m-F16.gguf", flags="--quantization=int8")
+    assert "quantizes" in capsys.readouterr().err
 
 
 def test_the_chart_shows_every_median_and_keeps_names_as_text(tmp_path):
