@@ -17,8 +17,8 @@ _COPIED = ("positions", "slots", "row_starts", "kv_lengths", "page_starts", "pag
 class DirectBatch:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self._tokens = memoryview(batch.tokens.numpy())
-        self._buffers = {name: memoryview(getattr(batch, name).numpy()) for name in _COPIED}
+        self._tokens = batch.tokens.numpy().data
+        self._buffers = {name: getattr(batch, name).numpy().data for name in _COPIED}
 
     def write(self, step: Step, last_draws: Tensor | None) -> None:
         """`step` has as many rows as the batch, and nothing but tokens."""

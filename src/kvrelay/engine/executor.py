@@ -141,7 +141,10 @@ class Executor:
         return self._replays[key]
 
     def _chunk_replay(self, batch: Batch) -> Callable[[], object]:
-        """Of a step that only fills KV. It may run for minutes, so it still notes each layer."""
+        """Of a step that only fills KV. It may run for minutes, so it still notes each layer.
+
+        A prefill worker, which captures no decode steps, gains the most from this.
+        """
 
         def on_layer() -> None:
             self._kernels.apply_in_place(lambda _: self._note_progress(), torch.zeros(1))

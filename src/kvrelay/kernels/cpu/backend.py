@@ -1,4 +1,4 @@
-"""Hands tensors to the C kernels. Activations are float32, whatever the weights are."""
+"""Hands tensors to the C kernels. Activations travel as float32, and a product may round them."""
 
 import ctypes
 from collections.abc import Callable, Sequence

@@ -43,7 +43,8 @@ static pthread_mutex_t in_use = PTHREAD_MUTEX_INITIALIZER;
 static int started = 1, thread_limit = 1, cores = 1;
 
 static void share_cores(void) {
-    const int share = MAX(1, MIN(thread_limit, cores / (other_busy_workers() + 1)));
+    const int workers = other_busy_workers() + 1;  // once: the macros repeat their arguments
+    const int share = MAX(1, MIN(thread_limit, cores / workers));
     if (work.share != share) work.share = share;  // a write would evict the helpers' copies
 }
 
