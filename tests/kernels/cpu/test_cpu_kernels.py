@@ -2,6 +2,8 @@
 themselves. The portable builds run the loops at other machines' vector widths."""
 
 import itertools
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -266,3 +268,23 @@ def test_nucleus(cpu, reference):
     expected = reference.nucleus(logits, temperature, top_p)
     assert expected.isfinite().sum(dim=1)[[0, 3]].tolist() == [1003, 1]
     assert_close(cpu.nucleus(logits, temperature, top_p), expected)
+
+
+def test_a_job_ends_however_the_other_workers_come_and_go():
+    """In a process of its own, since the fault would be a hang."""
+    program = """if True:
+        import ctypes, random, sys, threading, time
+        c, board = ctypes.CDLL(sys.argv[1]), (ctypes.c_int64 * 64)()
+        c.start_threads(2, 2, board)
+        rows = 200_000
+        x, ones = (ctypes.c_float * rows)(), (ctypes.c_float * rows)(*[1] * rows)
+        add = lambda: [c.add_in_place(x, ones, rows, 1) for _ in range(999)]
+        adder = threading.Thread(target=add)
+        adder.start()
+        while adder.is_alive():
+            board[8:12] = [random.choice([0, time.monotonic_ns()])] * 4
+            time.sleep(0)
+        assert set(x) == {999}
+    """
+    library = CpuKernels(torch.bfloat16).library._name
+    subprocess.run([sys.executable, "-c", program, library], check=True, timeout=60)
