@@ -90,8 +90,9 @@ async def test_work_that_waits_behind_a_prefill_is_shed_unbegun(tiny_model):
         gate, long = StepGate(site.workers[0]), generate(http, random_tokens(600, seed=1))
         await until(lambda: len(gate.held) == 2)
         hurried = {"json": {"input": PROMPT}, "headers": {"X-Request-Timeout": "3"}}
+        too_long_for_decode = random_tokens(600, seed=2)
         answers = await asyncio.gather(
-            generate(http, seconds=3), http.post("/v1/embeddings", **hurried)
+            generate(http, too_long_for_decode, seconds=3), http.post("/v1/embeddings", **hurried)
         )
         assert [(each.status_code, each.headers["Retry-After"]) for each in answers] == [
             (429, "1")

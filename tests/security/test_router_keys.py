@@ -36,8 +36,8 @@ REFUSED = grpc.StatusCode.UNAUTHENTICATED
 async def guarded_router(folder, *groups):
     cluster, settings, apps = ScriptedCluster(), router_settings(), []
 
-    def build_and_extend(generations, build=fronts.build_app):
-        apps.append(build(generations))
+    def build_and_extend(*parts, build=fronts.build_app):
+        apps.append(build(*parts))
         apps[0].post("/added-later")(lambda: "done")
         return apps[0]
 
