@@ -134,3 +134,8 @@ def test_a_missing_compiler_gets_one_line_and_stops_the_cluster(small_model, tmp
         serve = ("serve", "--port", port, "--grpc-port", grpc_port, "--model", small_model)
         line = last_words(*serve, "--backend", "cpu", CC="absent", XDG_CACHE_HOME=str(tmp_path))
     assert "install gcc" in line
+
+
+def test_on_shared_cores_prefill_gives_way_to_decode(served):
+    prefill, decode = (psutil.Process(served.worker(role)["pid"]) for role in ("prefill", "decode"))
+    assert prefill.nice() == min(19, decode.nice() + 5)

@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import time
 from collections.abc import AsyncIterator
 from typing import NoReturn
+
+import torch
 
 from kvrelay.addresses import bind_port, join_address
 from kvrelay.engine.assembly import Blueprint
@@ -32,6 +35,8 @@ log = logging.getLogger(__name__)
 _READINESS = "readiness"  # a name in the gRPC health service
 _LINGER_SECONDS = 1.0  # the streams that have left come back for their pages
 _DRAIN_POLL_SECONDS = 0.02
+# On shared cores, routers and transfers then interrupt prefill, not decode. More could starve it.
+_PREFILL_NICENESS = 5
 
 
 @contextlib.asynccontextmanager
@@ -105,6 +110,8 @@ async def drain(worker: Worker) -> None:
 def run_worker(role: Role) -> NoReturn:
     """The whole of a worker program."""
     draining, loaded = asyncio.Event(), list[Worker]()
+    if not (role.decodes or torch.cuda.device_count()):
+        os.nice(_PREFILL_NICENESS)  # before it starts its threads, which inherit this
 
     async def work() -> None:
         async with listening_worker(
