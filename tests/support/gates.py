@@ -54,7 +54,11 @@ class ReadGate:
 async def decoded_together(worker, *requests):
     """Run requests, holding decode steps until each has its KV, so that they compete for pages."""
     gate, active = StepGate(worker), worker.engine.loop.scheduler.active
+
+    def can_run(sequence):  # and waits for no tower
+        return sequence.phase is Phase.RUNNING and sequence.runnable_length == len(sequence.tokens)
+
     answers = asyncio.gather(*requests)
-    await until(lambda: sum(each.phase is Phase.RUNNING for each in active) == len(requests))
+    await until(lambda: sum(map(can_run, active)) == len(requests))
     gate.allow()
     return await answers
