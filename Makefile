@@ -126,6 +126,7 @@ $(TORCHVISION)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(TORCHVISION)
 	$(TORCHVISION)/bin/pip install --no-compile torch==2.14.1 torchvision==0.29.1 uv
 	$(call install_quickly,-e '.[dev]',$(TORCHVISION)/bin)
+	$(call install_quickly,--no-deps $(FLASHINFER),$(TORCHVISION)/bin)
 	touch $@
 
 $(PROTOC_HOME): | .venv/.torch
