@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import contextlib
+import itertools
 import random
 import shlex
 import signal
@@ -28,7 +30,7 @@ from benchmarks.figures import (
     merit,
 )
 from benchmarks.peers import LLAMA_FLAGS, add_peer_arguments, peers_from
-from benchmarks.servers import Server, describe_machine, kvrelay_server, running
+from benchmarks.servers import Running, Server, describe_machine, kvrelay_server, running
 from kvrelay.bench.endpoint import Endpoint
 from kvrelay.bench.load import Benchmark, Report, run
 from kvrelay.bench.workload import PRESETS
@@ -44,27 +46,56 @@ _FAR_BEHIND = 1.5  # more than the spread between runs
 Verdict = Callable[[dict[str, float]], bool]
 
 
-def measure(
-    server: Server, workloads: list[str], seeds: range, is_far_behind: Verdict = lambda _: False
-) -> Measurement:
-    """A workload whose figures are far behind is not repeated."""
-    reports: dict[str, list[Report]] = {workload: [] for workload in workloads}
-    print(f"{server.name}: starting", file=sys.stderr)
-    with running(server) as instance:
-        started, others = time.perf_counter(), instance.others_cpu_seconds()
-        for seed in seeds:
-            for workload, earlier in reports.items():
-                if earlier and is_far_behind(figures(workload, earlier[0])):
+def measure(server: Server, workloads: list[str], seeds: range) -> Measurement:
+    return measure_in_turns([server], workloads, seeds, None)[server.name]
+
+
+def measure_in_turns(
+    servers: list[Server], workloads: list[str], seeds: range, rivals: dict[str, Measurement] | None
+) -> dict[str, Measurement]:
+    """All are started, and take turns at each run. A peer is stopped outside its turn.
+
+    With `rivals`, a peer does not repeat a workload on which one of those or another is far ahead.
+    """
+    runs = {server.name: Measurement({name: [] for name in workloads}, 0) for server in servers}
+    with contextlib.ExitStack() as stack:
+        instances = [_started(server, stack) for server in servers]
+        for seed, workload in itertools.product(seeds, workloads):
+            peers = {server.name: runs[server.name] for server in servers if not server.is_ours}
+            is_far_behind = far_behind({} if rivals is None else rivals | peers)
+            for server, instance in zip(servers, instances, strict=True):
+                earlier = runs[server.name].reports[workload]
+                if earlier and not server.is_ours and is_far_behind(figures(workload, earlier[0])):
                     continue
-                benchmark = Benchmark(Endpoint(instance.url), PRESETS[workload], seed)
-                report = asyncio.run(run(benchmark))
-                if causes := [cause for result in report.results for cause in result.failures]:
-                    raise SetupError(f"{server.name} failed requests of {workload}: {causes[0]}")
-                for figure, value in figures(workload, report).items():
-                    print(f"{server.name}: {figure}: {value:,.1f}", file=sys.stderr)
+                report, percent = _take_turn(server, instance, workload, seed)
                 earlier.append(report)
-        percent = 100 * (instance.others_cpu_seconds() - others) / (time.perf_counter() - started)
-    return Measurement(reports, percent)
+                percent = max(percent, runs[server.name].others_cpu_percent)
+                runs[server.name] = replace(runs[server.name], others_cpu_percent=percent)
+    return runs
+
+
+def _started(server: Server, stack: contextlib.ExitStack) -> Running:
+    print(f"{server.name}: starting", file=sys.stderr)
+    instance = stack.enter_context(running(server))
+    if not server.is_ours:  # kvrelay idles at 1% of a core, and its heartbeats would miss the time
+        stack.callback(instance.signal, signal.SIGCONT)
+        instance.signal(signal.SIGSTOP)
+    return instance
+
+
+def _take_turn(server: Server, instance: Running, workload: str, seed: int) -> tuple[Report, float]:
+    """Also the percentage of a core that other programs used meanwhile."""
+    instance.signal(signal.SIGCONT)
+    started, others = time.perf_counter(), instance.others_cpu_seconds()
+    report = asyncio.run(run(Benchmark(Endpoint(instance.url), PRESETS[workload], seed)))
+    percent = 100 * (instance.others_cpu_seconds() - others) / (time.perf_counter() - started)
+    if not server.is_ours:
+        instance.signal(signal.SIGSTOP)
+    if causes := [cause for result in report.results for cause in result.failures]:
+        raise SetupError(f"{server.name} failed requests of {workload}: {causes[0]}")
+    for figure, value in figures(workload, report).items():
+        print(f"{server.name}: {figure}: {value:,.1f}", file=sys.stderr)
+    return report, percent
 
 
 def far_behind(peers: dict[str, Measurement]) -> Verdict:
@@ -78,15 +109,14 @@ def far_behind(peers: dict[str, Measurement]) -> Verdict:
 
 
 def measure_group(
-    servers: list[Server], workloads: list[str], seeds: range, is_quick: bool
+    servers: list[Server], workloads: list[str], seeds: range, args: argparse.Namespace
 ) -> dict[str, Measurement]:
     """Servers of one weight width, kvrelay first."""
-    ours, *peers = servers
-    own = measure(ours, workloads, seeds)
-    theirs: dict[str, Measurement] = {}
-    for peer in peers:
-        theirs[peer.name] = measure(peer, workloads, seeds, far_behind(theirs if is_quick else {}))
-    return {ours.name: own, **theirs}
+    runs: dict[str, Measurement] = {}
+    for together in [servers] if args.interleave else [[server] for server in servers]:
+        rivals = dict(list(runs.items())[1:]) if args.quick else None
+        runs |= measure_in_turns(together, workloads, seeds, rivals)
+    return runs
 
 
 def _cell(spread: Spread) -> str:
@@ -135,7 +165,12 @@ def parse_arguments() -> argparse.Namespace:
     add_peer_arguments(parser)
     add("--workloads", nargs="+", choices=PRESETS, default=list(PRESETS))
     add("--repeats", type=int, default=3)
-    add("--quick", action="store_true", help="repeat no peer that is far behind an earlier peer")
+    add("--quick", action="store_true", help="repeat no peer that is far behind another peer")
+    add(
+        "--interleave",
+        action="store_true",
+        help="hold all servers in memory, and alternate their runs",
+    )
     add("--output", type=Path, default=Path("build/compare.json"), help="the chart goes beside it")
     args = parser.parse_args()
     if args.repeats < 1:
@@ -156,7 +191,7 @@ def main() -> None:
     for bits, servers in groups.items():
         workloads = [w for w in args.workloads if bits == 16 or f"{w}, tokens/s" in TARGETS[bits]]
         if workloads:
-            runs |= (measured := measure_group(servers, workloads, seeds, args.quick))
+            runs |= (measured := measure_group(servers, workloads, seeds, args))
             comparisons[bits] = compare_all(measured)
             caption = f"{bits}-bit weights. Median (lowest-highest) of {args.repeats}. {machine}."
             caption += f" kvrelay has {args.serve_flags}." if args.serve_flags else ""

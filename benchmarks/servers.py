@@ -32,6 +32,7 @@ class Server:
     ready_path: str = "/health"
     environment: Mapping[str, str] = field(default_factory=dict)  # over this process's
     bits: int = 16  # of a weight; only servers that agree are compared
+    is_ours: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Running:
     url: str
     process: psutil.Process
     start_seconds: float
+
+    def signal(self, number: int) -> None:
+        for process in (self.process, *self.process.children(recursive=True)):
+            process.send_signal(number)
 
     def cpu_seconds(self) -> float:
         """Used so far by the server and all its children."""
@@ -55,7 +60,9 @@ class Running:
 def kvrelay_server(model: str, flags: Sequence[str]) -> Server:
     program = str(Path(sys.executable).with_name("kvrelay"))
     ports = ["--port", "{port}", "--grpc-port", "{second_port}"]
-    return Server("kvrelay", [program, "serve", "--model", model, *ports, *flags], "/ready")
+    return Server(
+        "kvrelay", [program, "serve", "--model", model, *ports, *flags], "/ready", is_ours=True
+    )
 
 
 @contextlib.contextmanager

@@ -3,16 +3,20 @@ from dataclasses import asdict
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import pytest
+
 from benchmarks.charts import draw
 from benchmarks.compare import (
     Measurement,
     Spread,
     compare,
     far_behind,
+    measure_group,
     print_table,
     servers_by_width,
 )
 from benchmarks.peers import add_peer_arguments
+from benchmarks.servers import Server
 
 SAMPLES = {"kvrelay": [90, 10, 60], "low": [20, 20, 500], "high": [40, 40, 40]}
 
@@ -75,3 +79,21 @@ def test_only_a_peer_far_behind_another_is_not_repeated():
     assert is_far_behind({"batch, tokens/s": 50})
     assert not is_far_behind({"batch, tokens/s": 90})
     assert not is_far_behind({"single, tokens/s": 1})
+
+
+@pytest.mark.parametrize(("interleave", "first_turns"), [(True, "kslk"), (False, "kkks")])
+def test_servers_take_turns_and_kvrelay_is_never_left_out(monkeypatch, interleave, first_turns):
+    rates, turns = {"k": 10, "s": 100, "l": 50}, []
+
+    def take_turn(server, instance, workload, seed):
+        turns.append(server.name)
+        result = SimpleNamespace(output_tokens_per_s=rates[server.name])
+        return SimpleNamespace(results=[result]), 0
+
+    monkeypatch.setattr("benchmarks.compare._started", lambda server, stack: None)
+    monkeypatch.setattr("benchmarks.compare._take_turn", take_turn)
+    servers = [Server(name, [], is_ours=name == "k") for name in rates]
+    args = SimpleNamespace(interleave=interleave, quick=True)
+    runs = measure_group(servers, ["batch"], range(3), args)
+    assert "".join(turns[:4]) == first_turns
+    assert [len(each.reports["batch"]) for each in runs.values()] == [3, 3, 1]

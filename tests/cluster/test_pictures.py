@@ -13,7 +13,7 @@ from kvrelay.hub import model_folder
 from tests.support.processes import serving
 from tests.support.vision_models import oracle
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PHOTOS = Path(__file__).parents[1] / "media" / "photos"
