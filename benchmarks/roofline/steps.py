@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from kvrelay.engine.assembly import LoadedRank
+from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.models.layer import all_projections
 from kvrelay.sampling.params import SamplingParams
 from kvrelay.scheduler.sequence import Sequence
@@ -47,12 +48,15 @@ class Case:
         return steps
 
     def bytes_read(self, rank: LoadedRank) -> float:
-        """By a decode step: the weights once, and each sequence's KV."""
+        """By a decode step: the weights once, as they are held, and each sequence's KV."""
         decoder, pool = rank.executor.decoder, rank.pool
         weights = decoder.weights
-        unread = 0 if weights.embedding is weights.head else weights.embedding.panels.nbytes
+        assert isinstance(decoder.kernels, CpuKernels)
+        unread = 0 if weights.embedding is weights.head else weights.embedding.nbytes
         tokens = self.sequences * self.length
-        return float(weights.size - unread + tokens * pool.page_bytes / pool.page_size)
+        return float(
+            decoder.kernels.slabs.taken - unread + tokens * pool.page_bytes / pool.page_size
+        )
 
     def flops(self, rank: LoadedRank) -> float:
         """Of a prompt, with nothing for masked scores or for the last layer past its KV."""

@@ -2,14 +2,16 @@
 // Input: x, then the matrix. Output: the product, then the attention over it as q, k and v.
 #include <stdio.h>
 
+#include "compact.h"
 #include "kv.h"
-#include "matmul.h"
 #include "replay.c"
 
 enum { ROWS = 150, INPUTS = 37, HEADS = 3, DIM = 40, PAGE = 16, PAGES = 10 };
 enum { OUTPUTS = (HEADS + 2) * DIM };
 
 void pack(void *, const void *, int, int), start_threads(int, int, void *);
+int64_t choose_tables(const struct matrix *, const void *);
+void write_compact(const struct matrix *, const void *);
 void linear(), rotate_and_store(), attention();
 
 int main(void) {
@@ -22,8 +24,17 @@ int main(void) {
     if (!fread(x, sizeof x, 1, stdin) || !fread(matrix, sizeof matrix, 1, stdin)) return 1;
     for (int row = 0; row < ROWS; row++) places[row] = row;
     start_threads(2, 2, board);
-    pack(panels, matrix, OUTPUTS, INPUTS);
     struct matrix w = {panels, .format = DENSE, .inputs = INPUTS, .outputs = OUTPUTS};
+#if defined(COMPACT)
+    static struct codebook codebooks[OUTPUTS];
+    static struct rare rare[OUTPUTS * (INPUTS + 1)];
+    w.codebooks = codebooks;
+    w.rare = rare;
+    choose_tables(&w, matrix);
+    write_compact(&w, matrix);
+#else
+    pack(panels, matrix, OUTPUTS, INPUTS);
+#endif
     struct kv_layer kv = {*pool, 2 * PAGE * DIM, 0, 1, PAGE, DIM};
     const struct call calls[] = {
         {(void *)linear, {(word)qkv, (word)x, (word)&w, ROWS}},

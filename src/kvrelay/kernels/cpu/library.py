@@ -24,7 +24,6 @@ class KvLayer(ctypes.Structure):
 
 # Every kernel takes its pointers first, then its integers, then its floats.
 _ARGUMENT_COUNTS = {
-    "pack": (2, 2, 0),
     "embed": (3, 1, 0),
     "linear": (3, 1, 0),
     "add_low_rank": (5, 5, 0),

@@ -1,21 +1,25 @@
 """Lays matrices out in the panels that the C kernels stream; see matmul.h."""
 
 import ctypes
-from ctypes import c_int, c_void_p
+from ctypes import c_int, c_int64, c_void_p
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvrelay.kernels import quantized
+from kvrelay.kernels.cpu.library import declare
 from kvrelay.kernels.memory import Slabs
 from kvrelay.kernels.quantized import INT8_GROUP, Format, QuantizedMatrix, format_of
+
+_CODEBOOK_BYTES, _RARE_BYTES = 24, 8  # as in compact.h
 
 
 class Matrix(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias", "scales", "zeros", "groups")),
         *((name, c_int) for name in ("format", "inputs", "outputs", "group_count")),
+        *((name, c_void_p) for name in ("codebooks", "rare")),
     )
 
 
@@ -28,7 +32,13 @@ class PackedWeight(NamedTuple):
     scales: Tensor | None = None
     zeros: Tensor | None = None
     groups: Tensor | None = None
-    described: Matrix = Matrix()  # points to the tensors above
+    described: Matrix = Matrix()  # points to the tensors
+    codebooks: Tensor | None = None
+    rare: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self if isinstance(each, Tensor))
 
 
 class Packer:
@@ -36,6 +46,12 @@ class Packer:
         self._c = library
         self._dtype = dtype
         self._slabs = slabs
+        self._is_compact = hasattr(library, "write_compact")  # for dense weights; see compact.h
+        if self._is_compact:
+            declare(library, {"choose_tables": (2, 0, 0), "write_compact": (2, 0, 0)})
+            library.choose_tables.restype = c_int64
+        else:
+            declare(library, {"pack": (2, 2, 0)})
 
     def pack(self, matrix: quantized.Matrix, bias: Tensor | None) -> PackedWeight:
         outputs, inputs = matrix.shape
@@ -44,9 +60,13 @@ class Packer:
         def room(depth: int, dtype: torch.dtype) -> Tensor:
             return self._slabs.zeros((padded // columns, depth, columns), dtype)
 
-        scales = zeros = groups = None
+        scales = zeros = groups = codebooks = rare = None
         count = quantized.group_count(matrix)
-        if isinstance(matrix, Tensor):
+        if isinstance(matrix, Tensor) and self._is_compact:
+            panels = room(3 * -(-inputs // 2), torch.uint8)
+            codebooks = torch.empty(len(panels) // 2, _CODEBOOK_BYTES, dtype=torch.uint8)
+            rare = torch.empty(0, _RARE_BYTES, dtype=torch.uint8)
+        elif isinstance(matrix, Tensor):
             panels = room(inputs + -inputs % self._c.inputs_per_word(), self._dtype)
         elif matrix.format.is_int8:
             panels, scales = room(count * INT8_GROUP // 4, torch.int32), room(count, torch.bfloat16)
@@ -61,7 +81,9 @@ class Packer:
         pointers = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
         kind = format_of(matrix)
         described = Matrix(*pointers, kind, inputs, outputs, count)
-        weight = PackedWeight(panels, offsets, inputs, outputs, kind, *tensors[2:], described)
+        weight = PackedWeight(
+            panels, offsets, inputs, outputs, kind, *tensors[2:], described, codebooks, rare
+        )
         self.overwrite(weight, matrix, bias)
         return weight
 
@@ -70,12 +92,22 @@ class Packer:
     ) -> None:
         quantized.check_same_format(weight.format, weight.described.group_count, matrix)
         if isinstance(matrix, Tensor):
-            rounded = matrix.to(self._dtype).contiguous()
-            self._c.pack(weight.panels.data_ptr(), rounded.data_ptr(), *rounded.shape)
+            self._write_dense(weight, matrix.to(self._dtype).contiguous())
         else:
             self._write_quantized(weight, matrix)
         if weight.bias is not None and bias is not None:
             weight.bias[: weight.outputs] = bias
+
+    def _write_dense(self, weight: PackedWeight, matrix: Tensor) -> None:
+        if weight.codebooks is None or weight.rare is None:
+            self._c.pack(weight.panels.data_ptr(), matrix.data_ptr(), *matrix.shape)
+            return
+        # The list may move: recorded steps reach it through `described`, which does not.
+        described, arguments = weight.described, (ctypes.byref(weight.described), matrix.data_ptr())
+        described.codebooks = weight.codebooks.data_ptr()
+        weight.rare.resize_(self._c.choose_tables(*arguments), _RARE_BYTES)
+        described.rare = weight.rare.data_ptr()
+        self._c.write_compact(*arguments)
 
     def _write_quantized(self, weight: PackedWeight, matrix: QuantizedMatrix) -> None:
         words = matrix.words()

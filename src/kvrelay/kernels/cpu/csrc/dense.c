@@ -1,11 +1,7 @@
-// Products with weights of 16 or 32 bits. The build defines the type.
-//
-// A row of inputs is read as 32-bit words. A word is one float, or, where the CPU multiplies
-// bfloat16 pairs at twice the rate, two inputs rounded to bfloat16. Sums are floats either way.
-#include "matmul.h"
+// Products with weights of 16 or 32 bits, plain or compact. Both give the same bits.
+#include "compact.h"
 
-#if defined(WEIGHT_BFLOAT16) && defined(ISA_AVX512) && defined(__AVX512BF16__)
-#define PER_WORD 2
+#if PER_WORD == 2
 INLINE vec add_products(vec x, vec w, vec sums) {
     return _mm512_dpbf16_ps(sums, (__m512bh)w, (__m512bh)x);
 }
@@ -18,45 +14,8 @@ void round_to_words(void *to, const float *x, int inputs) {
     }
 }
 #else
-#define PER_WORD 1
 INLINE vec add_products(vec x, vec w, vec sums) { return fmadd(x, w, sums); }
 void round_to_words(void *to, const float *x, int inputs) { memcpy(to, x, inputs * sizeof *x); }
-#endif
-
-// A panel's row holds the weights for one word of inputs. place() is a column's place in it.
-#if defined(WEIGHT_BFLOAT16)
-typedef uint16_t weight;
-INLINE float widen(weight w) { return (union { uint32_t bits; float x; }){(uint32_t)w << 16}.x; }
-#if PER_WORD == 2
-INLINE int place(int column) { return 2 * column; }
-INLINE void load_panel_row(const weight *w, vec *low, vec *high) {
-    *low = (vec)load_words(w);
-    *high = (vec)load_words(w + 2 * LANES);
-}
-#else
-// Columns c and c + LANES share 32 bits, so widening takes one shift and one mask.
-INLINE int place(int column) { return column % LANES * 2 + column / LANES; }
-INLINE void load_panel_row(const weight *w, vec *low, vec *high) {
-    *low = (vec)(load_words(w) << 16);
-    *high = (vec)(load_words(w) & 0xffff0000u);
-}
-#endif
-#elif defined(WEIGHT_FLOAT16)
-typedef half weight;
-INLINE int place(int column) { return column; }
-INLINE float widen(weight w) { return from_half(w); }
-INLINE void load_panel_row(const weight *w, vec *low, vec *high) {
-    *low = load_half(w);
-    *high = load_half(w + LANES);
-}
-#else
-typedef float weight;
-INLINE int place(int column) { return column; }
-INLINE float widen(weight w) { return w; }
-INLINE void load_panel_row(const weight *w, vec *low, vec *high) {
-    *low = load(w);
-    *high = load(w + LANES);
-}
 #endif
 
 INLINE vec splat_word(const float *p) {
@@ -65,19 +24,154 @@ INLINE vec splat_word(const float *p) {
     return (vec)(bits + (uvec){0});
 }
 
-#define PANEL_ROW (PANEL * PER_WORD)  // weights
-
 int inputs_per_word(void) { return PER_WORD; }
 
-INLINE int64_t column_start(int column, int inputs) {
-    const int64_t words = CEIL_DIV(inputs, PER_WORD);
-    return column / PANEL * words * PANEL_ROW + place(column % PANEL);
+typedef vec tile_sums[TILE_ROWS][2 * GROUP];
+
+// A run of words of the product of a block of rows and a group of panels.
+struct part {
+    const struct matrix *m;
+    float *y;
+    const float *x;
+    int block_rows, column, first_word, stop_word;
+};
+
+// `rows` and `panels` are constants wherever these are inlined.
+INLINE void start_sums(tile_sums sums, const struct part *p, int64_t row, int column, int rows,
+                       int panels) {
+    const int64_t outputs = p->m->outputs;
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < 2 * panels; v++) {
+            const int first = column + v * LANES;
+            if (p->first_word == 0) sums[r][v] = first_sums(p->m, first);
+            else sums[r][v] = load_some(p->y + (row + r) * outputs + first, outputs - first, 0);
+        }
 }
 
-INLINE int64_t input_offset(int64_t input) {
-    return input / PER_WORD * PANEL_ROW + input % PER_WORD;
+INLINE void store_sums(tile_sums sums, const struct part *p, int64_t row, int column, int rows,
+                       int panels) {
+    const int64_t outputs = p->m->outputs;
+    float *y = p->y + row * outputs;
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < 2 * panels; v++) {
+            const int first = column + v * LANES;
+            store_some(y + r * outputs + first, sums[r][v], outputs - first);
+        }
 }
 
+INLINE void add_word(tile_sums sums, const float *x, int64_t row_words, const weight *w,
+                     int64_t panel_size, int rows, int panels) {
+    vec weights[2 * GROUP];
+    UNROLL for (int p = 0; p < panels; p++)
+        load_panel_row(w + p * panel_size, &weights[2 * p], &weights[2 * p + 1]);
+    UNROLL for (int r = 0; r < rows; r++) {
+        vec inputs = splat_word(x + r * row_words);
+        UNROLL for (int v = 0; v < 2 * panels; v++)
+            sums[r][v] = add_products(inputs, weights[v], sums[r][v]);
+    }
+}
+
+// Plain weights for a part, and the bytes that should come from memory while they are used.
+struct panels {
+    const weight *first;
+    int64_t size;
+    const void *upcoming;
+};
+
+INLINE void tile(const struct part *p, const struct panels *from, int64_t row, int first_panel,
+                 int rows, int panels) {
+    const int64_t words = CEIL_DIV(p->m->inputs, PER_WORD), size = from->size;
+    const int column = p->column + first_panel * PANEL, stop = p->stop_word;
+    const weight *w = from->first + first_panel * size;
+    const float *x = p->x + row * words;
+    const int64_t panel_bytes = (stop - p->first_word) * STORED_BYTES(PANEL_ROW);
+    struct lookahead ahead =
+        look_ahead(from->upcoming, panel_bytes, p->block_rows, row, first_panel, rows);
+    tile_sums sums;
+    start_sums(sums, p, row, column, rows, panels);
+    for (int64_t word = p->first_word; word < stop; word++, w += PANEL_ROW) {
+        fetch(&ahead, panels * STORED_BYTES(PANEL_ROW));
+        add_word(sums, x + word, words, w, size, rows, panels);
+    }
+    store_sums(sums, p, row, column, rows, panels);
+}
+
+static void multiply_panels(const struct part *p, const struct panels *from) {
+    FOR_EACH_TILE(p->block_rows, tile, p, from)
+}
+
+#if defined(COMPACT)
+// Beside bfloat16 dot products, it is nearly free for every tile to expand the weights for itself,
+// in registers. Float products need the same ports, so there many tiles share one expansion.
+#define IS_STREAMED(rows) (PER_WORD == 2 || (rows) <= 3 * TILE_ROWS)
+#define UNIT_WORDS (2 / PER_WORD)
+#define EXPANDED_UNITS 1024  // at once, so that they stay in L2
+
+INLINE void stream(const struct part *p, int64_t row, int first_panel, int rows, int panels) {
+    const int64_t words = p->stop_word, group_bytes = unit_count(p->m->inputs) * UNIT_BYTES;
+    const float *x = p->x + row * words;
+    struct reader reader = read_group(p->m, p->column);
+    const bool is_alone = rows == p->block_rows && panels == GROUP;
+    const uint8_t *upcoming = reader.next + (is_alone ? STREAM_LEAD : group_bytes);
+    struct lookahead ahead =
+        look_ahead(upcoming, group_bytes / GROUP, p->block_rows, row, first_panel, rows);
+    const int column = p->column + first_panel * PANEL;
+    tile_sums sums;
+    start_sums(sums, p, row, column, rows, panels);
+    for (int64_t word = 0; word < words; word += UNIT_WORDS) {
+        bytes plain[GROUP][2];
+        read_unit(&reader, plain);
+        fetch(&ahead, panels * UNIT_BYTES / GROUP);
+        UNROLL for (int i = 0; i < UNIT_WORDS; i++)
+            if (i == 0 || word + i < words)
+                add_word(sums, x + word + i, words, (weight *)plain[first_panel] + i * PANEL_ROW,
+                         2 * PANEL, rows, panels);
+    }
+    store_sums(sums, p, row, column, rows, panels);
+}
+
+// With `first_panel` a constant too, a narrow tile does not expand the other panel.
+INLINE void streaming_tile(const struct part *p, int64_t row, int first_panel, int rows,
+                           int panels) {
+    if (panels == GROUP || first_panel == 0) stream(p, row, 0, rows, panels);
+    else stream(p, row, 1, rows, panels);
+}
+
+static void multiply_expanded(struct part p) {
+    const int words = p.stop_word;
+    const int64_t group_bytes = unit_count(p.m->inputs) * UNIT_BYTES;
+    struct reader reader = read_group(p.m, p.column);
+    for (; p.first_word < words; p.first_word = p.stop_word) {
+        p.stop_word = MIN(words, p.first_word + EXPANDED_UNITS * UNIT_WORDS);
+        const int units = CEIL_DIV(p.stop_word - p.first_word, UNIT_WORDS);
+        bytes expanded[GROUP][units][2], plain[GROUP][2];
+        const uint8_t *upcoming = reader.next + group_bytes;
+        for (int unit = 0; unit < units; unit++) {
+            read_unit(&reader, plain);
+            UNROLL for (int panel = 0; panel < GROUP; panel++)
+                UNROLL for (int i = 0; i < 2; i++) expanded[panel][unit][i] = plain[panel][i];
+        }
+        multiply_panels(&p, &(struct panels){(weight *)expanded, units * 2 * PANEL, upcoming});
+    }
+}
+
+void multiply_dense(const struct matrix *w, float *y, const void *words, int rows, int column) {
+    const struct part whole = {w, y, words, rows, column, 0, CEIL_DIV(w->inputs, PER_WORD)};
+    if (!IS_STREAMED(rows)) multiply_expanded(whole);
+    else FOR_EACH_TILE(rows, streaming_tile, &whole)
+}
+
+void unpack_dense(const struct matrix *w, float *out, int column) {
+    struct reader reader = read_group(w, column);
+    const int start = column_start(column % GROUP_COLUMNS, 2);
+    for (int input = 0; input < w->inputs; input += 2) {
+        union { bytes vectors[GROUP][2]; weight weights[2 * GROUP_COLUMNS]; } plain;
+        read_unit(&reader, plain.vectors);
+        for (int i = 0; i < MIN(2, w->inputs - input); i++)
+            out[input + i] = widen(plain.weights[start + input_offset(i)]);
+    }
+}
+#else
 // `packed` is zeroed, and has room for padded_outputs(outputs) columns of whole words.
 void pack(weight *packed, const weight *matrix, int outputs, int inputs) {
     for (int column = 0; column < outputs; column++) {
@@ -87,44 +181,15 @@ void pack(weight *packed, const weight *matrix, int outputs, int inputs) {
     }
 }
 
+void multiply_dense(const struct matrix *w, float *y, const void *words, int rows, int column) {
+    const struct part whole = {w, y, words, rows, column, 0, CEIL_DIV(w->inputs, PER_WORD)};
+    const weight *first = (const weight *)w->panels + column_start(column, w->inputs);
+    const int64_t size = (int64_t)whole.stop_word * PANEL_ROW;
+    multiply_panels(&whole, &(struct panels){first, size, first + GROUP * size});
+}
+
 void unpack_dense(const struct matrix *w, float *out, int column) {
     const weight *from = (const weight *)w->panels + column_start(column, w->inputs);
     for (int input = 0; input < w->inputs; input++) out[input] = widen(from[input_offset(input)]);
 }
-
-INLINE void tile(const struct matrix *m, float *y, const float *x, int block_rows, int column,
-                 int64_t row, int first_panel, int rows, int panels) {
-    const int64_t words = CEIL_DIV(m->inputs, PER_WORD), outputs = m->outputs;
-    const int64_t panel_size = words * PANEL_ROW;
-    const weight *w = (const weight *)m->panels + column_start(column, m->inputs);
-    struct lookahead ahead =
-        look_ahead(w, panel_size * sizeof *w, block_rows, row, first_panel, rows);
-    w += first_panel * panel_size;
-    column += first_panel * PANEL;
-    x += row * words;
-    vec sums[TILE_ROWS][2 * GROUP];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < 2 * panels; v++) sums[r][v] = first_sums(m, column + v * LANES);
-
-    for (int64_t word = 0; word < words; word++, w += PANEL_ROW) {
-        vec weights[2 * GROUP];
-        UNROLL for (int p = 0; p < panels; p++)
-            load_panel_row(w + p * panel_size, &weights[2 * p], &weights[2 * p + 1]);
-        fetch(&ahead, panels * PANEL_ROW * sizeof *w);
-        UNROLL for (int r = 0; r < rows; r++) {
-            vec inputs = splat_word(x + r * words + word);
-            UNROLL for (int v = 0; v < 2 * panels; v++)
-                sums[r][v] = add_products(inputs, weights[v], sums[r][v]);
-        }
-    }
-
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < 2 * panels; v++) {
-            int first = column + v * LANES;
-            store_some(y + (row + r) * outputs + first, sums[r][v], outputs - first);
-        }
-}
-
-void multiply_dense(const struct matrix *w, float *y, const void *words, int rows, int column) {
-    FOR_EACH_TILE(rows, tile, w, y, words, rows, column)
-}
+#endif

@@ -139,7 +139,8 @@ INLINE void tile(const struct matrix *m, float *y, const struct rounded_group *x
     const int64_t panel_scales = groups * PANEL, panel_words = panel_scales * GROUP_WORDS;
     const uint32_t *w = (const uint32_t *)m->panels + column * groups * GROUP_WORDS;
     struct lookahead ahead =
-        look_ahead(w, panel_words * sizeof *w, block_rows, row, first_panel, rows);
+        look_ahead(w + GROUP * panel_words, panel_words * sizeof *w, block_rows, row, first_panel,
+                   rows);
     w += first_panel * panel_words;
     column += first_panel * PANEL;
     x += row * groups;

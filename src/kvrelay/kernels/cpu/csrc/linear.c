@@ -28,12 +28,24 @@ void multiply_block(const struct matrix *w, float *y, const void *prepared, int 
     else multiply_widened(w, y, prepared, rows, column);
 }
 
-void embed(float *out, const struct matrix *w, const int32_t *tokens, int rows) {
-    for (int row = 0; row < rows; row++, out += w->inputs) {
-        if (w->format == DENSE) unpack_dense(w, out, tokens[row]);
-        else if (is_int8(w)) unpack_int8(w, out, tokens[row]);
-        else unpack_widened(w, out, tokens[row]);
+struct lookup {
+    float *out;
+    const struct matrix *w;
+    const int32_t *tokens;
+};
+
+static void look_up(const void *job, int begin, int end) {
+    const struct lookup *l = job;
+    for (int64_t row = begin; row < end; row++) {
+        float *out = l->out + row * l->w->inputs;
+        if (l->w->format == DENSE) unpack_dense(l->w, out, l->tokens[row]);
+        else if (is_int8(l->w)) unpack_int8(l->w, out, l->tokens[row]);
+        else unpack_widened(l->w, out, l->tokens[row]);
     }
+}
+
+void embed(float *out, const struct matrix *w, const int32_t *tokens, int rows) {
+    run_tasks(look_up, &(struct lookup){out, w, tokens}, rows);
 }
 
 struct product {

@@ -25,6 +25,8 @@ struct matrix {
     const int16_t *zeros;   // like `scales`, under UINT4 and UINT8
     const int32_t *groups;  // each input's group, except under int8
     int format, inputs, outputs, group_count;
+    struct codebook *codebooks;  // these two are for dense weights in the form of compact.h
+    struct rare *rare;
 };
 
 // A row of inputs in the form that multiply_block reads.
@@ -73,11 +75,12 @@ struct lookahead {
     int64_t share;  // in 64ths
 };
 
-INLINE struct lookahead look_ahead(const void *group, int64_t panel_bytes, int block_rows, int row,
-                                   int first_panel, int rows) {
+#define STREAM_LEAD 4096  // bytes: a lone tile needs only enough lead to cover memory's latency
+
+INLINE struct lookahead look_ahead(const void *upcoming, int64_t panel_bytes, int block_rows,
+                                   int row, int first_panel, int rows) {
     int64_t before = panel_bytes * (GROUP * row + first_panel * rows) / block_rows;
-    return (struct lookahead){(const char *)group + GROUP * panel_bytes + before,
-                              CEIL_DIV(64 * rows, block_rows)};
+    return (struct lookahead){(const char *)upcoming + before, CEIL_DIV(64 * rows, block_rows)};
 }
 
 // For a tile that has just read `bytes` of its own weights.
