@@ -184,6 +184,10 @@ class Kernels(ABC, Generic[Weight]):
     def gated_activation(self, gate_up: Tensor, kind: Activation = "silu") -> Tensor:
         """The activation of the first half of each row, times the second half."""
 
+    def gated_linear(self, x: Tensor, weight: Weight, kind: Activation) -> Tensor:
+        """A back end may fuse the two, if that changes no bit."""
+        return self.gated_activation(self.linear(x, weight), kind)
+
     @abstractmethod
     def activation(self, x: Tensor, kind: Activation) -> Tensor: ...
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kvrelay.kernels.interface import Batch, Kernels, LowRank
+from kvrelay.kernels.interface import Activation, Batch, Kernels, LowRank
 from kvrelay.models.collectives import Collectives
 from kvrelay.models.layout import Projection
 from kvrelay.models.matrices import Floats, MatrixFormat
@@ -38,6 +38,11 @@ class Linear:
         if batch.adapters is not None and (update := self.low_rank()):
             self.kernels.add_low_rank(y, x, update, batch.adapters)
         return y
+
+    def gated(self, x: Tensor, batch: Batch, kind: Activation) -> Tensor:
+        if batch.adapters is None:
+            return self.kernels.gated_linear(x, self.weight, kind)
+        return self.kernels.gated_activation(self(x, batch), kind)
 
 
 class Loader:

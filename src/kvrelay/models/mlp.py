@@ -31,9 +31,11 @@ class DenseMlpSpec:
 
 class DenseMlp:
     def __init__(self, own: DenseMlpSpec, loader: Loader, layer: int) -> None:
-        kernels, self._kind = loader.kernels, loader.spec.activation
-        self._activation = kernels.gated_activation if loader.spec.gated else kernels.activation
+        self._kernels, self._kind = loader.kernels, loader.spec.activation
+        self._is_gated = loader.spec.gated
         self._up, self._down = map(loader.linear, own.projections(loader.spec, loader.shard, layer))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._down(self._activation(self._up(x, batch), self._kind), batch)
+        if self._is_gated:
+            return self._down(self._up.gated(x, batch, self._kind), batch)
+        return self._down(self._kernels.activation(self._up(x, batch), self._kind), batch)

@@ -24,6 +24,6 @@ int main(void) {
                        ROTATED_INT8, INPUTS, OUTPUTS, GROUPS};
     for (int row = 0; row < ROWS; row++) round_to_int8(&w, rounded[row], x[row]);
     for (int column = 0; column < OUTPUTS; column += GROUP_COLUMNS)
-        multiply_int8(&w, y, rounded, ROWS, column);
+        multiply_int8(&w, within(y, &w, 0, column), rounded, ROWS, column);
     return !fwrite(y, sizeof y, 1, stdout);
 }

@@ -288,3 +288,12 @@ def test_a_job_ends_however_the_other_workers_come_and_go():
     """
     library = CpuKernels(torch.bfloat16).library._name
     subprocess.run([sys.executable, "-c", program, library], check=True, timeout=60)
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (7, 50), (140, 192)])
+def test_a_gated_product_has_the_bits_of_its_two_kernels(cpu, kind, rows, width):
+    weight = cpu.pack(torch.randn(2 * width, 37), torch.randn(2 * width))
+    x = torch.randn(rows, 37)
+    apart = cpu.gated_activation(cpu.linear(x, weight), kind)
+    assert torch.equal(cpu.gated_linear(x, weight, kind), apart)

@@ -102,3 +102,10 @@ def test_neither_other_rows_nor_threads_change_a_bit(kind):
         for rows in (1, 2, 3, 4, 5, 6, 7, 49, 110):
             results.append(torch.cat([cpu.linear(part, weight) for part in x.split(rows)]))
     assert all(torch.equal(each, results[0]) for each in results)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gated_product_has_the_bits_of_its_two_kernels(cpu, kind):
+    weight, x = cpu.pack(random_quantized(kind, 256, 128)[0]), torch.randn(20, 128)
+    apart = cpu.gated_activation(cpu.linear(x, weight), "silu")
+    assert torch.equal(cpu.gated_linear(x, weight, "silu"), apart)

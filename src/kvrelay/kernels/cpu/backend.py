@@ -71,6 +71,14 @@ class CpuKernels(Kernels[PackedWeight]):
         self.call(self.library.linear, out, x, ctypes.byref(weight.described), len(x))
         return out
 
+    def gated_linear(self, x: Tensor, weight: PackedWeight, kind: Activation) -> Tensor:
+        width = weight.outputs // 2
+        if self.library.padded_outputs(width) != width:
+            return super().gated_linear(x, weight, kind)
+        out, described = self.empty(len(x), width), ctypes.byref(weight.described)
+        self.call(self.library.gated_linear, out, x, described, len(x), _ACTIVATIONS[kind])
+        return out
+
     def add_low_rank(self, y: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
         values, table, _ = update
         sizes = (*x.shape, y.shape[1], table.shape[1], values.shape[1])

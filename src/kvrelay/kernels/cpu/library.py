@@ -26,6 +26,7 @@ class KvLayer(ctypes.Structure):
 _ARGUMENT_COUNTS = {
     "embed": (3, 1, 0),
     "linear": (3, 1, 0),
+    "gated_linear": (3, 2, 0),
     "add_low_rank": (5, 5, 0),
     "add_norm": (5, 3, 1),
     "norm_spans": (2, 6, 1),

@@ -31,7 +31,7 @@ typedef vec tile_sums[TILE_ROWS][2 * GROUP];
 // A run of words of the product of a block of rows and a group of panels.
 struct part {
     const struct matrix *m;
-    float *y;
+    struct results y;
     const float *x;
     int block_rows, column, first_word, stop_word;
 };
@@ -44,18 +44,18 @@ INLINE void start_sums(tile_sums sums, const struct part *p, int64_t row, int co
         UNROLL for (int v = 0; v < 2 * panels; v++) {
             const int first = column + v * LANES;
             if (p->first_word == 0) sums[r][v] = first_sums(p->m, first);
-            else sums[r][v] = load_some(p->y + (row + r) * outputs + first, outputs - first, 0);
+            else sums[r][v] = load_some(result_at(p->y, row + r, first), outputs - first, 0);
         }
 }
 
 INLINE void store_sums(tile_sums sums, const struct part *p, int64_t row, int column, int rows,
                        int panels) {
     const int64_t outputs = p->m->outputs;
-    float *y = p->y + row * outputs;
+    const struct results y = p->y;
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < 2 * panels; v++) {
             const int first = column + v * LANES;
-            store_some(y + r * outputs + first, sums[r][v], outputs - first);
+            store_some(result_at(y, row + r, first), sums[r][v], outputs - first);
         }
 }
 
@@ -101,13 +101,12 @@ static void multiply_panels(const struct part *p, const struct panels *from) {
 }
 
 #if defined(COMPACT)
-// Beside bfloat16 dot products, it is nearly free for every tile to expand the weights for itself,
-// in registers. Float products need the same ports, so there many tiles share one expansion.
-#define IS_STREAMED(rows) (PER_WORD == 2 || (rows) <= 3 * TILE_ROWS)
+#define MANY_ROWS (3 * TILE_ROWS)
 #define UNIT_WORDS (2 / PER_WORD)
 #define EXPANDED_UNITS 1024  // at once, so that they stay in L2
 
-INLINE void stream(const struct part *p, int64_t row, int first_panel, int rows, int panels) {
+INLINE void stream(const struct part *p, bool is_one_of_many, int64_t row, int first_panel,
+                   int rows, int panels) {
     const int64_t words = p->stop_word, group_bytes = unit_count(p->m->inputs) * UNIT_BYTES;
     const float *x = p->x + row * words;
     struct reader reader = read_group(p->m, p->column);
@@ -121,7 +120,8 @@ INLINE void stream(const struct part *p, int64_t row, int first_panel, int rows,
     for (int64_t word = 0; word < words; word += UNIT_WORDS) {
         bytes plain[GROUP][2];
         read_unit(&reader, plain);
-        fetch(&ahead, panels * UNIT_BYTES / GROUP);
+        if (is_one_of_many) fetch_line(&ahead, panels * UNIT_BYTES / GROUP);
+        else fetch(&ahead, panels * UNIT_BYTES / GROUP);
         UNROLL for (int i = 0; i < UNIT_WORDS; i++)
             if (i == 0 || word + i < words)
                 add_word(sums, x + word + i, words, (weight *)plain[first_panel] + i * PANEL_ROW,
@@ -131,10 +131,10 @@ INLINE void stream(const struct part *p, int64_t row, int first_panel, int rows,
 }
 
 // With `first_panel` a constant too, a narrow tile does not expand the other panel.
-INLINE void streaming_tile(const struct part *p, int64_t row, int first_panel, int rows,
-                           int panels) {
-    if (panels == GROUP || first_panel == 0) stream(p, row, 0, rows, panels);
-    else stream(p, row, 1, rows, panels);
+INLINE void streaming_tile(const struct part *p, bool is_one_of_many, int64_t row, int first_panel,
+                           int rows, int panels) {
+    if (panels == GROUP || first_panel == 0) stream(p, is_one_of_many, row, 0, rows, panels);
+    else stream(p, is_one_of_many, row, 1, rows, panels);
 }
 
 static void multiply_expanded(struct part p) {
@@ -155,10 +155,18 @@ static void multiply_expanded(struct part p) {
     }
 }
 
-void multiply_dense(const struct matrix *w, float *y, const void *words, int rows, int column) {
+// Beside bfloat16 dot products, it is nearly free for every tile to expand the weights for itself,
+// in registers. Float products need the same ports, so there many tiles share one expansion.
+void multiply_dense(const struct matrix *w, struct results y, const void *words, int rows,
+                    int column) {
     const struct part whole = {w, y, words, rows, column, 0, CEIL_DIV(w->inputs, PER_WORD)};
-    if (!IS_STREAMED(rows)) multiply_expanded(whole);
-    else FOR_EACH_TILE(rows, streaming_tile, &whole)
+    if (rows <= MANY_ROWS) {
+        FOR_EACH_TILE(rows, streaming_tile, &whole, false)
+    } else if (PER_WORD == 2) {
+        FOR_EACH_TILE(rows, streaming_tile, &whole, true)
+    } else {
+        multiply_expanded(whole);
+    }
 }
 
 void unpack_dense(const struct matrix *w, float *out, int column) {
@@ -181,7 +189,8 @@ void pack(weight *packed, const weight *matrix, int outputs, int inputs) {
     }
 }
 
-void multiply_dense(const struct matrix *w, float *y, const void *words, int rows, int column) {
+void multiply_dense(const struct matrix *w, struct results y, const void *words, int rows,
+                    int column) {
     const struct part whole = {w, y, words, rows, column, 0, CEIL_DIV(w->inputs, PER_WORD)};
     const weight *first = (const weight *)w->panels + column_start(column, w->inputs);
     const int64_t size = (int64_t)whole.stop_word * PANEL_ROW;

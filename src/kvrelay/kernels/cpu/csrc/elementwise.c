@@ -1,27 +1,6 @@
 // Kernels that treat each number on its own.
-#include "simd.h"
+#include "activations.h"
 #include "threads.h"
-
-enum { SILU, GELU, GELU_TANH, RELU };  // in the order of `Activation` in interface.py
-
-// The normal distribution's, by Abramowitz and Stegun's 7.1.26: within 1e-7.
-INLINE vec cumulative(vec x) {
-    static const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-    vec z = choose(x < 0.0f, -x, x) * (float)M_SQRT1_2, t = 1 / (1 + 0.3275911f * z);
-    vec series = splat(1.061405429f);
-    UNROLL for (int i = 0; i < 4; i++) series = fmadd(series, t, splat(terms[i]));
-    vec tail = 0.5f * series * t * exp_lanes(-z * z);
-    return choose(x < 0.0f, tail, 1 - tail);
-}
-
-INLINE vec activated(vec x, int kind) {
-    switch (kind) {
-        case SILU: return x / (1 + exp_lanes(-x));
-        case GELU: return x * cumulative(x);
-        case GELU_TANH: return x / (1 + exp_lanes(-1.5957691216f * (x + 0.044715f * x * x * x)));
-        default: return choose(x < 0.0f, splat(0), x);
-    }
-}
 
 struct activation {
     float *out;

@@ -56,8 +56,9 @@ static void multiply_blocks(const void *job, int begin, int end) {
     const int groups = CEIL_DIV(g->outputs, GROUP_COLUMNS);
     for (int task = begin; task < end; task++) {
         const struct block b = g->blocks[task / groups];
-        multiply_block(b.matrix, g->y + (int64_t)b.first * g->outputs,
-                       g->prepared + b.first * g->row_bytes, b.rows, task % groups * GROUP_COLUMNS);
+        const int column = task % groups * GROUP_COLUMNS;
+        multiply_block(b.matrix, within(g->y, b.matrix, b.first, column),
+                       g->prepared + b.first * g->row_bytes, b.rows, column);
     }
 }
 

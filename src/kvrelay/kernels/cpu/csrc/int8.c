@@ -133,8 +133,8 @@ void unpack_int8(const struct matrix *w, float *out, int column) {
             rotate_group(out + first, out + first);
 }
 
-INLINE void tile(const struct matrix *m, float *y, const struct rounded_group *x, int block_rows,
-                 int column, int64_t row, int first_panel, int rows, int panels) {
+INLINE void tile(const struct matrix *m, struct results y, const struct rounded_group *x,
+                 int block_rows, int column, int64_t row, int first_panel, int rows, int panels) {
     const int64_t groups = m->group_count, outputs = m->outputs;
     const int64_t panel_scales = groups * PANEL, panel_words = panel_scales * GROUP_WORDS;
     const uint32_t *w = (const uint32_t *)m->panels + column * groups * GROUP_WORDS;
@@ -174,10 +174,11 @@ INLINE void tile(const struct matrix *m, float *y, const struct rounded_group *x
     for (int r = 0; r < rows; r++)
         for (int v = 0; v < 2 * panels; v++) {
             int first = column + v * LANES;
-            store_some(y + (row + r) * outputs + first, sums[r][v], outputs - first);
+            store_some(result_at(y, row + r, first), sums[r][v], outputs - first);
         }
 }
 
-void multiply_int8(const struct matrix *w, float *y, const void *rounded, int rows, int column) {
+void multiply_int8(const struct matrix *w, struct results y, const void *rounded, int rows,
+                   int column) {
     FOR_EACH_TILE(rows, tile, w, y, rounded, rows, column)
 }

@@ -23,7 +23,8 @@ static void multiply_heads(const void *job, int begin, int end) {
             prepare_row(p->matrices + head, prepared + r * row_bytes,
                         p->x + ((first + r) * p->heads + head) * p->head_width);
         for (int column = 0; column < outputs; column += GROUP_COLUMNS)
-            multiply_block(p->matrices + head, results, prepared, rows, column);
+            multiply_block(p->matrices + head, within(results, p->matrices, 0, column), prepared,
+                           rows, column);
         for (int r = 0; r < rows; r++)
             memcpy(p->y + ((first + r) * p->heads + head) * outputs, results + r * outputs,
                    sizeof(float) * outputs);

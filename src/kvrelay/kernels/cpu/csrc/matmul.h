@@ -33,14 +33,33 @@ struct matrix {
 size_t prepared_bytes(const struct matrix *w);
 void prepare_row(const struct matrix *w, void *to, const float *x);
 
+// Where a block's results go: the first row's first, and the distance to the next row's.
+struct results {
+    float *first;
+    int64_t stride;
+};
+
+// In `y`, which has all the outputs of each row.
+INLINE struct results within(float *y, const struct matrix *w, int64_t row, int column) {
+    return (struct results){y + row * w->outputs + column, w->outputs};
+}
+
+INLINE float *result_at(struct results y, int64_t row, unsigned column) {
+    return y.first + row * y.stride + column % GROUP_COLUMNS;
+}
+
 // The GROUP_COLUMNS outputs from `column` on, for at most BLOCK_ROWS prepared rows that lie end to
-// end. Rows of `y` are w->outputs wide. It runs on the calling thread, and takes no scratch().
-void multiply_block(const struct matrix *w, float *y, const void *prepared, int rows, int column);
+// end. It runs on the calling thread, and takes no scratch().
+void multiply_block(const struct matrix *w, struct results y, const void *prepared, int rows,
+                    int column);
 
 // Each format's part of the above, and of embed().
-void multiply_dense(const struct matrix *w, float *y, const void *words, int rows, int column);
-void multiply_int8(const struct matrix *w, float *y, const void *rounded, int rows, int column);
-void multiply_widened(const struct matrix *w, float *y, const float *x, int rows, int column);
+void multiply_dense(const struct matrix *w, struct results y, const void *words, int rows,
+                    int column);
+void multiply_int8(const struct matrix *w, struct results y, const void *rounded, int rows,
+                   int column);
+void multiply_widened(const struct matrix *w, struct results y, const float *x, int rows,
+                      int column);
 int inputs_per_word(void);
 void round_to_words(void *to, const float *x, int inputs);
 size_t rounded_bytes(int inputs);
@@ -83,13 +102,16 @@ INLINE struct lookahead look_ahead(const void *upcoming, int64_t panel_bytes, in
     return (struct lookahead){(const char *)upcoming + before, CEIL_DIV(64 * rows, block_rows)};
 }
 
+// Enough where a tile's share of the `bytes` that it has just read is at most a cache line.
+INLINE void fetch_line(struct lookahead *ahead, int bytes) {
+    __builtin_prefetch(ahead->next, 0, 2);
+    ahead->next += CEIL_DIV(ahead->share * bytes, 64);
+}
+
 // For a tile that has just read `bytes` of its own weights.
 INLINE void fetch(struct lookahead *ahead, int bytes) {
     const int lines = CEIL_DIV(bytes, 64);
-    UNROLL for (int line = 0; line < lines; line++) {
-        __builtin_prefetch(ahead->next, 0, 2);
-        ahead->next += CEIL_DIV(ahead->share * (bytes / lines), 64);
-    }
+    UNROLL for (int line = 0; line < lines; line++) fetch_line(ahead, bytes / lines);
 }
 
 // Calls tile(..., first row, first panel, rows, panels) until a block is covered. The last two

@@ -104,7 +104,8 @@ INLINE void tile(vec (*totals)[VECTORS], slice values, const float *x, int64_t i
         UNROLL for (int v = 0; v < 2 * panels; v++) totals[row + r][first + v] = sums[r][v];
 }
 
-void multiply_widened(const struct matrix *w, float *y, const float *x, int rows, int column) {
+void multiply_widened(const struct matrix *w, struct results y, const float *x, int rows,
+                      int column) {
     vec totals[BLOCK_ROWS][VECTORS];
     slice values;
     for (int r = 0; r < rows; r++)
@@ -117,6 +118,6 @@ void multiply_widened(const struct matrix *w, float *y, const float *x, int rows
     for (int64_t r = 0; r < rows; r++)
         for (int v = 0; v < VECTORS; v++) {
             int first = column + v * LANES;
-            store_some(y + r * w->outputs + first, totals[r][v], w->outputs - first);
+            store_some(result_at(y, r, first), totals[r][v], w->outputs - first);
         }
 }
