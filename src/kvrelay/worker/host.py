@@ -13,6 +13,7 @@ import torch
 
 from kvrelay.addresses import bind_port, join_address
 from kvrelay.engine.assembly import Blueprint
+from kvrelay.engine.headroom import Headroom
 from kvrelay.hub import model_folder
 from kvrelay.serving import GrpcServer, run_service
 from kvrelay.settings import (
@@ -89,10 +90,13 @@ async def listening_worker(
             *(about.transport, about.pool_tokens, about.page_format),
         )
         reporting = asyncio.create_task(server.report_health(_READINESS, is_ready))
+        headroom = Headroom(worker.engine.pool, worker.engine.loop.scheduler)
+        preparing = asyncio.create_task(headroom.run())
         try:
             yield worker
         finally:
             reporting.cancel()
+            preparing.cancel()
             await server.stop()
 
 
