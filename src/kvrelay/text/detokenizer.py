@@ -1,11 +1,10 @@
 """Turns an answer's tokens into text as they arrive, in constant time for each."""
 
-import codecs
+from codecs import utf_8_decode
 from collections.abc import Collection, Sequence
 
 from kvrelay.text.vocabulary import Vocabulary
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 # A character has at most four bytes, so an unfinished one began within the last three tokens.
 _TOKENS_IN_UNFINISHED_CHARACTER = 3
 
@@ -31,9 +30,8 @@ class Detokenizer:
         self._between_special_tokens = b" " if spaces_between_special_tokens else b""
         self._follows_special_token = False
         self._vocabulary = vocabulary
-        self._decoder = _Utf8Decoder(errors="replace")
-        for token_id in prompt[-_TOKENS_IN_UNFINISHED_CHARACTER:]:
-            self._decoder.decode(vocabulary.bytes_of(token_id))
+        ending = b"".join(map(vocabulary.bytes_of, prompt[-_TOKENS_IN_UNFINISHED_CHARACTER:]))
+        self._unfinished = ending[utf_8_decode(ending, "replace")[1] :]
         self._at_start = True
 
     def add(self, token_id: int) -> str:
@@ -48,8 +46,11 @@ class Detokenizer:
             self._at_start = False
             if not _continues_character(spelling[0]):
                 # What the prompt left unfinished is no fault of the answer.
-                self._decoder.reset()
-        return self._decoder.decode(spelling)
+                self._unfinished = b""
+        spelling = self._unfinished + spelling
+        text, used = utf_8_decode(spelling, "replace")
+        self._unfinished = spelling[used:]
+        return text
 
 
 def _continues_character(byte: int) -> bool:
