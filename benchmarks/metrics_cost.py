@@ -41,12 +41,14 @@ from kvrelay_router.fleet_metrics import FleetMetrics
 from kvrelay_router.fronts import serve_fronts
 from kvrelay_router.metrics import RequestMeter, RouterMetrics
 from kvrelay_router.relay import Relay
+from kvrelay_router.token_metrics import LoopCounter, LoopHistogram
 
 TARGET = 0.02
 
 _PROMPT_TOKENS, _NEW_TOKENS, _SCRAPES = 80, 64, 50
 _CUT_OUT: list[tuple[type, str]] = [
     *((Counter, "inc"), (Gauge, "inc"), (Gauge, "dec"), (Histogram, "observe")),
+    *((LoopCounter, "inc"), (LoopHistogram, "observe")),
     *((Timeline, "look"), (StepLoop, "_count")),
 ]
 # Whole methods, so also the books that replies need whether or not there are metrics.

@@ -5,8 +5,9 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -21,6 +22,7 @@ from kvrelay import errors
 from kvrelay.telemetry.spans import Carrier, Span, tracer
 from kvrelay_router.abort_signals import AbortedOnRequest
 from kvrelay_router.answer import Delta
+from kvrelay_router.token_metrics import LoopCounter, LoopHistogram
 
 log = logging.getLogger(__name__)
 
@@ -70,16 +72,18 @@ class RouterMetrics:
         self.requests = counter("requests", "Requests that have ended.", "api", "outcome")
         self.rejections = counter("rejections", "Requests refused before any output.", "reason")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of answered requests.")
-        self.generated_tokens = counter("generation_tokens", "Tokens generated.")
+        self.generated_tokens = LoopCounter("kvrelay_generation_tokens", "Tokens generated.")
+        registry.register(self.generated_tokens)
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that no worker computed.")
         self.transferred_tokens = counter("transferred_tokens", "Tokens whose KV decode pulled.")
         self.migrations = counter("migrations", "Moves of a request from a dead worker.")
         self.first_token = histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", _WAIT_BUCKETS
         )
-        self.inter_token = histogram(
-            "inter_token_latency_seconds", "Between deliveries of new tokens.", _GAP_BUCKETS
+        self.inter_token = LoopHistogram(
+            "kvrelay_inter_token_latency_seconds", "Between deliveries of new tokens.", _GAP_BUCKETS
         )
+        registry.register(self.inter_token)
         self.duration = histogram(
             "request_duration_seconds", "From arrival to the end of a whole answer.", _WAIT_BUCKETS
         )
@@ -141,7 +145,8 @@ class RouterMetrics:
         log.debug("A %s request ended after %.3f s: %s.", api, meter.seconds, outcome)
 
 
-class Progress(NamedTuple):
+@dataclass(slots=True)
+class Progress:
     """Of one answer. Times are in seconds since the request arrived."""
 
     latest: Delta
@@ -168,24 +173,24 @@ class RequestMeter:
         self._metrics.preparation.observe(self.seconds)
 
     def record(self, delta: Delta) -> None:
-        metrics = self._metrics
+        metrics, tokens = self._metrics, len(delta.tokens)
         now = time.monotonic()
-        first_seconds = elapsed = now - self._arrived
-        if delta.tokens:
+        elapsed = now - self._arrived
+        if tokens:
             metrics.latest_output = now
-        if before := self.progress.get(delta.answer_index):
-            first_seconds = before.first_seconds
-            if delta.tokens:
-                metrics.inter_token.observe(elapsed - before.latest_seconds)
+            metrics.generated_tokens.inc(tokens)
+        if progress := self.progress.get(delta.answer_index):
+            if tokens:
+                metrics.inter_token.observe(elapsed - progress.latest_seconds)
+            progress.latest, progress.latest_seconds = delta, elapsed
         else:
-            if delta.tokens:
+            self.progress[delta.answer_index] = Progress(delta, elapsed, elapsed)
+            if tokens:
                 metrics.first_token.observe(elapsed)
             if delta.choice == 0:
                 metrics.prompt_tokens.inc(delta.prompt_tokens)
         if delta.finish:
             metrics.duration.observe(elapsed)
-        metrics.generated_tokens.inc(len(delta.tokens))
-        self.progress[delta.answer_index] = Progress(delta, first_seconds, elapsed)
 
     def record_pooled(self, prompt_tokens: int, cached_tokens: int) -> None:
         metrics = self._metrics
