@@ -16,6 +16,14 @@ async def test_the_loop_runs_between_turns_and_every_stream_gets_its_own_in_orde
     assert [each for each in woken if not each.cancelled()] == waiters
 
 
+async def test_a_lone_stream_never_waits_for_a_pass():
+    turns = Turns()
+    for _ in range(100):
+        turns.wake(waiter := asyncio.get_running_loop().create_future())
+        assert waiter.done()
+        await asyncio.sleep(0)
+
+
 async def test_few_writes_run_at_once_and_stalled_clients_hold_nobody_up():
     window, sent = WriteWindow(), []
 

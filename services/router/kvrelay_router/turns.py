@@ -20,19 +20,21 @@ class Turns:
 
     def __init__(self) -> None:
         self._waiting: deque[asyncio.Future[None]] = deque()  # at most one for each stream
+        self._given = 0  # turns in this pass
 
     def wake(self, waiter: asyncio.Future[None]) -> None:
-        if not self._waiting:
-            waiter.get_loop().call_soon(self._pass)
-        self._waiting.append(waiter)
+        if self._given == _TURNS_PER_PASS:
+            self._waiting.append(waiter)
+        elif not waiter.done():  # or its request was cancelled
+            waiter.set_result(None)
+            if not self._given:
+                waiter.get_loop().call_soon(self._next_pass)
+            self._given += 1
 
-    def _pass(self) -> None:
-        waiting = self._waiting
-        for _ in range(min(_TURNS_PER_PASS, len(waiting))):
-            if not (waiter := waiting.popleft()).done():  # or its request was cancelled
-                waiter.set_result(None)
-        if waiting:
-            asyncio.get_running_loop().call_soon(self._pass)
+    def _next_pass(self) -> None:
+        self._given = 0
+        while self._waiting and self._given < _TURNS_PER_PASS:
+            self.wake(self._waiting.popleft())
 
 
 class WriteWindow:
@@ -42,20 +44,25 @@ class WriteWindow:
     """
 
     def __init__(self) -> None:
-        self._writing: set[asyncio.Future[None]] = set()
+        self._writing: set[object] = set()
         self._waiting: deque[asyncio.Future[None]] = deque()  # at most one for each stream
         self._is_timing = False
 
     async def write(self, send: Callable[[Message], Awaitable[None]], message: Message) -> None:
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting.append(turn)
-        self._let_in()
+        turn = object()
         try:
-            await turn
+            if len(self._writing) < _WRITES_AT_ONCE:  # so nobody waits
+                self._writing.add(turn)
+            else:
+                turn = waiter = asyncio.get_running_loop().create_future()
+                self._waiting.append(waiter)
+                self._let_in()
+                await waiter
             await send(message)
         finally:
             self._writing.discard(turn)
-            self._let_in()
+            if self._waiting:
+                self._let_in()
 
     def _let_in(self) -> None:
         while self._waiting and len(self._writing) < _WRITES_AT_ONCE:
@@ -67,7 +74,7 @@ class WriteWindow:
             loop = asyncio.get_running_loop()
             loop.call_later(_STALL_SECONDS, self._pass_over, set(self._writing))
 
-    def _pass_over(self, stalled: set[asyncio.Future[None]]) -> None:
+    def _pass_over(self, stalled: set[object]) -> None:
         self._is_timing = False
         self._writing -= stalled
         self._let_in()
