@@ -26,35 +26,50 @@ class AbortedOnRequest(Aborted):
 class AbortSignal:
     """Of one prompt, and all of its choices."""
 
+    __slots__ = ("guarded", "is_set")
+
     def __init__(self) -> None:
-        self._is_set = False
-        self._guarded: set[asyncio.Task[Any]] = set()
+        self.is_set = False
+        self.guarded: set[asyncio.Task[Any]] = set()
 
     def set(self) -> None:
-        if not self._is_set:
-            self._is_set = True
-            for task in self._guarded:
+        if not self.is_set:
+            self.is_set = True
+            for task in self.guarded:
                 task.cancel()
 
     async def guard(self, work: Callable[[], Awaitable[Result]]) -> Result:
         """Once the signal is set, `work` is cancelled and `AbortedOnRequest` is raised."""
-        if self._is_set:
-            raise AbortedOnRequest
-        # What `asyncio.timeout` does, at a tenth of its cost: this runs for every token.
+        with AbortGuard(self):
+            return await work()
+
+
+class AbortGuard:
+    """Once the signal is set, a block under it is cancelled and raises `AbortedOnRequest`.
+
+    It is `asyncio.timeout` at a fraction of the cost: the task that made it enters for each token.
+    """
+
+    __slots__ = ("_cancellations", "_signal", "_task")
+
+    def __init__(self, signal: AbortSignal) -> None:
         task = asyncio.current_task()
         assert task
-        cancellations = task.cancelling()
-        self._guarded.add(task)
-        try:
-            return await work()
-        except asyncio.CancelledError:
-            if self._is_set and task.cancelling() == cancellations + 1:  # ours alone
+        self._task = task
+        self._signal = signal
+        self._cancellations = task.cancelling()
+
+    def __enter__(self) -> None:
+        if self._signal.is_set:
+            raise AbortedOnRequest
+        self._signal.guarded.add(self._task)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._signal.guarded.discard(self._task)
+        if self._signal.is_set:
+            is_ours_alone = self._task.uncancel() == self._cancellations
+            if is_ours_alone and isinstance(error, asyncio.CancelledError):
                 raise AbortedOnRequest from None
-            raise
-        finally:
-            self._guarded.discard(task)
-            if self._is_set:
-                task.uncancel()
 
 
 class AbortSignals:

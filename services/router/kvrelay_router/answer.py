@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal, NamedTuple, TypeVar
 
@@ -44,7 +45,8 @@ class PromptReport(NamedTuple):
         return fmean(token.logprob for token in self.scores) if self.scores else None
 
 
-class Delta(NamedTuple):
+@dataclass(slots=True)  # one is made for each token: this is the quickest kind to make and read
+class Delta:
     """What is new in an answer, and its totals so far."""
 
     request: GenerationRequest
@@ -61,6 +63,18 @@ class Delta(NamedTuple):
     completion_tokens: int
     route: Route
     hidden_states: Sequence[bytes] = ()  # one for each token or, if "last", one with the finish
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only adds text to the middle of an answer, as nearly all do."""
+        return not (
+            self.finish
+            or self.prompt
+            or self.reasoning
+            or self.calls
+            or self.hidden_states
+            or self.request.logprobs
+        )
 
 
 class Answer:
@@ -88,8 +102,11 @@ class Answer:
         self._completion_tokens = 0
         self._characters = len(prompt.echo.text) if prompt.echo else 0
         self._last_state = prompt.hidden_states[-1:]
+        self._is_only_text = not (self._parser or request.stops.strings or request.hidden_states)
 
     def extend(self, update: TokenUpdate) -> Delta:
+        if self._is_only_text and not (update.finish or self._unreported_prompt):
+            return self._extend_text(update)
         parser, stops = self._parser, self._stops
         pieces: list[str] = []  # without a parser
         parts: list[ReplyParts] = []  # with one
@@ -145,6 +162,30 @@ class Answer:
             states,
         )
 
+    def _extend_text(self, update: TokenUpdate) -> Delta:
+        """The usual case, in which nothing can end the answer or hold its text back."""
+        text, offsets = "", []
+        for token in update.tokens:
+            offsets.append(self._characters + len(text))
+            text += self._detokenizer.add(token.id)
+        self._characters += len(text)
+        self._completion_tokens += len(offsets)
+        return Delta(
+            self._request,
+            self._answer_index,
+            self._choice,
+            None,
+            text,
+            "",
+            (),
+            update.tokens,
+            offsets,
+            None,
+            self._prompt_tokens,
+            self._completion_tokens,
+            update.route,
+        )
+
 
 def detokenizer_for(
     options: TextOptions,
@@ -167,7 +208,8 @@ def whole_answers(deltas: Iterable[Delta]) -> list[Delta]:
     for delta in deltas:
         by_index.setdefault(delta.answer_index, []).append(delta)
     return [
-        parts[-1]._replace(
+        replace(
+            parts[-1],
             prompt=parts[0].prompt,
             text="".join(part.text for part in parts),
             reasoning="".join(part.reasoning for part in parts),

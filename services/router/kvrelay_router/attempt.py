@@ -59,8 +59,13 @@ class Attempt:
         self._tokens = tokens
         self._decode = decode
         self._fleet = fleet
+        self._turns = fleet.turns
         self._placement = placement
         self._undelivered: list[SampledToken] = []
+        sampling = request.sampling
+        self._has_bare_tokens = not (
+            sampling.top_logprobs or sampling.logprob_token_ids or sampling.hidden_states
+        )
         self._finish: FinishReason | None = None
         self._error: Exception | None = None
         self._loop = asyncio.get_running_loop()
@@ -109,8 +114,12 @@ class Attempt:
         match event.WhichOneof("event"):
             case "token":
                 message = event.token
-                self._tokens.append(message.id)
-                self._undelivered.append(read_token(message))
+                if self._has_bare_tokens:  # even a message's empty lists are slow to read
+                    token = SampledToken(message.id, message.logprob)
+                else:
+                    token = read_token(message)
+                self._tokens.append(token.id)
+                self._undelivered.append(token)
                 self._wake_reader()
                 if message.finish_reason:
                     self._finish = cast(FinishReason, message.finish_reason)
@@ -165,7 +174,7 @@ class Attempt:
 
     def _wake_reader(self) -> None:
         if self._reader:
-            self._fleet.turns.wake(self._reader)
+            self._turns.wake(self._reader)
             self._reader = None
 
     def _record(self, history: pb.SequenceHistory) -> None:

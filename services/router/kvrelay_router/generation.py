@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,6 +34,8 @@ from kvrelay_router.terms import terms_of
 # The rest of a batch waits in the router, so that one call cannot fill the workers' queues.
 MAX_ANSWERS_AT_ONCE = 128
 MAX_DETOKENIZED_TOKENS = 2**18  # in one text, which the tokenizer decodes with the GIL held
+
+_Answer = Callable[..., AsyncGenerator[Delta, None]]  # `PromptRun.answer`, but for its `record`
 
 
 class Generations:
@@ -69,14 +71,21 @@ class Generations:
         """`timeout` is the caller's own limit, in seconds. `headers` may name its trace."""
         return self.admission.admit(api, timeout, headers)
 
-    def generate(
+    @asynccontextmanager
+    async def generate(
         self, requests: Sequence[GenerationRequest], meter: RequestMeter
-    ) -> aclosing[AsyncGenerator[Delta, None]]:
+    ) -> AsyncIterator[AsyncGenerator[Delta, None]]:
         """The deltas of every answer, each one's last with a `finish`.
 
         Leaving the block aborts the work, and so does the failure of any answer.
         """
-        return aclosing(self._deltas(requests, meter))
+        with self.aborts.watch(requests) as signals, self.media.memory.share() as share:
+            answers = await self._unstarted_answers(requests, meter, signals, share)
+            share.drop_files()
+            meter.expect(len(answers))
+            deltas = answers[0](meter.record) if len(answers) == 1 else _merged(answers, meter)
+            async with aclosing(deltas):
+                yield deltas
 
     async def pool(
         self, requests: Sequence[PoolingRequest], meter: RequestMeter
@@ -132,26 +141,13 @@ class Generations:
         self.admission.cut_short()
         self._prompts.close()
 
-    async def _deltas(
-        self, requests: Sequence[GenerationRequest], meter: RequestMeter
-    ) -> AsyncGenerator[Delta, None]:
-        with self.aborts.watch(requests) as signals, self.media.memory.share() as share:
-            answers = await self._unstarted_answers(requests, meter, signals, share)
-            share.drop_files()
-            meter.expect(len(answers))
-            merged = answers[0] if len(answers) == 1 else interleave(answers, MAX_ANSWERS_AT_ONCE)
-            async with aclosing(merged) as deltas:
-                async for delta in deltas:
-                    meter.record(delta)
-                    yield delta
-
     async def _unstarted_answers(
         self,
         requests: Sequence[GenerationRequest],
         meter: RequestMeter,
         signals: Sequence[AbortSignal],
         share: Share,
-    ) -> list[AsyncGenerator[Delta, None]]:
+    ) -> list[_Answer]:
         """Every prompt is checked before any work starts."""
         model, limits = self.model, self.cluster.limits()
         if not limits.generates:
@@ -161,7 +157,7 @@ class Generations:
             )
         planner = Planner(limits, model.eos_ids, model.sampling_defaults, count_answers(requests))
         all_terms = self._terms(requests, meter)
-        answers: list[AsyncGenerator[Delta, None]] = []
+        answers: list[_Answer] = []
         for request, terms, signal in zip(requests, all_terms, signals, strict=True):
             if answers:
                 await asyncio.sleep(0)  # short prompts are tokenized on the loop
@@ -173,7 +169,7 @@ class Generations:
             terms = replace(terms, media=media) if media else terms
             plan = planner.plan(request, prompt, await self._plan_reply(request, prompt), terms)
             run = PromptRun(plan, self.cluster, model.vocabulary, signal)
-            answers += [run.answer(len(answers) + choice, choice) for choice in range(request.n)]
+            answers += [partial(run.answer, len(answers) + each, each) for each in range(request.n)]
         return answers
 
     def _terms(self, requests: Sequence[PromptRequest], meter: RequestMeter) -> list[Terms]:
@@ -196,3 +192,11 @@ class Generations:
         plan = partial(plan_reply, tokenizer, chat, token_ids, request.grammar)
         may_write_grammar = request.grammar or chat.tool_use.shown
         return await asyncio.to_thread(plan) if may_write_grammar else plan()
+
+
+async def _merged(answers: Sequence[_Answer], meter: RequestMeter) -> AsyncGenerator[Delta, None]:
+    """A delta is recorded when it is taken, and not while it waits for a slow client."""
+    async with aclosing(interleave([each() for each in answers], MAX_ANSWERS_AT_ONCE)) as deltas:
+        async for delta in deltas:
+            meter.record(delta)
+            yield delta

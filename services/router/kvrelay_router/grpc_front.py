@@ -40,10 +40,14 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
             entries = len(message.input_embeds.rows) * ENTRIES_PER_VECTOR
             read = partial(grpc_messages.read_request, message)
             request = await word_without_stalling(entries, read)
+            plain = grpc_messages.PlainResponses(vocabulary)
             async with generations.generate([request], meter) as deltas:
                 async for delta in deltas:
-                    write = partial(grpc_messages.write_delta, delta, vocabulary)
-                    response = await word_without_stalling(count_entries(delta), write)
+                    if delta.is_plain:
+                        response = plain.write(delta)
+                    else:
+                        write = partial(grpc_messages.write_delta, delta, vocabulary)
+                        response = await word_without_stalling(count_entries(delta), write)
                     await self._window.write(context.write, response)
 
     async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:

@@ -1,6 +1,7 @@
 """Converts between the public protobuf messages and the router's own types."""
 
 import dataclasses
+from collections.abc import MutableSequence
 
 from google.protobuf.message import Message as ProtoMessage
 
@@ -10,7 +11,7 @@ from kvrelay.text.chat import Chat
 from kvrelay.text.vocabulary import Vocabulary
 from kvrelay.v1 import admin_pb2, inference_pb2
 from kvrelay_router.answer import Delta, Finish, PromptReport
-from kvrelay_router.cluster import WorkerInfo
+from kvrelay_router.cluster import Route, WorkerInfo
 from kvrelay_router.float_rows import as_vector, read_input_embeds
 from kvrelay_router.grpc_chat import read_chat
 from kvrelay_router.grpc_media import read_media
@@ -33,6 +34,9 @@ from kvrelay_router.request import (
     TokenizeRequest,
     new_request_id,
 )
+
+# A response with the route that it tells, and its parts that are slow to look up.
+_Reusable = tuple[Route, inference_pb2.GenerateResponse, MutableSequence[int], inference_pb2.Usage]
 
 
 def read_request(message: inference_pb2.GenerateRequest) -> GenerationRequest:
@@ -143,6 +147,28 @@ def write_delta(delta: Delta, vocabulary: Vocabulary) -> inference_pb2.GenerateR
         if delta.prompt and delta.choice == 0 and logprobs.prompt_start:
             _write_prompt_logprobs(delta.prompt, vocabulary, response.prompt_logprobs)
     return response
+
+
+class PlainResponses:
+    """Words one call's plain deltas. Changing a message costs a fraction of building one."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._latest: dict[int, _Reusable] = {}  # by the answer's index
+
+    def write(self, delta: Delta) -> inference_pb2.GenerateResponse:
+        """The result must be sent before the next call."""
+        latest = self._latest.get(delta.answer_index)
+        if latest is None or latest[0] is not delta.route:
+            response = write_delta(delta, self._vocabulary)
+            parts = response.output_ids, response.usage
+            self._latest[delta.answer_index] = delta.route, response, *parts
+            return response
+        _, response, output_ids, usage = latest
+        response.text = delta.text
+        output_ids[:] = [token.id for token in delta.tokens]
+        usage.completion_tokens = delta.completion_tokens
+        return response
 
 
 def write_worker(worker: WorkerInfo) -> admin_pb2.WorkerInfo:

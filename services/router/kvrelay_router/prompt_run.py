@@ -1,15 +1,14 @@
 """Carries out one prompt's plan: its logprobs and states once, and then each of its choices."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import partial
 
 from kvrelay.errors import Aborted, InvalidRequest, Superseded
 from kvrelay.sampling.params import SamplingParams
 from kvrelay.text.vocabulary import Vocabulary
-from kvrelay_router.abort_signals import AbortedOnRequest, AbortSignal
+from kvrelay_router.abort_signals import AbortedOnRequest, AbortGuard, AbortSignal
 from kvrelay_router.answer import (
     Answer,
     Delta,
@@ -38,55 +37,67 @@ class PromptRun:
         self._scores: Scores | None = None
         self._has_answered = False
 
-    async def answer(self, answer_index: int, choice: int) -> AsyncGenerator[Delta, None]:
-        """One choice's deltas, the last with a `finish`."""
-        while True:
+    async def answer(
+        self, answer_index: int, choice: int, record: Callable[[Delta], None] = lambda delta: None
+    ) -> AsyncGenerator[Delta, None]:
+        """One choice's deltas, the last with a `finish`. `record` sees each before it is given.
+
+        It is one generator, because every token would pay for each layer.
+        """
+        plan, guard, last = self._plan, AbortGuard(self._abort), None
+        while last is None:
+            report = await self._shared_report()
+            answer = Answer(
+                self._vocabulary, plan.request, report, plan.reply, answer_index, choice
+            )
+            if self._report and not plan.generates:
+                last = answer.extend(TokenUpdate([], "length", self._route_of_prompt()))
+                break
+            route = None
             try:
-                async with aclosing(self._try(answer_index, choice)) as deltas:
-                    async for delta in deltas:
+                request = self._bound(plan.choice(choice))
+                async with aclosing(self._cluster.generate(request)) as updates:
+                    while True:
+                        with guard:
+                            update = await anext(updates)
+                        if self._scores:
+                            update = _with_cache_hit_of(self._scores, update)
+                        route, delta = update.route, answer.extend(update)
+                        if delta.finish:
+                            break
                         self._has_answered = True
+                        record(delta)
                         yield delta
-                return
+                last = delta
+            except StopAsyncIteration:
+                raise Aborted(_INCOMPLETE) from None
+            except AbortedOnRequest:
+                ending = TokenUpdate([], "length", route or self._route_of_prompt())
+                last = replace(answer.extend(ending), finish=Finish("abort"))
             except Superseded:  # the weights changed after the prompt was scored: score it again
+                if self._report is report:
+                    self._report = None
                 if self._has_answered:
                     raise
-
-    async def _try(self, answer_index: int, choice: int) -> AsyncGenerator[Delta, None]:
-        plan = self._plan
-        async with self._reading:
-            with suppress(AbortedOnRequest):
-                self._report = self._report or await self._abort.guard(self._read_prompt)
-        report = self._report or PromptReport(plan.prompt, len(plan.prompt), [], None)
-        answer = Answer(self._vocabulary, plan.request, report, plan.reply, answer_index, choice)
-        if self._report and not plan.generates:
-            yield answer.extend(TokenUpdate([], "length", self._route_of_prompt()))
-            return
-        route = None
-        try:
-            request = self._bound(plan.choice(choice))
-            async with aclosing(self._cluster.generate(request)) as updates:
-                next_update = partial(anext, updates, None)
-                while update := await self._abort.guard(next_update):
-                    if self._scores:  # what this request computed for itself was no cache hit
-                        route = replace(update.route, cached_tokens=self._scores.cached_tokens)
-                        update = replace(update, route=route)
-                    route, delta = update.route, answer.extend(update)
-                    if delta.finish:
-                        break
-                    yield delta
-                else:
-                    raise Aborted(_INCOMPLETE)
-        except AbortedOnRequest:
-            ending = TokenUpdate([], "length", route or self._route_of_prompt())
-            delta = answer.extend(ending)._replace(finish=Finish("abort"))
-        except Superseded:
-            if self._report is report:
-                self._report = None
-            raise
-        except InvalidRequest as refusal:
-            raise self._in_callers_terms(refusal, plan.first_choice.sampling) from None
+            except InvalidRequest as refusal:
+                raise self._in_callers_terms(refusal, plan.first_choice.sampling) from None
         # After a stop string the workers are told first, however slowly the client reads.
-        yield delta
+        self._has_answered = True
+        record(last)
+        yield last
+
+    async def _shared_report(self) -> PromptReport:
+        """The first choice to ask reads the prompt. After an abort, the report is empty."""
+        prompt = self._plan.prompt
+        while True:
+            try:
+                async with self._reading:
+                    with suppress(AbortedOnRequest):
+                        self._report = self._report or await self._abort.guard(self._read_prompt)
+                return self._report or PromptReport(prompt, len(prompt), [], None)
+            except Superseded:
+                if self._has_answered:
+                    raise
 
     async def _read_prompt(self) -> PromptReport:
         plan, request = self._plan, self._plan.request
@@ -145,3 +156,8 @@ class PromptRun:
         if not fields:
             return refusal
         return InvalidRequest(f"{' or '.join(fields)}: {refusal.message}", fields[0])
+
+
+def _with_cache_hit_of(scores: Scores, update: TokenUpdate) -> TokenUpdate:
+    """What a request computed for its own scores was no cache hit."""
+    return replace(update, route=replace(update.route, cached_tokens=scores.cached_tokens))

@@ -4,7 +4,7 @@ import asyncio
 import math
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
 
@@ -24,8 +24,9 @@ from kvrelay_router.answer import (
 from kvrelay_router.generation import Generations
 from kvrelay_router.http.body import Fields, read_body
 from kvrelay_router.http.errors import error_body, error_response, json_response
-from kvrelay_router.http.json_array import encode
+from kvrelay_router.http.events import encode_event
 from kvrelay_router.http.pooling_bodies import PoolingBody
+from kvrelay_router.http.server import DIRECT_SEND
 from kvrelay_router.metrics import Api, RequestMeter
 from kvrelay_router.request import GenerationRequest
 from kvrelay_router.served_model import ServedModel
@@ -48,6 +49,9 @@ class Reply(Protocol):
 
     def events(self, delta: Delta) -> list[dict[str, Any]]:
         """The stream's events for the next delta."""
+
+    def plain_event(self, delta: Delta) -> bytes | None:
+        """A quick way to the encoded event of a plain delta. With None, `events` must take it."""
 
     def whole(self, answers: Sequence[Delta]) -> Any:
         """The body of an unstreamed response."""
@@ -96,15 +100,18 @@ class Exchange(Response):
             async with self._generations.admit(api, timeout, request.headers) as meter:
                 try:
                     body: Any = await read_body(request, self._shape, self._generations.cluster)
-                    is_pooled = isinstance(body, PoolingBody)
-                    work = self._pool(body, meter) if is_pooled else self._answer(body, meter, send)
+                    if isinstance(body, PoolingBody):
+                        work = self._pool(body, meter)
+                    else:
+                        work = self._answer(body, meter, send, scope.get(DIRECT_SEND, send))
                     ending = await unless_hung_up(work, receive)
                 except ClientDisconnect:
                     return
         except Exception as error:
-            ending = (
-                _event(error_body(error)) + _DONE if self._is_streaming else error_response(error)
-            )
+            if self._is_streaming:
+                ending = encode_event(error_body(error)) + _DONE
+            else:
+                ending = error_response(error)
         with suppress(TimeoutError):  # a client that has stopped reading
             async with asyncio.timeout(_LAST_WRITE_SECONDS):
                 if isinstance(ending, Response):
@@ -113,24 +120,27 @@ class Exchange(Response):
                     await send({"type": "http.response.body", "body": ending})
 
     async def _answer(
-        self, body: GenerationBody, meter: RequestMeter, send: Send
+        self, body: GenerationBody, meter: RequestMeter, send: Send, direct_send: Send
     ) -> Response | bytes:
         """Returns what is left to send: the whole response, or the end of the stream."""
         read = body.to_requests
         requests = await asyncio.to_thread(read) if body.is_slow_to_check else read()
         reply = body.reply(requests, self._generations.model, meter)
-        async with self._generations.generate(requests, meter) as deltas:
-            if not body.stream:
-                return await _whole_response(reply, deltas)
+        generating = self._generations.generate(requests, meter)
+        if not body.stream:
+            return await _whole_response(reply, generating)
+        async with generating as deltas:
             async for delta in deltas:
-                word = partial(_events, reply, delta)
-                events = await word_without_stalling(count_entries(delta), word)
+                if not (delta.is_plain and (events := reply.plain_event(delta))):
+                    word = partial(_events, reply, delta)
+                    events = await word_without_stalling(count_entries(delta), word)
                 if not self._is_streaming:
                     await send(
                         {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
                     )
                     self._is_streaming = True
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+                # Middleware only watches for a response's start and end.
+                await direct_send({"type": "http.response.body", "body": events, "more_body": True})
         return _DONE
 
     async def _pool(self, body: PoolingBody, meter: RequestMeter) -> Response | bytes:
@@ -151,11 +161,14 @@ def _own_timeout(request: Request) -> float:
     raise InvalidRequest(f"{TIMEOUT_HEADER} must be a number of seconds above 0.", TIMEOUT_HEADER)
 
 
-async def _whole_response(reply: Reply, deltas: AsyncIterator[Delta]) -> Response:
+async def _whole_response(
+    reply: Reply, generating: AbstractAsyncContextManager[AsyncIterator[Delta]]
+) -> Response:
     received, entries = [], 0
-    async for delta in deltas:
-        received.append(delta)
-        entries += count_entries(delta)
+    async with generating as deltas:
+        async for delta in deltas:
+            received.append(delta)
+            entries += count_entries(delta)
     return await word_without_stalling(
         entries, lambda: json_response(reply.whole(whole_answers(received)))
     )
@@ -170,8 +183,4 @@ async def unless_hung_up(work: Coroutine[Any, Any, Result], receive: Receive) ->
 
 
 def _events(reply: Reply, delta: Delta) -> bytes:
-    return b"".join(map(_event, reply.events(delta)))
-
-
-def _event(content: dict[str, Any]) -> bytes:
-    return b"data: %b\n\n" % encode(content)
+    return b"".join(map(encode_event, reply.events(delta)))

@@ -1,17 +1,20 @@
 """The replies of `/v1/completions` and `/v1/chat/completions`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvrelay.text.reply.parts import CallPart
 from kvrelay_router.answer import Delta
 from kvrelay_router.float_rows import as_vector
+from kvrelay_router.http.events import EventTemplate
 from kvrelay_router.http.json_array import JsonArray
 from kvrelay_router.request import GenerationRequest, count_answers
 from kvrelay_router.served_model import ServedModel
 
 _Json = dict[str, Any]
+_PlainChoice = Callable[[Any, Delta], _Json]  # given what stands for the delta's text
 
 
 class UsageEvents(NamedTuple):
@@ -25,11 +28,11 @@ class _Usage:
     """Of all the answers. A prompt counts once, however many choices it has."""
 
     def __init__(self) -> None:
-        self._prompt_tokens = self._completion_tokens = self._cached_tokens = 0
+        self._prompt_tokens = self.completion_tokens = self._cached_tokens = 0
         self._cached_by_answer: dict[int, int] = {}
 
     def add(self, delta: Delta) -> None:
-        self._completion_tokens += len(delta.tokens)
+        self.completion_tokens += len(delta.tokens)
         if delta.choice == 0:
             if delta.prompt:
                 self._prompt_tokens += delta.prompt_tokens
@@ -40,8 +43,8 @@ class _Usage:
     def so_far(self) -> _Json:
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self._prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
@@ -56,6 +59,7 @@ class _Envelope:
         self._usage_events = usage_events
         self._usage = _Usage()
         self._unfinished = count_answers(requests)
+        self._templates: dict[int, EventTemplate] = {}  # by the answer's index
 
     def whole(self, kind: str, choices: list[_Json], answers: Sequence[Delta]) -> _Json:
         for answer in answers:
@@ -75,6 +79,18 @@ class _Envelope:
                 events.append(self._around(kind, [], self._usage.so_far()))
         return events
 
+    def plain_event(self, kind: str, choice: _PlainChoice, delta: Delta) -> bytes | None:
+        if self._usage_events.in_every_event:
+            return None
+        self._usage.completion_tokens += len(delta.tokens)  # its last delta brings the rest
+        template = self._templates.get(delta.answer_index)
+        if template is None:
+            template = self._templates[delta.answer_index] = self._template(kind, choice, delta)
+        return template.fill(delta.text)
+
+    def _template(self, kind: str, choice: _PlainChoice, delta: Delta) -> EventTemplate:
+        return EventTemplate(lambda text: self._around(kind, [choice(text, delta)], None))
+
     def _around(self, kind: str, choices: list[_Json], usage: _Json | None) -> _Json:
         return {**self._head, "object": kind, "choices": choices, "usage": usage}
 
@@ -89,8 +105,11 @@ class CompletionReply:
     def events(self, delta: Delta) -> list[_Json]:
         choices = [self._choice(delta)]
         if states := _hidden_states(delta):  # as in SGLang, in an event after the finish
-            choices.append(_choice("text", "", None, delta._replace(finish=None)) | states)
+            choices.append(_choice("text", "", None, replace(delta, finish=None)) | states)
         return self._envelope.events("text_completion", choices, delta)
+
+    def plain_event(self, delta: Delta) -> bytes | None:
+        return self._envelope.plain_event("text_completion", _plain_completion, delta)
 
     def whole(self, answers: Sequence[Delta]) -> _Json:
         return self._envelope.whole("text_completion", list(map(self._choice, answers)), answers)
@@ -138,10 +157,13 @@ class ChatReply:
         if delta.prompt:
             # OpenAI opens with the role alone, and some clients skip that event's content.
             opening = {"role": "assistant", "content": ""}
-            choices.insert(0, _choice("delta", opening, None, delta._replace(finish=None)))
+            choices.insert(0, _choice("delta", opening, None, replace(delta, finish=None)))
         if states := _hidden_states(delta):
-            choices.append(_choice("delta", states, None, delta._replace(finish=None)))
+            choices.append(_choice("delta", states, None, replace(delta, finish=None)))
         return self._envelope.events("chat.completion.chunk", choices, delta)
+
+    def plain_event(self, delta: Delta) -> bytes | None:
+        return self._envelope.plain_event("chat.completion.chunk", _plain_chat, delta)
 
     def whole(self, answers: Sequence[Delta]) -> _Json:
         return self._envelope.whole("chat.completion", list(map(self._message, answers)), answers)
@@ -165,6 +187,14 @@ class ChatReply:
             "logprob": logprob,
             "bytes": list(self._vocabulary.bytes_of(token_id)),
         }
+
+
+def _plain_completion(text: Any, delta: Delta) -> _Json:
+    return _choice("text", text, None, delta)
+
+
+def _plain_chat(text: Any, delta: Delta) -> _Json:
+    return _choice("delta", {"content": text}, None, delta)
 
 
 def _hidden_states(delta: Delta) -> _Json:

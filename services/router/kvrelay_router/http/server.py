@@ -7,7 +7,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+# In a request's scope: the server's own `send`, without the wrappers that each middleware adds.
+DIRECT_SEND = "kvrelay.direct_send"
 
 _SHUTDOWN_SECONDS = 1
 # Longer than clients and load balancers keep an idle connection, so it never closes under them.
@@ -34,8 +37,12 @@ class _Server(uvicorn.Server):
 async def serve_http(
     app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[None]:
+    async def with_direct_send(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[DIRECT_SEND] = send
+        await app(scope, receive, send)
+
     config = uvicorn.Config(
-        app,
+        with_direct_send,
         http="httptools",
         ws="none",
         lifespan="off",
