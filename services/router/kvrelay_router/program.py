@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 from typing import NoReturn
 
 from kvrelay.identity import architecture_of, tokenizer_id
@@ -36,6 +37,9 @@ def run_router(settings: RouterSettings, siblings: Siblings) -> NoReturn:
         await first_to_end(_serve(settings, siblings, serving), leave())
 
     keep_torch_out()
+    # gRPC's event engine wakes three more threads for each message from a worker, which is a
+    # quarter of what a lone stream costs. Without it, the thread that polls also reads.
+    os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client")
     run_service("router", live, draining, hears_twice=siblings.place is not None)
 
 
