@@ -1,3 +1,6 @@
+import struct
+from hashlib import blake2b
+
 from kvrelay.cache.names import content_name, extend_names, root_name
 
 ROOT = root_name("model", "")
@@ -17,6 +20,14 @@ def test_a_name_covers_every_token_before_it():
     one, other = names_of([1, 2, 3, 4, 5, 6, 7, 8]), names_of([9, 2, 3, 4, 5, 6, 7, 8])
     assert len({*one, *other}) == 4
     assert names_of([1, 2, 3, 4, 0, 0, 0, 0])[0] == one[0]
+
+
+def test_a_name_is_the_hash_of_its_parent_and_its_tokens():
+    tokens, expected = list(range(70_000, 70_014)), [ROOT]
+    for start in (0, 4, 8):
+        content = expected[-1] + struct.pack("4I", *tokens[start : start + 4])
+        expected.append(blake2b(content, digest_size=16).digest())
+    assert names_of(tokens) == expected[1:]
 
 
 def test_naming_a_growing_sequence_equals_naming_it_whole():

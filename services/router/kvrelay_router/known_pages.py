@@ -3,8 +3,9 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from operator import or_
 
-from kvrelay.cache.names import NAME_BYTES, PageName, extend_names, root_name
+from kvrelay.cache.names import NAME_BYTES, PageName, extend_names, root_name, split_evenly
 from kvrelay.media.layout import MediaLayout
 from kvrelay.v1 import worker_pb2 as pb
 
@@ -14,20 +15,22 @@ _REPORT_SECONDS = 1.0  # by then a worker has named the pages of a request that 
 class KnownPages:
     """A guide to placement only: the worker itself decides what is reused."""
 
-    __slots__ = ("_expected", "_stored")
+    __slots__ = ("_expected", "_expected_again", "_stored")
 
     def __init__(self) -> None:
         self._stored: set[PageName] = set()
-        self._expected: Counter[PageName] = Counter()  # of what this router has sent there
+        self._expected: set[PageName] = set()  # of what this router has sent there
+        self._expected_again: Counter[PageName] = Counter()  # by so many more requests
 
     def __len__(self) -> int:
         return len(self._stored)
 
     def update(self, stored: bytes, evicted: bytes) -> None:
-        self._stored.update(_split(stored))
-        self._stored.difference_update(_split(evicted))
+        self._stored.update(split_evenly(stored, NAME_BYTES))
+        self._stored.difference_update(split_evenly(evicted, NAME_BYTES))
 
     def expect(self, names: Sequence[PageName]) -> None:
+        self._expected_again.update(self._expected.intersection(names))
         self._expected.update(names)
 
     def stop_expecting(self, names: Sequence[PageName]) -> None:
@@ -35,6 +38,13 @@ class KnownPages:
 
     def has(self, name: PageName, or_expected: bool = True) -> bool:
         return name in self._stored or (or_expected and name in self._expected)
+
+    @staticmethod
+    def which_have(known: Sequence["KnownPages"], name: PageName, or_expected: bool) -> list[bool]:
+        """`has` for each. In loops this short, the processor overlaps the waits for memory."""
+        stored = [name in each._stored for each in known]
+        expected = [name in each._expected for each in known] if or_expected else []
+        return list(map(or_, stored, expected)) if True in expected else stored
 
     def leading(self, names: Sequence[PageName], or_expected: bool = True, known: int = 0) -> int:
         """How many of a prompt's pages it has, given that it has the first `known`.
@@ -53,8 +63,10 @@ class KnownPages:
 
     def _forget(self, names: Sequence[PageName]) -> None:
         for name in names:
-            if count := self._expected.pop(name) - 1:
-                self._expected[name] = count
+            if not (others := self._expected_again.pop(name, 0)):
+                self._expected.remove(name)
+            elif others > 1:
+                self._expected_again[name] = others - 1
 
 
 class PromptNames:
@@ -83,7 +95,3 @@ class PromptNames:
         if len(names) < len(self.tokens) // worker.page_size:
             extend_names(names, root, self.tokens, worker.page_size, self._media)
         return names
-
-
-def _split(names: bytes) -> list[PageName]:
-    return [names[start : start + NAME_BYTES] for start in range(0, len(names), NAME_BYTES)]
