@@ -4,13 +4,12 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay_router.costs import PULLED_TOKEN, ever_longer, load_cost
+from kvrelay_router.costs import cheapest, load_cost, longest_holder
 from kvrelay_router.known_pages import PromptNames
-from kvrelay_router.worker_link import WorkerLink
+from kvrelay_router.worker_link import Role, WorkerLink
 
 # In tokens, for --disaggregate auto.
 _TINY_MISS = 16  # below this, asking costs more than computing
@@ -94,18 +93,21 @@ class Placement:
     ) -> Supply:
         if self.policy == "round_robin":
             return Supply(self.prefill_worker(prefill_workers, decode, miss))
-        held = {decode: miss.length - miss.missing}
         peers = [x for x in members if x.kind_of_pages == decode.kind_of_pages and x is not decode]
         if failed := miss.failed_worker_id:
             peers = [link for link in peers if link.description.id != failed]
-        peers.sort(key=attrgetter("role"))  # decode workers first
-        for link, tokens in ever_longer(peers, prompt, held[decode], or_expected=False).items():
-            held[link] = min(tokens, miss.length)
-        by_decoders = max(tokens for link, tokens in held.items() if link.role == "decode")
+
+        def longest(role: Role, most: int) -> tuple[WorkerLink | None, int]:
+            links = [link for link in peers if link.role == role]
+            return longest_holder(links, prompt, most, or_expected=False, wanted=miss.length)
+
+        on_decode = miss.length - miss.missing
+        decoding_holder, by_decoders = longest("decode", on_decode)
+        prefilling_holder, by_any = longest("prefill", by_decoders)
+        holder = prefilling_holder or decoding_holder or decode
         prefill = self.prefill_worker(prefill_workers, decode, miss, prompt, by_decoders)
-        holder = max(held, key=held.__getitem__)
-        at_hand = prefill.tokens_held(prompt) if prefill else held[decode]
-        return Supply(prefill, holder if held[holder] - at_hand >= _TINY_MISS else None)
+        at_hand = prefill.tokens_held(prompt) if prefill else on_decode
+        return Supply(prefill, holder if by_any - at_hand >= _TINY_MISS else None)
 
     def _usable_prefill(
         self, ready: list[WorkerLink], decode: WorkerLink, tokens: int
@@ -115,23 +117,9 @@ class Placement:
         return [x for x in ready if can_exchange_pages(x, decode) and tokens <= x.longest_sequence]
 
     def _cheapest(self, links: list[WorkerLink], prompt: PromptNames | None) -> WorkerLink:
-        """The one cost function. Among equals, the one whose turn it is."""
         if self.policy == "round_robin" or len(links) == 1:
             return min(links, key=lambda link: link.load.last_chosen)
-        if prompt is None:
-            return min(links, key=load_cost)
-        # One that is busier than another, and holds no more of the prompt, cannot be cheapest.
-        by_load = sorted(links, key=load_cost)
-        held = {by_load[0]: 0} | ever_longer(by_load, prompt)
-        best = max(held, key=held.__getitem__)
-        pullable = best.tokens_held(prompt, or_expected=False)
-
-        def cost(link: WorkerLink) -> tuple[float, int]:
-            (of_load, turn), pulled = load_cost(link), max(0, pullable - held[link])
-            computed = held[best] - held[link] - pulled  # beyond what it would be on any worker
-            return computed + PULLED_TOKEN * pulled + of_load, turn
-
-        return min(held, key=cost)
+        return min(links, key=load_cost) if prompt is None else cheapest(links, prompt)
 
     def _choose(self, link: WorkerLink) -> WorkerLink:
         link.load.last_chosen = next(self._choices)
