@@ -78,8 +78,9 @@ struct panels {
     const void *upcoming;
 };
 
-INLINE void tile(const struct part *p, const struct panels *from, int64_t row, int first_panel,
-                 int rows, int panels) {
+INLINE void tile(const struct part *p, const struct panels *from, int rows_done, int64_t row,
+                 int first_panel, int rows, int panels) {
+    row += rows_done;
     const int64_t words = CEIL_DIV(p->m->inputs, PER_WORD), size = from->size;
     const int column = p->column + first_panel * PANEL, stop = p->stop_word;
     const weight *w = from->first + first_panel * size;
@@ -90,83 +91,84 @@ INLINE void tile(const struct part *p, const struct panels *from, int64_t row, i
     tile_sums sums;
     start_sums(sums, p, row, column, rows, panels);
     for (int64_t word = p->first_word; word < stop; word++, w += PANEL_ROW) {
+#if defined(COMPACT)  // where it is only ever one tile of many
+        fetch_line(&ahead, panels * STORED_BYTES(PANEL_ROW));
+#else
         fetch(&ahead, panels * STORED_BYTES(PANEL_ROW));
+#endif
         add_word(sums, x + word, words, w, size, rows, panels);
     }
     store_sums(sums, p, row, column, rows, panels);
 }
 
-static void multiply_panels(const struct part *p, const struct panels *from) {
-    FOR_EACH_TILE(p->block_rows, tile, p, from)
+static void multiply_panels(const struct part *p, const struct panels *from, int rows_done) {
+    const int rows = p->block_rows - rows_done;
+    FOR_EACH_TILE(rows, tile, p, from, rows_done)
 }
 
 #if defined(COMPACT)
-#define MANY_ROWS (3 * TILE_ROWS)
 #define UNIT_WORDS (2 / PER_WORD)
-#define EXPANDED_UNITS 1024  // at once, so that they stay in L2
+#define MANY_ROWS (3 * TILE_ROWS)
+#define KEPT_UNITS 1024  // at once, so that they stay in L2
 
-INLINE void stream(const struct part *p, bool is_one_of_many, int64_t row, int first_panel,
-                   int rows, int panels) {
-    const int64_t words = p->stop_word, group_bytes = unit_count(p->m->inputs) * UNIT_BYTES;
-    const float *x = p->x + row * words;
-    struct reader reader = read_group(p->m, p->column);
-    const bool is_alone = rows == p->block_rows && panels == GROUP;
-    const uint8_t *upcoming = reader.next + (is_alone ? STREAM_LEAD : group_bytes);
-    struct lookahead ahead =
-        look_ahead(upcoming, group_bytes / GROUP, p->block_rows, row, first_panel, rows);
+// A tile that expands the weights in its registers. If `kept` is set, it leaves them there too.
+INLINE void stream(const struct part *p, struct reader *group, bytes (*kept)[2], int64_t row,
+                   int first_panel, int rows, int panels) {
+    const int64_t words = CEIL_DIV(p->m->inputs, PER_WORD), stop = p->stop_word;
+    const int64_t units = CEIL_DIV(stop - p->first_word, UNIT_WORDS);
     const int column = p->column + first_panel * PANEL;
+    const float *x = p->x + row * words;
+    struct reader reader = *group;
+    const bool is_alone = rows == p->block_rows && panels == GROUP;
+    const int64_t lead = is_alone ? STREAM_LEAD : unit_count(p->m->inputs) * UNIT_BYTES;
+    struct lookahead ahead = look_ahead(reader.next + lead, units * UNIT_BYTES / GROUP,
+                                        p->block_rows, row, first_panel, rows);
     tile_sums sums;
     start_sums(sums, p, row, column, rows, panels);
-    for (int64_t word = 0; word < words; word += UNIT_WORDS) {
+    for (int64_t word = p->first_word, unit = 0; word < stop; word += UNIT_WORDS, unit++) {
         bytes plain[GROUP][2];
         read_unit(&reader, plain);
-        if (is_one_of_many) fetch_line(&ahead, panels * UNIT_BYTES / GROUP);
-        else fetch(&ahead, panels * UNIT_BYTES / GROUP);
+        fetch(&ahead, panels * UNIT_BYTES / GROUP);
+        if (kept)
+            UNROLL for (int v = 0; v < 2 * GROUP; v++)
+                kept[v / 2 * units + unit][v % 2] = plain[v / 2][v % 2];
         UNROLL for (int i = 0; i < UNIT_WORDS; i++)
-            if (i == 0 || word + i < words)
+            if (i == 0 || word + i < stop)
                 add_word(sums, x + word + i, words, (weight *)plain[first_panel] + i * PANEL_ROW,
                          2 * PANEL, rows, panels);
     }
     store_sums(sums, p, row, column, rows, panels);
+    *group = reader;
 }
 
 // With `first_panel` a constant too, a narrow tile does not expand the other panel.
-INLINE void streaming_tile(const struct part *p, bool is_one_of_many, int64_t row, int first_panel,
-                           int rows, int panels) {
-    if (panels == GROUP || first_panel == 0) stream(p, is_one_of_many, row, 0, rows, panels);
-    else stream(p, is_one_of_many, row, 1, rows, panels);
+INLINE void streaming_tile(const struct part *p, int64_t row, int first_panel, int rows,
+                           int panels) {
+    struct reader reader = read_group(p->m, p->column);
+    if (panels == GROUP || first_panel == 0) stream(p, &reader, NULL, row, 0, rows, panels);
+    else stream(p, &reader, NULL, row, 1, rows, panels);
 }
 
-static void multiply_expanded(struct part p) {
-    const int words = p.stop_word;
-    const int64_t group_bytes = unit_count(p.m->inputs) * UNIT_BYTES;
+// The first tile expands the weights for the rest.
+static void multiply_many_rows(struct part p) {
+    const int words = p.stop_word, first_rows = ACCUMULATORS / (2 * GROUP);
     struct reader reader = read_group(p.m, p.column);
     for (; p.first_word < words; p.first_word = p.stop_word) {
-        p.stop_word = MIN(words, p.first_word + EXPANDED_UNITS * UNIT_WORDS);
+        p.stop_word = MIN(words, p.first_word + KEPT_UNITS * UNIT_WORDS);
         const int units = CEIL_DIV(p.stop_word - p.first_word, UNIT_WORDS);
-        bytes expanded[GROUP][units][2], plain[GROUP][2];
-        const uint8_t *upcoming = reader.next + group_bytes;
-        for (int unit = 0; unit < units; unit++) {
-            read_unit(&reader, plain);
-            UNROLL for (int panel = 0; panel < GROUP; panel++)
-                UNROLL for (int i = 0; i < 2; i++) expanded[panel][unit][i] = plain[panel][i];
-        }
-        multiply_panels(&p, &(struct panels){(weight *)expanded, units * 2 * PANEL, upcoming});
+        const uint8_t *upcoming = reader.next + unit_count(p.m->inputs) * UNIT_BYTES;
+        bytes kept[GROUP * units][2];
+        stream(&p, &reader, kept, 0, 0, first_rows, GROUP);
+        const struct panels from = {(weight *)kept, units * 2 * PANEL, upcoming};
+        multiply_panels(&p, &from, first_rows);
     }
 }
 
-// Beside bfloat16 dot products, it is nearly free for every tile to expand the weights for itself,
-// in registers. Float products need the same ports, so there many tiles share one expansion.
 void multiply_dense(const struct matrix *w, struct results y, const void *words, int rows,
                     int column) {
     const struct part whole = {w, y, words, rows, column, 0, CEIL_DIV(w->inputs, PER_WORD)};
-    if (rows <= MANY_ROWS) {
-        FOR_EACH_TILE(rows, streaming_tile, &whole, false)
-    } else if (PER_WORD == 2) {
-        FOR_EACH_TILE(rows, streaming_tile, &whole, true)
-    } else {
-        multiply_expanded(whole);
-    }
+    if (rows > MANY_ROWS) multiply_many_rows(whole);
+    else FOR_EACH_TILE(rows, streaming_tile, &whole)
 }
 
 void unpack_dense(const struct matrix *w, float *out, int column) {
@@ -194,7 +196,7 @@ void multiply_dense(const struct matrix *w, struct results y, const void *words,
     const struct part whole = {w, y, words, rows, column, 0, CEIL_DIV(w->inputs, PER_WORD)};
     const weight *first = (const weight *)w->panels + column_start(column, w->inputs);
     const int64_t size = (int64_t)whole.stop_word * PANEL_ROW;
-    multiply_panels(&whole, &(struct panels){first, size, first + GROUP * size});
+    multiply_panels(&whole, &(struct panels){first, size, first + GROUP * size}, 0);
 }
 
 void unpack_dense(const struct matrix *w, float *out, int column) {
