@@ -95,6 +95,31 @@ async def test_padding_rows_change_nothing(tiny_model):
     assert paddings == {None, 0, 1, 2, 3}
 
 
+async def test_steps_with_prompt_rows_are_replayed_while_older_shapes_are_dropped(
+    tiny_model, monkeypatch
+):
+    monkeypatch.setattr("kvrelay.engine.prompt_replays._MOST_KEPT", 3)
+    lengths = [5, 9, 5, 5, 12, 30, 9, 7, 5]
+
+    async def answers(cluster):
+        found = []
+        for seed, length in enumerate(lengths):
+            found.append((await cluster.generate(random_tokens(length, seed), 3)).tokens)
+        return found
+
+    async with in_process_cluster(tiny_model, **PLAIN) as cluster:
+        plain = await answers(cluster)
+        assert not executor_of(cluster.decode)._prompt_replays._by_shape
+    async with in_process_cluster(tiny_model, colocated=True) as cluster:
+        replays, captured = executor_of(cluster.decode)._prompt_replays, []
+        capture = replays._capture
+        replays._capture = lambda batch, rows: (
+            captured.append(len(batch.tokens)) or capture(batch, rows)
+        )
+        assert await answers(cluster) == plain
+    assert captured == [5, 9, 12, 30, 9, 7, 5]
+
+
 @pytest.fixture
 def held_fences(monkeypatch):
     """As on a GPU, a step has only been queued until its fence is passed."""

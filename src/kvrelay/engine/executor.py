@@ -12,6 +12,7 @@ from kvrelay.engine.buffers import StepBuffers, as_tensor, host_batch
 from kvrelay.engine.direct import DirectBatch
 from kvrelay.engine.leads import SplitStep
 from kvrelay.engine.pool import KvPool
+from kvrelay.engine.prompt_replays import PromptReplays
 from kvrelay.kernels.devices import uploaded
 from kvrelay.kernels.interface import Batch, Crossing, Kernels
 from kvrelay.models.decoder import Decoder
@@ -20,7 +21,6 @@ from kvrelay.scheduler.batching import SchedulerConfig
 from kvrelay.scheduler.step import Step
 
 _MOST_REPLAYED_ROWS = 256  # past this, launching kernels is a small part of a step
-_MOST_REPLAYED_PROMPTS = 4  # in one full chunk
 _MOST_DIRECT_ROWS = 32
 
 
@@ -45,7 +45,7 @@ class Executor:
         is_alone = decoder.is_replayable and not decoder.collectives
         self._is_on_host = self._kernels.replays_on_host and is_alone
         self._direct: dict[int, DirectBatch] = {}  # by rows
-        self._chunk_replays: dict[int, Callable[[], object]] = {}  # by sequences
+        self._prompt_replays = PromptReplays(decoder, pool.layers, self._note_progress)
         self._last_draws: Tensor | None = None
 
         sequences = self._kernels.replay_size(config.max_running) or config.max_running
@@ -117,12 +117,13 @@ class Executor:
         if replayed:
             padded_states, logits = self._replay(batch)()
             return padded_states, logits[:draws]
-        is_few = len(step.kv_lengths) <= _MOST_REPLAYED_PROMPTS
-        is_full_chunk = rows == self._config.chunk_rows <= _MOST_REPLAYED_ROWS and is_plain
-        if is_full_chunk and self._is_on_host and not draws and is_few:
-            self._chunk_replay(batch)()
-            return None, None
-        states = self._states(batch, uploaded(as_tensor(step.draw_rows), self._kernels.device))
+        draw_rows = uploaded(as_tensor(step.draw_rows), self._kernels.device)
+        # A prefill worker captures no decode steps, and its chunks draw nothing.
+        is_wanted = bool(self._replays) or not draws
+        if self._is_on_host and is_plain and is_wanted and rows <= _MOST_REPLAYED_ROWS:
+            states = self._prompt_replays.hidden_states(batch, draw_rows)
+        else:
+            states = self._states(batch, draw_rows)
         if states is None or draws == step.pooled_rows:
             return states, None
         return states, self.decoder.logits(states)
@@ -139,22 +140,6 @@ class Executor:
         if key not in self._replays:
             self._replays[key] = self._kernels.capture(decode)
         return self._replays[key]
-
-    def _chunk_replay(self, batch: Batch) -> Callable[[], object]:
-        """Of a step that only fills KV. It may run for minutes, so it still notes each layer.
-
-        A prefill worker, which captures no decode steps, gains the most from this.
-        """
-
-        def on_layer() -> None:
-            self._kernels.apply_in_place(lambda _: self._note_progress(), torch.zeros(1))
-
-        def fill() -> object:
-            return self.decoder.hidden_states(batch, self._pool.layers, torch.empty(0), on_layer)
-
-        if (sequences := len(batch.kv_lengths)) not in self._chunk_replays:
-            self._chunk_replays[sequences] = self._kernels.capture(fill)
-        return self._chunk_replays[sequences]
 
     def _load(self, step: Step, padding: int, replayed: bool) -> Batch:
         host = host_batch(step, padding, self.decoder.adapters.slot_of)
