@@ -123,6 +123,7 @@ INLINE void stream(const struct part *p, struct reader *group, bytes (*kept)[2],
     const int64_t lead = is_alone ? STREAM_LEAD : unit_count(p->m->inputs) * UNIT_BYTES;
     struct lookahead ahead = look_ahead(reader.next + lead, units * UNIT_BYTES / GROUP,
                                         p->block_rows, row, first_panel, rows);
+    ahead.is_near = rows <= 2;  // such a tile is always alone, and this is known when compiling
     tile_sums sums;
     start_sums(sums, p, row, column, rows, panels);
     for (int64_t word = p->first_word, unit = 0; word < stop; word += UNIT_WORDS, unit++) {

@@ -92,6 +92,7 @@ INLINE uvec load_words(const void *p) {
 struct lookahead {
     const char *next;
     int64_t share;  // in 64ths
+    bool is_near;   // so soon needed that it should go to L1
 };
 
 #define STREAM_LEAD 4096  // bytes: a lone tile needs only enough lead to cover memory's latency
@@ -104,7 +105,8 @@ INLINE struct lookahead look_ahead(const void *upcoming, int64_t panel_bytes, in
 
 // Enough where a tile's share of the `bytes` that it has just read is at most a cache line.
 INLINE void fetch_line(struct lookahead *ahead, int bytes) {
-    __builtin_prefetch(ahead->next, 0, 2);
+    if (ahead->is_near) __builtin_prefetch(ahead->next, 0, 3);
+    else __builtin_prefetch(ahead->next, 0, 2);
     ahead->next += CEIL_DIV(ahead->share * bytes, 64);
 }
 
