@@ -9,6 +9,7 @@ import pytest
 from kvrelay.settings import AccessSettings, environment_with
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import inference_pb2_grpc
+from kvrelay_router.grpc_messages import read_request
 from tests.router.harness import EOS, STALL, error_of, rpc_failure, running_router, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -136,3 +137,15 @@ async def test_keys_share_neither_pages_nor_aborts(tokenizer_folder, monkeypatch
         assert (cluster.running, bobs.done()) == (1, False)
         await post("root", "/update_weights_from_disk", model_path="/new", abort_all_requests=True)
         await bobs
+
+
+async def test_an_abort_reaches_whichever_task_waits_for_the_next_delta(router):
+    router.cluster.script = [[100], STALL]
+    generations = router.generations
+    request = read_request(pb.GenerateRequest(text="Hi", request_id="mine"))
+    async with generations.admit("grpc") as meter, generations.generate([request], meter) as deltas:
+        await asyncio.ensure_future(anext(deltas))
+        waiting = asyncio.ensure_future(anext(deltas))  # as `asyncio.wait_for` does in Python 3.11
+        await abort(router, rid="mine")
+        await until(waiting.done)
+    assert (waiting.result().finish.reason, router.cluster.running) == ("abort", 0)

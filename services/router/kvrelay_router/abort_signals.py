@@ -47,22 +47,21 @@ class AbortSignal:
 class AbortGuard:
     """Once the signal is set, a block under it is cancelled and raises `AbortedOnRequest`.
 
-    It is `asyncio.timeout` at a fraction of the cost: the task that made it enters for each token.
+    It is `asyncio.timeout` at a fraction of the cost: a stream enters it again for each token.
     """
 
     __slots__ = ("_cancellations", "_signal", "_task")
 
     def __init__(self, signal: AbortSignal) -> None:
-        task = asyncio.current_task()
-        assert task
-        self._task = task
         self._signal = signal
-        self._cancellations = task.cancelling()
 
     def __enter__(self) -> None:
         if self._signal.is_set:
             raise AbortedOnRequest
-        self._signal.guarded.add(self._task)
+        task = asyncio.current_task()  # each time, since any task may resume a generator
+        assert task
+        self._task, self._cancellations = task, task.cancelling()
+        self._signal.guarded.add(task)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._signal.guarded.discard(self._task)
