@@ -55,10 +55,6 @@ class Load:
     def backlog(self) -> int:
         return self._own_backlog + self._others_backlog
 
-    def weighed(self, token: float, sequence: float, waiting: float) -> float:
-        """Its backlog, sequences and waiting ones, each at a price."""
-        return token * self.backlog + sequence * self.sequences + waiting * self.waiting
-
     def report(self, status: pb.WorkerStatus) -> None:
         self._others_sequences = max(0, status.running + status.waiting - self.own_sequences)
         self._others_backlog = max(0, status.backlog_tokens - self.own_backlog)
@@ -93,4 +89,5 @@ class Load:
         # Once it has a queue, what this router sends joins it, and what ends makes room.
         less_own = self._waiting_less_own
         self.waiting = 0 if less_own is None else max(0, less_own + self._own_sequences)
-        self.cost = self.weighed(_QUEUED_TOKEN, _SEQUENCE, _WAITING_SEQUENCE)
+        of_sequences = _SEQUENCE * self.sequences + _WAITING_SEQUENCE * self.waiting
+        self.cost = _QUEUED_TOKEN * self.backlog + of_sequences
