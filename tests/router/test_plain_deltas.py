@@ -1,12 +1,16 @@
 """The quick ways that text in the middle of an answer takes give what the general ones do."""
 
-from dataclasses import replace
+from dataclasses import FrozenInstanceError, replace
 
 import pytest
 
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import inference_pb2_grpc
 from kvrelay_router.answer import Delta
+from kvrelay_router.cluster import TokenUpdate
+from kvrelay_router.grpc_messages import read_request
+from kvrelay_router.http import openai_requests
+from kvrelay_router.http.openai_replies import CompletionReply
 from tests.router.harness import EOS, ROUTE
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -74,3 +78,29 @@ async def test_text_and_offsets_are_those_of_an_answer_that_looks_for_a_stop(spe
     quick = await choices()
     assert "".join(each["text"] for (each,) in quick) == TEXT.replace("<|im_start|>", "")
     assert quick == await choices(stop="§")
+
+
+async def test_a_reply_need_not_have_a_quick_way(speaking, monkeypatch):
+    class OnlyGeneral:
+        def __init__(self, *arguments):
+            reply = CompletionReply(*arguments)
+            self.events, self.whole = reply.events, reply.whole
+
+    monkeypatch.setattr(openai_requests, "CompletionReply", OnlyGeneral)
+    events = await speaking.stream("/v1/completions", **PROMPTS["/v1/completions"])
+    assert [event.get("error") for event in events] == [None] * len(events)
+    text = "".join(event["choices"][0]["text"] for event in events)
+    assert text == TEXT.replace("<|im_start|>", "")
+
+
+async def test_deltas_progress_and_updates_are_values(speaking):
+    generations, request = speaking.generations, read_request(pb.GenerateRequest(text="Hi"))
+    async with generations.admit("grpc") as meter, generations.generate([request], meter) as deltas:
+        first = await anext(deltas)
+        progress = meter.progress[0]
+        await anext(deltas)
+    latest, *_ = progress
+    assert latest is first
+    assert first._replace(text="other")._asdict() == first._asdict() | {"text": "other"}
+    with pytest.raises(FrozenInstanceError):
+        TokenUpdate([], None, ROUTE).finish = "stop"

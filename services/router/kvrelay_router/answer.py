@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal, NamedTuple, TypeVar
 
@@ -45,8 +44,7 @@ class PromptReport(NamedTuple):
         return fmean(token.logprob for token in self.scores) if self.scores else None
 
 
-@dataclass(slots=True)  # one is made for each token: this is the quickest kind to make and read
-class Delta:
+class Delta(NamedTuple):
     """What is new in an answer, and its totals so far."""
 
     request: GenerationRequest
@@ -208,8 +206,7 @@ def whole_answers(deltas: Iterable[Delta]) -> list[Delta]:
     for delta in deltas:
         by_index.setdefault(delta.answer_index, []).append(delta)
     return [
-        replace(
-            parts[-1],
+        parts[-1]._replace(
             prompt=parts[0].prompt,
             text="".join(part.text for part in parts),
             reasoning="".join(part.reasoning for part in parts),

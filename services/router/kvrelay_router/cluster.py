@@ -114,7 +114,7 @@ class Route:
     weight_version: str = "default"
 
 
-@dataclass(slots=True)  # one is made for each token, and a frozen one takes four times as long
+@dataclass(frozen=True, slots=True)
 class TokenUpdate:
     """One or more new tokens. With `finish == "stop"`, the last is the stop token."""
 

@@ -5,9 +5,8 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -145,8 +144,7 @@ class RouterMetrics:
         log.debug("A %s request ended after %.3f s: %s.", api, meter.seconds, outcome)
 
 
-@dataclass(slots=True)
-class Progress:
+class Progress(NamedTuple):
     """Of one answer. Times are in seconds since the request arrived."""
 
     latest: Delta
@@ -175,22 +173,22 @@ class RequestMeter:
     def record(self, delta: Delta) -> None:
         metrics, tokens = self._metrics, len(delta.tokens)
         now = time.monotonic()
-        elapsed = now - self._arrived
+        first_seconds = elapsed = now - self._arrived
         if tokens:
             metrics.latest_output = now
             metrics.generated_tokens.inc(tokens)
-        if progress := self.progress.get(delta.answer_index):
+        if before := self.progress.get(delta.answer_index):
+            first_seconds = before.first_seconds
             if tokens:
-                metrics.inter_token.observe(elapsed - progress.latest_seconds)
-            progress.latest, progress.latest_seconds = delta, elapsed
+                metrics.inter_token.observe(elapsed - before.latest_seconds)
         else:
-            self.progress[delta.answer_index] = Progress(delta, elapsed, elapsed)
             if tokens:
                 metrics.first_token.observe(elapsed)
             if delta.choice == 0:
                 metrics.prompt_tokens.inc(delta.prompt_tokens)
         if delta.finish:
             metrics.duration.observe(elapsed)
+        self.progress[delta.answer_index] = Progress(delta, first_seconds, elapsed)
 
     def record_pooled(self, prompt_tokens: int, cached_tokens: int) -> None:
         metrics = self._metrics

@@ -73,7 +73,7 @@ class PromptRun:
                 raise Aborted(_INCOMPLETE) from None
             except AbortedOnRequest:
                 ending = TokenUpdate([], "length", route or self._route_of_prompt())
-                last = replace(answer.extend(ending), finish=Finish("abort"))
+                last = answer.extend(ending)._replace(finish=Finish("abort"))
             except Superseded:  # the weights changed after the prompt was scored: score it again
                 if self._report is report:
                     self._report = None

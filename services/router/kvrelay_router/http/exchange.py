@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
-from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
+from typing import Any, ClassVar, NoReturn, Protocol, TypeVar, runtime_checkable
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -50,11 +50,16 @@ class Reply(Protocol):
     def events(self, delta: Delta) -> list[dict[str, Any]]:
         """The stream's events for the next delta."""
 
-    def plain_event(self, delta: Delta) -> bytes | None:
-        """A quick way to the encoded event of a plain delta. With None, `events` must take it."""
-
     def whole(self, answers: Sequence[Delta]) -> Any:
         """The body of an unstreamed response."""
+
+
+@runtime_checkable
+class QuickReply(Protocol):
+    """A `Reply` that need not word a plain delta afresh."""
+
+    def plain_event(self, delta: Delta) -> bytes | None:
+        """The delta's encoded event. With None, `events` must take the delta."""
 
 
 class GenerationBody(Fields):
@@ -129,9 +134,11 @@ class Exchange(Response):
         generating = self._generations.generate(requests, meter)
         if not body.stream:
             return await _whole_response(reply, generating)
+        quick = reply if isinstance(reply, QuickReply) else None
         async with generating as deltas:
             async for delta in deltas:
-                if not (delta.is_plain and (events := reply.plain_event(delta))):
+                events = quick.plain_event(delta) if quick and delta.is_plain else None
+                if events is None:
                     word = partial(_events, reply, delta)
                     events = await word_without_stalling(count_entries(delta), word)
                 if not self._is_streaming:

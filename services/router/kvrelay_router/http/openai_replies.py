@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvrelay.text.reply.parts import CallPart
@@ -105,7 +104,7 @@ class CompletionReply:
     def events(self, delta: Delta) -> list[_Json]:
         choices = [self._choice(delta)]
         if states := _hidden_states(delta):  # as in SGLang, in an event after the finish
-            choices.append(_choice("text", "", None, replace(delta, finish=None)) | states)
+            choices.append(_choice("text", "", None, delta._replace(finish=None)) | states)
         return self._envelope.events("text_completion", choices, delta)
 
     def plain_event(self, delta: Delta) -> bytes | None:
@@ -157,9 +156,9 @@ class ChatReply:
         if delta.prompt:
             # OpenAI opens with the role alone, and some clients skip that event's content.
             opening = {"role": "assistant", "content": ""}
-            choices.insert(0, _choice("delta", opening, None, replace(delta, finish=None)))
+            choices.insert(0, _choice("delta", opening, None, delta._replace(finish=None)))
         if states := _hidden_states(delta):
-            choices.append(_choice("delta", states, None, replace(delta, finish=None)))
+            choices.append(_choice("delta", states, None, delta._replace(finish=None)))
         return self._envelope.events("chat.completion.chunk", choices, delta)
 
     def plain_event(self, delta: Delta) -> bytes | None:

@@ -115,9 +115,6 @@ class GenerateReply:
             event["index"] = delta.answer_index
         return [event]
 
-    def plain_event(self, delta: Delta) -> None:
-        """Every event holds the totals so far."""
-
     def whole(self, answers: Sequence[Delta]) -> Any:
         bodies = [self._so_far(answer) for answer in answers]
         return bodies if self._is_list else bodies[0]
