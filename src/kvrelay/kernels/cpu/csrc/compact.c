@@ -21,10 +21,12 @@ static void choose_for_groups(const void *job, int begin, int end) {
         const int64_t size = (int64_t)columns_in(e->w, group) * e->w->inputs;
         int32_t counts[4][256] = {0};  // several, since a run of equal bytes would wait on one
         for (int64_t i = 0; i < size; i++) counts[i % 4][plain[i] >> 8]++;
+        const int zeros = e->w->inputs % 2 * columns_in(e->w, group);  // after an odd last input
+        counts[0][0] += zeros;
         for (int high = 0; high < 256; high++)
             counts[0][high] += counts[1][high] + counts[2][high] + counts[3][high];
         struct codebook *book = e->w->codebooks + group;
-        book->first_rare = size + 1;
+        book->first_rare = size + zeros + 1;
         for (int place = 0; place < 16; place++) {
             int best = 0;
             for (int high = 1; high < 256; high++)
@@ -49,7 +51,8 @@ int64_t choose_tables(const struct matrix *w, const weight *plain) {
     return total;
 }
 
-// Padding is left with a low byte of 0, which is finite under any high byte.
+// An odd last input is followed by a true 0, whose sign could reach a sum. Columns of padding are
+// left with any value, since their sums are dropped.
 static void compress_group(const struct matrix *w, const weight *plain, int group) {
     struct { int column, input; } held[2 * PANEL], lanes[2 * PANEL];
     for (int column = 0; column < PANEL; column++)
@@ -68,8 +71,8 @@ static void compress_group(const struct matrix *w, const weight *plain, int grou
             for (int lane = 0; lane < 2 * PANEL; lane++) {
                 const int column = panel * PANEL + lanes[lane].column;
                 const int input = 2 * unit + lanes[lane].input;
-                if (column >= columns || input >= inputs) continue;
-                const weight bits = plain[column * inputs + input];
+                if (column >= columns) continue;
+                const weight bits = input < inputs ? plain[column * inputs + input] : 0;
                 const int place = place_of[bits >> 8];
                 low_then_places[panel][lane] = bits;
                 if (place < 0) *rare++ = (struct rare){unit, panel, lane, bits >> 8};
