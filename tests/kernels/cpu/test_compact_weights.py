@@ -1,12 +1,16 @@
 """bfloat16 weights held in 12 bits lose nothing, whatever their values."""
 
 import platform
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 
 from kvrelay.kernels.cpu import build
 from kvrelay.kernels.cpu.backend import CpuKernels
+from kvrelay.kernels.cpu.experts import PackedStack
+from kvrelay.kernels.cpu.latent import CpuLatent
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has this form")
 
@@ -77,6 +81,12 @@ def test_padding_stays_finite_beside_infinite_weights(builds):
     assert sums == [5, torch.inf, torch.inf]
 
 
+def test_padding_gives_a_sum_of_zero_the_same_sign(builds):
+    operands = constant(3, 5), torch.full((3,), -0.0)
+    ours, theirs = (each.linear(torch.zeros(1, 5), each.pack(*operands)) for each in builds)
+    assert torch.equal(ours.signbit(), theirs.signbit())
+
+
 def test_a_recorded_step_follows_new_weights_with_more_or_fewer_rare_ones(builds):
     torch.manual_seed(0)
     compact, plain = builds
@@ -85,6 +95,52 @@ def test_a_recorded_step_follows_new_weights_with_more_or_fewer_rare_ones(builds
     for values in (of_every_size, trained):
         compact.overwrite(weight, matrix := values(100, 64), None)
         assert torch.equal(replay(), plain.linear(x, plain.pack(matrix)))
+
+
+def test_a_recorded_step_follows_a_stack_whose_lists_have_moved(builds):
+    torch.manual_seed(0)
+    compact, plain = builds
+    stack, x = PackedStack(compact, 2), torch.randn(3, 2 * 64)
+    for head in range(2):
+        stack.write(head, constant(40, 64))
+    with torch.inference_mode():
+        replay = compact.capture(lambda: CpuLatent(compact).per_head(x, stack))
+        matrices = [of_every_size(40, 64) for _ in range(2)]
+        for head, matrix in enumerate(matrices):
+            stack.write(head, matrix)
+    parts = (part.contiguous() for part in x.chunk(2, dim=1))
+    expected = list(map(plain.linear, parts, map(plain.pack, matrices)))
+    assert torch.equal(replay(), torch.cat(expected, dim=1))
+
+
+@pytest.mark.slow
+def test_awkward_shapes_stay_within_their_buffers(tmp_path):
+    parts = ("linear", "dense", "compact", "int8", "widened", "threads", "board")
+    sources = [Path(__file__).parent / "compact_main.c", *(build.SOURCES / f"{p}.c" for p in parts)]
+    flags = ["-O1", "-march=native", "-ffp-contract=off", "-DWEIGHT_BFLOAT16", f"-I{build.SOURCES}"]
+
+    def results(*more_flags):
+        program = tmp_path / "products"
+        subprocess.check_call(
+            ["cc", *flags, *more_flags, *sources, "-pthread", "-lm", "-o", program]
+        )
+        return subprocess.check_output([program], env={"ASAN_OPTIONS": "detect_leaks=0"})
+
+    watched = results("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    assert watched == results("-DPLAIN_WEIGHTS")
+
+
+def test_all_of_a_weight_is_off_the_heap_and_updates_leave_little_behind(builds):
+    torch.manual_seed(0)
+    compact, _ = builds
+    before, matrix = compact.slabs.taken, trained(64, 256)
+    weight = compact.pack(matrix)
+    assert compact.slabs.taken - before == weight.nbytes
+    for row in range(64):
+        matrix[row] = of_every_size(1, 256)
+        compact.overwrite(weight, matrix, None)
+    assert compact.slabs.taken - before < 2 * weight.nbytes
+    assert torch.equal(all_rows(compact, weight), matrix.float())
 
 
 def test_trained_weights_take_three_quarters_of_the_memory(builds):

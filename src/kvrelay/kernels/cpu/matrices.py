@@ -64,8 +64,9 @@ class Packer:
         count = quantized.group_count(matrix)
         if isinstance(matrix, Tensor) and self._is_compact:
             panels = room(3 * -(-inputs // 2), torch.uint8)
-            codebooks = torch.empty(len(panels) // 2, _CODEBOOK_BYTES, dtype=torch.uint8)
-            rare = torch.empty(0, _RARE_BYTES, dtype=torch.uint8)
+            # On the heap, these two would strand the freed matrices that lie between them.
+            codebooks = self._slabs.zeros((len(panels) // 2, _CODEBOOK_BYTES), torch.uint8)
+            rare = self._slabs.zeros((0, _RARE_BYTES), torch.uint8)
         elif isinstance(matrix, Tensor):
             panels = room(inputs + -inputs % self._c.inputs_per_word(), self._dtype)
         elif matrix.format.is_int8:
@@ -105,7 +106,9 @@ class Packer:
         # The list may move: recorded steps reach it through `described`, which does not.
         described, arguments = weight.described, (ctypes.byref(weight.described), matrix.data_ptr())
         described.codebooks = weight.codebooks.data_ptr()
-        weight.rare.resize_(self._c.choose_tables(*arguments), _RARE_BYTES)
+        if (length := self._c.choose_tables(*arguments)) > len(weight.rare):
+            room = max(length, 2 * len(weight.rare))  # doubling bounds what updates leave behind
+            weight.rare.data = self._slabs.zeros((room, _RARE_BYTES), torch.uint8)
         described.rare = weight.rare.data_ptr()
         self._c.write_compact(*arguments)
 
