@@ -17,6 +17,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.quantization import held_bytes, load
 from benchmarks.servers import Running, describe_machine, kvrelay_server, running
 from kvrelay.bench.endpoint import Connection, Endpoint
 from kvrelay.bench.load import Benchmark, run
@@ -91,9 +92,8 @@ async def fill_pools(url: str, pool_tokens: int) -> list[dict[str, Any]]:
         return list((await connection.get("/workers"))["workers"])
 
 
-def check_memory(worker: dict[str, Any], folder: Path, pool_tokens: int) -> list[Check]:
-    weights = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e6
-    pool = pool_tokens * _kv_bytes_per_token(folder) / 1e6
+def check_memory(worker: dict[str, Any], weights: float, pool: float) -> list[Check]:
+    """`weights` and `pool` are in MB."""
     target = weights + pool + MEMORY_ALLOWANCE_MB
     full = 1 - worker["pages"]["free"] / worker["pages"]["total"]
     basis = f"weights {weights:.0f} + pool {pool:.0f} ({full:.0%} full) + {MEMORY_ALLOWANCE_MB}"
@@ -103,6 +103,12 @@ def check_memory(worker: dict[str, Any], folder: Path, pool_tokens: int) -> list
         Check(f"{worker['role']} {name}, MB", int(status[key].split()[0]) * 1024e-6, target, basis)
         for name, key in (("RSS", "VmRSS"), ("peak RSS", "VmHWM"))
     ]
+
+
+def _weight_bytes(folder: Path) -> int:
+    """As they are held, which may be less than their files. A hosted model packs none."""
+    files = folder.glob("*.safetensors")
+    return held_bytes(load(folder, None)) or sum(file.stat().st_size for file in files)
 
 
 def _kv_bytes_per_token(folder: Path) -> int:
@@ -148,12 +154,15 @@ def main() -> None:
     folder = model_folder(args.model)
     args.output.parent.mkdir(parents=True, exist_ok=True)
 
+    weights = _weight_bytes(folder) / 1e6
+    pool = args.pool_tokens * _kv_bytes_per_token(folder) / 1e6
+
     # This start comes first, so the timed ones find the kernels compiled and the files cached.
     small_pool = ["--max-total-tokens", str(args.pool_tokens), "--disaggregate", "always"]
     print("Measuring memory and idle CPU", file=sys.stderr)
     with running(kvrelay_server(args.model, [*small_pool, *flags])) as server:
         workers = asyncio.run(fill_pools(server.url, args.pool_tokens))
-        memory = [check for w in workers for check in check_memory(w, folder, args.pool_tokens)]
+        memory = [check for w in workers for check in check_memory(w, weights, pool)]
         idle = check_idle(server, args.idle_seconds)
     print("Measuring start-up", file=sys.stderr)
     checks = [check_start_up(args.model, flags, args.repeats), idle, *memory]

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from benchmarks.adapters import step_of
 from kvrelay.engine.assembly import Blueprint, LoadedRank, load_rank
 from kvrelay.hub import model_folder
+from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.interface import Batch
 from kvrelay.settings import DEFAULT_MODEL, EngineSettings
 
@@ -30,6 +31,13 @@ def load(model: Path, method: Any, threads: int | None = None) -> LoadedRank:
         max_running_requests=16,
     )
     return load_rank(Blueprint(model, settings))
+
+
+def held_bytes(rank: LoadedRank) -> int:
+    """Of its matrices. `weights.size` counts 16 bits for a bfloat16, which x86 holds in 12."""
+    kernels = rank.executor.decoder.kernels
+    assert isinstance(kernels, CpuKernels)
+    return kernels.slabs.taken
 
 
 def passages(model: Path, count: int) -> list[list[int]]:
@@ -69,7 +77,7 @@ def main() -> None:
         shown = (f"{n} {x:.2f} ({x / figures[0]:.3f})" for n, x in zip(ranks, figures, strict=True))
         print(f"{title}: {', '.join(shown)}", flush=True)
 
-    report("weights, MB", [rank.executor.decoder.weights.size / 1e6 for rank in ranks.values()])
+    report("weights, MB", [held_bytes(rank) / 1e6 for rank in ranks.values()])
     if texts := passages(model, options.passages):
         title = f"perplexity on {len(texts)} passages"
         report(title, [perplexity(rank, texts) for rank in ranks.values()])

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from benchmarks.quantization import held_bytes
 from kvrelay.engine.assembly import LoadedRank
-from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.models.layer import all_projections
 from kvrelay.sampling.params import SamplingParams
 from kvrelay.scheduler.sequence import Sequence
@@ -49,14 +49,10 @@ class Case:
 
     def bytes_read(self, rank: LoadedRank) -> float:
         """By a decode step: the weights once, as they are held, and each sequence's KV."""
-        decoder, pool = rank.executor.decoder, rank.pool
-        weights = decoder.weights
-        assert isinstance(decoder.kernels, CpuKernels)
+        weights, pool = rank.executor.decoder.weights, rank.pool
         unread = 0 if weights.embedding is weights.head else weights.embedding.nbytes
         tokens = self.sequences * self.length
-        return float(
-            decoder.kernels.slabs.taken - unread + tokens * pool.page_bytes / pool.page_size
-        )
+        return float(held_bytes(rank) - unread + tokens * pool.page_bytes / pool.page_size)
 
     def flops(self, rank: LoadedRank) -> float:
         """Of a prompt, with nothing for masked scores or for the last layer past its KV."""

@@ -179,12 +179,11 @@ async def test_every_family_stays_close_under_int8(tmp_path, family):
     assert sizes[1] < 0.4 * sizes[0]
 
 
-def test_int8_on_the_real_model_keeps_its_perplexity_in_half_the_memory(real_model):
+def test_int8_on_the_real_model_keeps_its_perplexity_in_a_byte_a_weight(real_model):
     texts, figures = benchmark.passages(real_model, 6), []
     for method in (None, "int8"):
         rank = benchmark.load(real_model, method)
-        decoder = rank.executor.decoder
-        figures.append((benchmark.perplexity(rank, texts), decoder.kernels.slabs.taken))
+        figures.append((benchmark.perplexity(rank, texts), benchmark.held_bytes(rank)))
     (plain, plain_bytes), (rounded, rounded_bytes) = figures
     assert len(texts) == 6
     assert 5 < plain < 30
