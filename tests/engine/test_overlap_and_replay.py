@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from kvrelay.kernels.cpu.recording import ActivationPool
 from tests.support.in_process import counters, in_process_cluster, until
 from tests.support.tiny_models import random_tokens
 
@@ -118,6 +119,23 @@ async def test_steps_with_prompt_rows_are_replayed_while_older_shapes_are_droppe
         )
         assert await answers(cluster) == plain
     assert captured == [5, 9, 12, 30, 9, 7, 5]
+
+
+async def test_replays_of_steps_with_prompt_rows_share_all_their_activations(
+    tiny_model, monkeypatch
+):
+    blocks, empty = set(), ActivationPool.empty
+
+    def noting(pool, rows, width):
+        blocks.add((loan := empty(pool, rows, width)).data_ptr())
+        return loan
+
+    async with in_process_cluster(tiny_model, colocated=True) as cluster:
+        monkeypatch.setattr(ActivationPool, "empty", noting)
+        for length in range(130, 160):
+            await cluster.generate(random_tokens(length, seed=length), 1)
+        assert len(executor_of(cluster.decode)._prompt_replays._by_shape) == 30
+    assert 0 < len(blocks) < 15
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch import Tensor
 from kvrelay.kernels.interface import Batch
 from kvrelay.models.decoder import Decoder
 
-_MOST_KEPT = 64  # each holds its calls, and a row of states for each of its rows
+_MOST_KEPT = 64  # each holds its calls, and no activations
 
 
 class PromptReplays:
@@ -24,8 +24,10 @@ class PromptReplays:
         self._decoder = decoder
         self._kv_layers = kv_layers
         self._on_layer = on_layer
-        self._by_shape: OrderedDict[tuple[int, int, bool], Callable[[], Tensor | None]]
+        self._by_shape: OrderedDict[tuple[int, int, bool], Callable[[], None]]
         self._by_shape = OrderedDict()  # least recently used first
+        self._rows = torch.empty(0)  # those that the running replay is asked for
+        self._states: Tensor | None = None  # and its answer
 
     def hidden_states(self, batch: Batch, rows: Tensor) -> Tensor | None:
         """As the decoder's, for a batch of plain tokens in the step buffers."""
@@ -36,16 +38,24 @@ class PromptReplays:
         self._by_shape[shape] = replay
         if len(self._by_shape) > _MOST_KEPT:
             self._by_shape.popitem(last=False)
-        states = replay()
-        return None if states is None else states[rows]
+        self._rows, self._states = rows, None
+        replay()
+        return self._states
 
-    def _capture(self, batch: Batch, rows: Tensor | None) -> Callable[[], Tensor | None]:
+    def _capture(self, batch: Batch, rows: Tensor | None) -> Callable[[], None]:
         kernels, anything = self._decoder.kernels, torch.zeros(1)
 
         def on_layer() -> None:
             """A replay may run for minutes, so it still reports each layer."""
             kernels.apply_in_place(lambda _: self._on_layer(), anything)
 
-        return kernels.capture(
-            lambda: self._decoder.hidden_states(batch, self._kv_layers, rows, on_layer)
-        )
+        def step() -> None:
+            """A result would keep its block from every other replay, so rows are copied out."""
+            states = self._decoder.hidden_states(batch, self._kv_layers, rows, on_layer)
+            if states is not None:
+                kernels.apply_in_place(self._copy_out, states)
+
+        return kernels.capture(step)
+
+    def _copy_out(self, states: Tensor) -> None:
+        self._states = states[self._rows]
