@@ -24,8 +24,9 @@ def wait_for(condition, seconds=90):
 
 
 def is_alive(process):
+    """A process shows as a zombie once its first thread ends, but listens until its last does."""
     try:
-        return process.status() != psutil.STATUS_ZOMBIE
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False
 
