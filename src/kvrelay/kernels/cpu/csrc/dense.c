@@ -108,8 +108,16 @@ static void multiply_panels(const struct part *p, const struct panels *from, int
 
 #if defined(COMPACT)
 #define UNIT_WORDS (2 / PER_WORD)
-#define MANY_ROWS (3 * TILE_ROWS)
 #define KEPT_UNITS 1024  // at once, so that they stay in L2
+
+// Above MANY_ROWS, a tile of FIRST_ROWS expands the weights for the others.
+#if defined(ISA_AVX512)
+#define FIRST_ROWS TILE_ROWS
+#define MANY_ROWS (3 * TILE_ROWS)
+#else  // 16 registers have room to expand beside only two rows' sums
+#define FIRST_ROWS 2
+#define MANY_ROWS FIRST_ROWS
+#endif
 
 // A tile that expands the weights in its registers. If `kept` is set, it leaves them there too.
 INLINE void stream(const struct part *p, struct reader *group, bytes (*kept)[2], int64_t row,
@@ -150,18 +158,17 @@ INLINE void streaming_tile(const struct part *p, int64_t row, int first_panel, i
     else stream(p, &reader, NULL, row, 1, rows, panels);
 }
 
-// The first tile expands the weights for the rest.
 static void multiply_many_rows(struct part p) {
-    const int words = p.stop_word, first_rows = ACCUMULATORS / (2 * GROUP);
+    const int words = p.stop_word;
     struct reader reader = read_group(p.m, p.column);
     for (; p.first_word < words; p.first_word = p.stop_word) {
         p.stop_word = MIN(words, p.first_word + KEPT_UNITS * UNIT_WORDS);
         const int units = CEIL_DIV(p.stop_word - p.first_word, UNIT_WORDS);
         const uint8_t *upcoming = reader.next + unit_count(p.m->inputs) * UNIT_BYTES;
         bytes kept[GROUP * units][2];
-        stream(&p, &reader, kept, 0, 0, first_rows, GROUP);
+        stream(&p, &reader, kept, 0, 0, FIRST_ROWS, GROUP);
         const struct panels from = {(weight *)kept, units * 2 * PANEL, upcoming};
-        multiply_panels(&p, &from, first_rows);
+        multiply_panels(&p, &from, FIRST_ROWS);
     }
 }
 
