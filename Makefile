@@ -18,6 +18,8 @@ PROTOC_HOME := .tools/grpcio-tools-$(PROTOC_VERSION)
 PROTOC := PYTHONPATH=$(PROTOC_HOME) $(BIN)/python -m grpc_tools.protoc -Iprotos
 generate_stubs = $(PROTOC) --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) \
 	protos/kvrelay/v1/*.proto
+# The public protos of the last release, as a descriptor set: a shallow clone has no history.
+RELEASED_PROTOS := protos/released.binpb
 DEPLOY_TOOLS := $(CURDIR)/.tools/deploy
 TORCHVISION := .tools/torchvision
 ISOLATED := $(BIN)/python -P tests/deploy/isolation.py
@@ -29,7 +31,7 @@ install_quickly = $(2)/uv pip install --python $(2)/python $(1) \
 # Most of what is installed is never imported, so Python compiles the rest on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve bench test test-slow test-torchvision test-deploy chart-schema pytest iproute2 arm-tools soak gpu-check lint format stubs check-stubs check-install
+.PHONY: serve bench test test-slow test-torchvision test-deploy chart-schema pytest iproute2 arm-tools soak gpu-check lint format stubs check-stubs released-protos check-install
 
 serve: .venv/.runtime
 	exec $(BIN)/kvrelay serve --model $(MODEL) $(ARGS)
@@ -40,18 +42,18 @@ test: .venv/.dev
 pytest: .venv/.dev iproute2
 	$(BIN)/pytest --numprocesses $(JOBS) -m 'not slow and not torchvision' $(ARGS)
 
-test-slow: .venv/.dev arm-tools
+test-slow: .venv/.dev arm-tools iproute2
 	$(BIN)/pytest --numprocesses $(JOBS) -m 'slow and not torchvision' $(ARGS)
 
 # Some of transformers' own processors, which the tests compare with, need torchvision.
 test-torchvision: $(TORCHVISION)/.installed
 	$(TORCHVISION)/bin/pytest --numprocesses $(JOBS) -m torchvision $(ARGS)
 
-# The partition test builds its network with `ip`, which a bare container lacks.
+# Tests in network namespaces build them with `ip`, which a bare container lacks.
 iproute2:
 	@command -v ip >/dev/null \
 		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qqy iproute2; } \
-		|| echo "Install iproute2: the partition test fails without it."
+		|| echo "Install iproute2: the tests in network namespaces fail without it."
 
 arm-tools:
 	@{ command -v aarch64-linux-gnu-gcc && command -v qemu-aarch64; } >/dev/null \
@@ -76,7 +78,7 @@ test-deploy: .venv/.dev
 		$(BIN)/pytest --tx '$(JOBS)*popen//python=$(ISOLATED)' tests/deploy $(ARGS)
 
 chart-schema: .venv/.runtime
-	$(BIN)/python scripts/chart_schema.py > deploy/helm/kvrelay/values.schema.json
+	$(BIN)/python scripts/chart_schema.py
 
 # Installs nothing: a GPU host may have no network, so this runs from the source tree.
 gpu-check:
@@ -86,6 +88,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against $(RELEASED_PROTOS)
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
@@ -101,6 +104,11 @@ check-stubs: $(PROTOC_HOME)
 	$(call generate_stubs,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/kvrelay/v1 src/kvrelay/v1 \
 		|| { echo "The stubs are stale: run 'make stubs'."; exit 1; }
+
+# Run it when releasing, and at no other time: `make lint` holds later commits to the result.
+released-protos: .venv/.dev
+	$(BIN)/buf build --exclude-source-info --output $(RELEASED_PROTOS) \
+		--path protos/kvrelay/v1/inference.proto --path protos/kvrelay/v1/admin.proto
 
 check-install:
 	PYTHON=$(PYTHON) scripts/check-install.sh

@@ -8,3 +8,6 @@ lint:
   except:
     # Clients call kvrelay.v1.Inference, not kvrelay.v1.InferenceService.
     - SERVICE_SUFFIX
+breaking:
+  use:
+    - FILE

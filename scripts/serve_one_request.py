@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvrelay.addresses import bind_port
+from kvrelay.core.addresses import bind_port
 from kvrelay.v1 import inference_pb2, inference_pb2_grpc
 
 _START_SECONDS = 600

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 # Read when triton is first imported. With 0, the Triton kernels' tests run on a GPU.
 os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -8,15 +9,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are taken, and OpenMP
 
 import pytest
 
-from kvrelay.hub import model_folder
-from kvrelay.settings import DEFAULT_MODEL
+from kvrelay.config.hub import model_folder
+from kvrelay.config.settings import DEFAULT_MODEL
+from tests.support.sentencepiece import save_sentencepiece_tokenizer
 from tests.support.tiny_models import save_tiny_model
 
 # A background job ignores SIGINT, and so would the programs that tests start and then interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These start first, so that the run does not end with one core waiting for the other.
-SLOWEST_FIRST = ["cluster", "benchmarks", "models", "kernels", "engine", "sampling", "transfer"]
+SLOWEST_FIRST = ["cluster", "benchmarks", "models", "kernels", "engine", "sampling", "kv_transfer"]
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
@@ -32,9 +34,19 @@ def pytest_collection_modifyitems(config, items):
         return item.path not in sharing, places.get(folder, len(places))
 
     for item in items:
-        group = "served" if item.path in sharing else f"{item.path.parent.name}.{item.path.stem}"
+        group = (
+            "served" if item.path in sharing else item.nodeid.partition(".py")[0].replace("/", ".")
+        )
         item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=turn)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_process_group_is_left():
+    """After an engine with several ranks, other libraries would wait for ranks that have gone."""
+    yield
+    if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +57,18 @@ def real_model():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def byte_level_folder():
+    return model_folder(DEFAULT_MODEL, weights=False)
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_folder(tmp_path_factory):
+    return save_sentencepiece_tokenizer(tmp_path_factory.mktemp("sentencepiece"))
+
+
+@pytest.fixture(scope="session")
+def newer_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("newer"), seed=1)

@@ -1,5 +1,8 @@
 """Failures that a person can act on. Each front turns them into its own status codes."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class SetupError(Exception):
     """A process cannot start. The message is one line that says what to do."""
@@ -7,6 +10,10 @@ class SetupError(Exception):
 
 class RequestError(Exception):
     """One request failed; the process and every other request carry on."""
+
+    # From a client's batch: the first item that failed, and the result or the error of each.
+    batch_index: int | None = None
+    batch_results: Sequence[Any] = ()
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

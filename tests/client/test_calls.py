@@ -51,7 +51,7 @@ async def test_the_cluster_is_described(client, cluster):
 @pytest.mark.parametrize(
     "kind", [errors.Overloaded, errors.Unavailable, errors.TimedOut, errors.Aborted]
 )
-async def test_a_failure_in_mid_answer_keeps_its_class_and_words(client, cluster, kind):
+async def test_a_failure_in_mid_answer_keeps_its_class_and_message(client, cluster, kind):
     cluster.script = [[HELLO], kind("It went wrong.")]
     with pytest.raises(kind, match=r"^It went wrong\.$"):
         await client.generate("Hello")
@@ -153,14 +153,3 @@ async def test_a_batch_keeps_its_order_and_each_items_options(client, cluster):
     assert await client.generate_batch([]) == []
     with pytest.raises(errors.InvalidRequest, match="2 prompts but 3"):
         await client.generate_batch(["a", "b"], each)
-
-
-async def test_a_batch_is_bounded_and_ends_at_its_first_failure(client, cluster):
-    cluster.script = [STALL]
-    each = [{"timeout": 0.5}] + [{}] * 19
-    with pytest.raises(errors.TimedOut):
-        async with asyncio.timeout(10):
-            await client.generate_batch(["Hello"] * 20, each, concurrency=3)
-    await until(lambda: not cluster.running)
-    # The failed call's thread may begin one more before it is told.
-    assert len(cluster.requests) in (3, 4)

@@ -6,6 +6,13 @@ import pytest
 
 import kvrelay
 
+RELEASED_NAMES = """
+    AsyncClient AsyncStream Classification Classifications Client Completion Credentials
+    Embeddings Engine Expression Forks InputEmbeds ModelInfo Options Pages PositionLogprobs
+    Program ProgramState PromptLogprobs Route Stream TokenLogprob ToolCall Usage Worker
+    assistant function gen image select set_default_backend system user video
+"""
+
 
 def modules_after(code):
     script = f"import sys, kvrelay\n{code}\nprint(*sys.modules)"
@@ -23,6 +30,10 @@ def test_every_public_name_loads_without_the_servers_libraries():
     assert "kvrelay.client.engine" in loaded
     assert not loaded & {"torch", "transformers", "numpy", "fastapi", "typer", "huggingface_hub"}
     assert "PIL" not in loaded
+
+
+def test_every_released_name_is_still_exported():
+    assert [name for name in RELEASED_NAMES.split() if not hasattr(kvrelay, name)] == []
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -28,7 +28,7 @@ async def test_one_input_or_many_of_any_kind_are_embedded(client, cluster):
     prompts = [[HELLO, WORLD], [5, 6, 7], chat]
     assert together.vectors == [unit(vector_of(prompt)) for prompt in prompts]
     assert (together.rid, together.usage.prompt_tokens) == ("mine", sum(map(len, prompts)))
-    assert {request.terms.priority for request in cluster.pooled} == {3}
+    assert {request.priority for request in cluster.pooled} == {3}
     for one, vector in zip(inputs, together.vectors, strict=True):
         assert (await client.embed(one)).vectors == [vector]
     assert (await client.embed("Hello", dimensions=2)).vectors == [unit([3, 4])]
@@ -64,7 +64,7 @@ async def test_adapters_come_and_go_and_each_item_has_its_own(client, cluster, t
     await client.load_lora_adapter("sql", tmp_path)
     assert await client.load_lora_adapter("law", "a/b") == {"sql": str(tmp_path), "law": "a/b"}
     await client.generate_batch([[5], [6], [7]], [{"lora_path": "sql"}, {"adapter": "law"}, {}])
-    used = {request.prompt[0]: request.terms.adapter for request in cluster.requests}
+    used = {request.prompt[0]: request.adapter for request in cluster.requests}
     assert used == {5: "sql", 6: "law", 7: ""}
     assert await client.unload_lora_adapter("sql") == {"law": "a/b"}
     assert (await client.model_info()).adapters == {"law": "a/b"}
@@ -80,7 +80,7 @@ async def test_a_programs_choices_are_scored_under_its_adapter(target, cluster):
     await cluster.load_adapter("sql", "a/b")
     with kvrelay.Client(target) as client:
         await asyncio.to_thread(choose.run, backend=client, lora_path="sql")
-    assert [request.terms.adapter for request in cluster.scored] == ["sql", "sql"]
+    assert [request.adapter for request in cluster.scored] == ["sql", "sql"]
 
 
 async def test_weights_are_updated(client):
@@ -100,7 +100,7 @@ async def test_hidden_states_come_out_and_embeddings_go_in(client, cluster):
 
     rows = np.arange(3 * WIDTH, dtype=np.float32).reshape(3, WIDTH)
     assert (await client.generate(kvrelay.InputEmbeds(rows))).usage.prompt_tokens == 3
-    assert cluster.requests[-1].terms.input_embeds == rows.tobytes()
+    assert cluster.requests[-1].input_embeds == rows.tobytes()
 
 
 async def test_scaled_logprobs_and_priority_reach_the_cluster(client, cluster):
@@ -108,7 +108,7 @@ async def test_scaled_logprobs_and_priority_reach_the_cluster(client, cluster):
     await client.generate([5], temperature=0.5, top_p=0.75, priority=-2, **scaled)
     (request,) = cluster.requests
     scale = request.sampling.logprob_scale
-    assert (scale.temperature, scale.top_p, request.terms.priority) == (0.5, 0.75, -2)
+    assert (scale.temperature, scale.top_p, request.priority) == (0.5, 0.75, -2)
 
 
 @pytest.mark.parametrize("which", [{"rid": "mine"}, {"abort_all": True}])

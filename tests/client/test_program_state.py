@@ -8,6 +8,7 @@ import kvrelay
 from kvrelay import assistant, gen, select, user
 from kvrelay.errors import InvalidRequest, SetupError, TimedOut
 from tests.router.harness import EOS, STALL, running_router, until
+from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -86,15 +87,21 @@ async def test_branches_run_together_and_one_failure_cancels_the_rest(backend, c
     await until(lambda: not cluster.running)
 
 
-async def test_a_failed_run_of_a_batch_cancels_the_branches_of_the_others(backend, cluster):
+async def test_ctrl_c_in_a_run_of_a_batch_cancels_the_branches_of_the_others(backend, cluster):
     @kvrelay.function
-    def branching(s):
+    def branching(s, is_interrupted=False):
+        if is_interrupted:
+            wait_for(lambda: cluster.running == 2)
+            raise KeyboardInterrupt
         forks = s.fork(2)
         forks += "A" + gen()
 
+    def run_batch():
+        with pytest.raises(KeyboardInterrupt):
+            branching.run_batch([{}, {"is_interrupted": True}])
+
     cluster.script = [STALL]
-    with pytest.raises(TimedOut):
-        await asyncio.wait_for(asyncio.to_thread(branching.run_batch, [{}, {"timeout": 0.3}]), 10)
+    await asyncio.wait_for(asyncio.to_thread(run_batch), 10)
     await until(lambda: not cluster.running)
 
 
@@ -146,7 +153,7 @@ async def test_what_a_template_adds_to_a_written_turn_is_not_scored(real_model, 
     assert [[token.text for token in each] for each in scored] == [["Hello"], ["Good", " day"]]
 
 
-async def test_common_slips_are_caught():
+async def test_common_mistakes_are_caught():
     with pytest.raises(TypeError, match="f-string"):
         f"The answer is {gen()}"
     with pytest.raises(InvalidRequest, match="choices"):

@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.client.options import Options, merged
+from kvrelay.client.options import Options, merge_options
 from kvrelay.client.requests import FIELDS, generate_request
 from kvrelay.errors import InvalidRequest
 from kvrelay.v1.inference_pb2 import Chat, GenerateRequest
@@ -9,7 +9,7 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
 def written(prompt="Hello", **options):
-    return generate_request(prompt, merged(options))
+    return generate_request(prompt, merge_options(options))
 
 
 def test_each_option_reaches_its_field():
@@ -98,7 +98,7 @@ def test_openais_messages_and_tools_are_reshaped():
 
 
 def test_every_declared_option_has_a_field():
-    declared = merged(dict.fromkeys(Options.__optional_keys__, 1))
+    declared = merge_options(dict.fromkeys(Options.__optional_keys__, 1))
     assert declared.keys() - {"timeout"} == FIELDS.keys()
 
 
@@ -109,7 +109,9 @@ def test_options_that_ask_for_no_logprobs_get_none():
 
 
 def test_later_options_win_under_either_name_unless_they_are_none():
-    assert merged({"max_new_tokens": 1, "seed": 2}, {"max_tokens": 3, "sampling_seed": None}) == {
+    assert merge_options(
+        {"max_new_tokens": 1, "seed": 2}, {"max_tokens": 3, "sampling_seed": None}
+    ) == {
         "max_new_tokens": 3,
         "sampling_seed": 2,
     }

@@ -1,4 +1,4 @@
-from kvrelay.client.responses import read_part, whole_answers
+from kvrelay.client.responses import join_answers, read_part
 from kvrelay.v1.inference_pb2 import GenerateResponse
 
 
@@ -18,7 +18,7 @@ def test_interleaved_answers_and_their_calls_are_put_together():
             "finish": {"reason": "REASON_TOOL_CALLS"},
         },
     ]
-    plain, calling = whole_answers(read_part(GenerateResponse(**each)) for each in responses)
+    plain, calling = join_answers(read_part(GenerateResponse(**each)) for each in responses)
 
     assert (plain.message, plain.matched_stop) == ({"role": "assistant", "content": "No."}, "!")
     assert calling.finish_reason == "tool_calls"

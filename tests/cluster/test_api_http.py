@@ -7,7 +7,7 @@ from http.client import HTTPConnection
 import openai
 import pytest
 
-from kvrelay.settings import DEFAULT_MODEL
+from kvrelay.config.settings import DEFAULT_MODEL
 from tests.support.processes import wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -8,7 +8,7 @@ import jsonschema
 import openai
 import pytest
 
-from kvrelay.settings import DEFAULT_MODEL
+from kvrelay.config.settings import DEFAULT_MODEL
 from kvrelay.v1 import inference_pb2, inference_pb2_grpc
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

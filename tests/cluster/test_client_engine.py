@@ -57,6 +57,7 @@ def test_flags_apply_and_closing_stops_every_process(small_model, new_processes)
     assert not any(map(is_alive, processes))
 
 
+@pytest.mark.slow
 def test_the_cluster_outlives_its_thread_but_not_its_killed_program(small_model, new_processes):
     command = [sys.executable, "-c", STARTED_IN_A_THREAD, small_model]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:

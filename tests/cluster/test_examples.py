@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-ELSEWHERE = {"picture.py"}  # needs a vision model: see tests/router/media
+ELSEWHERE = {"picture.py"}  # needs a vision model: see tests/router/multimodal
 EXPECTED = {
     "abort.py": r"^abort after \d+ tokens",
     "async_batch.py": r"France is Paris\n.*Japan is Tokyo",

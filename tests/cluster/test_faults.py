@@ -46,8 +46,8 @@ async def id_of(stage, worker):
     return (await stage.fleet.rows())[worker]["id"]
 
 
-async def bring_back(stage, worker, blow):
-    if blow == signal.SIGKILL:
+async def bring_back(stage, worker, fault):
+    if fault == signal.SIGKILL:
         await stage.fleet.restart(worker)
     else:
         await stage.fleet.until_state("down", worker)
@@ -63,41 +63,41 @@ async def test_the_requests_use_what_they_claim_to(stage):
         assert await stage.usual.ask(uncached(SHORT[0], **change)) != grammar
 
 
-BLOWS = [
+FAULTS = [
     pytest.param(signal.SIGKILL, LONG, id="killed"),
-    pytest.param(signal.SIGSTOP, LONG[::-1], id="frozen"),
+    pytest.param(signal.SIGSTOP, LONG[::-1], id="frozen", marks=pytest.mark.slow),
 ]
 
 
-@pytest.mark.parametrize(("blow", "long"), BLOWS)
-async def test_a_decode_worker_is_lost_at_every_stage(stage, blow, long):
+@pytest.mark.parametrize(("fault", "long"), FAULTS)
+async def test_a_decode_worker_is_lost_at_every_stage(stage, fault, long):
     victim, survivor = stage.fleet.decode
     survivor_id = await id_of(stage, survivor)
     calls = await stage.hold_mid_transfer(long[0])
     calls += await stage.hold_mid_prefill(long[1])
     calls += await stage.hold_mid_stream()
-    victim.send(blow)
+    victim.send(fault)
     await stage.fleet.until_state("down", victim)
     await stage.finish(calls)
-    await bring_back(stage, victim, blow)
+    await bring_back(stage, victim, fault)
 
     for pair in zip(calls[::2], calls[1::2], strict=True):
         assert sorted(call.answer.migrations for call in pair) == [0, 1]
     assert {call.answer.decode_worker for call in calls} == {survivor_id}
 
 
-@pytest.mark.parametrize(("blow", "long"), BLOWS)
-async def test_a_prefill_worker_is_lost_at_every_stage(stage, blow, long):
+@pytest.mark.parametrize(("fault", "long"), FAULTS)
+async def test_a_prefill_worker_is_lost_at_every_stage(stage, fault, long):
     fleet, (victim, survivor) = stage.fleet, stage.fleet.prefill
     survivor_id = await id_of(stage, survivor)
     failures = sum(await stage.counts(fleet.decode, "transfer_failures_total"))
     prompts = await stage.hold_mid_transfer(long[0])
     prompts += await stage.hold_mid_prefill(long[1])
     streams = await stage.hold_mid_stream()
-    victim.send(blow)
+    victim.send(fault)
     await fleet.until_state("down", victim)
     await stage.finish(prompts + streams)
-    await bring_back(stage, victim, blow)
+    await bring_back(stage, victim, fault)
 
     # Only the victim's two: the survivor stood in one step for longer, and is merely busy.
     assert sum(await stage.counts(fleet.decode, "transfer_failures_total")) == failures + 2
@@ -131,6 +131,7 @@ async def test_an_abort_by_id_works_through_the_other_router(stage):
     await stage.finish(streams[1::2])
 
 
+@pytest.mark.slow
 async def test_a_rolling_restart_of_every_worker_fails_no_request(stage):
     fleet, is_over = stage.fleet, False
 

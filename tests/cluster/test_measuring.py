@@ -61,6 +61,7 @@ def test_a_profile_that_cannot_be_made_is_refused_by_name(served, body):
     assert next(iter(body)) in response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_config_alone_can_be_benchmarked(tiny_model, tmp_path):
     shutil.copy(tiny_model / "config.json", tmp_path)
     with serving(tmp_path, "--model", tmp_path, "--load-format", "dummy") as cluster:

@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay.hub import model_folder
+from kvrelay.config.hub import model_folder
 from tests.support.processes import serving
 from tests.support.vision_models import oracle
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PHOTOS = Path(__file__).parents[1] / "media" / "photos"
+PHOTOS = Path(__file__).parents[1] / "support" / "photos"
 
 
 def ask(served, photo, question):

@@ -13,11 +13,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay.addresses import bind_port, reserve_shared_port
+from kvrelay.core.addresses import bind_port, reserve_shared_port
 from kvrelay.errors import SetupError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
-from kvrelay_router.siblings import Siblings
+from kvrelay_router.runtime.siblings import Siblings
 from tests.support.processes import KVRELAY, free_ports, is_alive, serving, wait_for
 from tests.support.tiny_models import save_tiny_adapter
 
@@ -164,7 +164,7 @@ def test_sigterm_lets_every_process_finish_its_streams(cluster):
         processes = routers(cluster)
         cluster.process.terminate()
         wait_for(lambda: sum(map(is_alive, processes)) == 1)
-        # systemd signals every process of a unit, so each hears it from the supervisor again.
+        # systemd signals every process of a unit, so each also hears it at first hand.
         next(filter(is_alive, processes)).terminate()
         assert httpx.get(f"{cluster.url}/ready").status_code == 503
         assert finish_reason(rest()) == "length"

@@ -15,8 +15,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay.addresses import bind_port
-from kvrelay.settings import DEFAULT_MODEL
+from kvrelay.config.settings import DEFAULT_MODEL
+from kvrelay.core.addresses import bind_port
 from tests.support.processes import KVRELAY, free_ports, is_alive, running, serving, wait_for
 from tests.support.tiny_models import random_tokens
 
@@ -63,7 +63,8 @@ def test_probes_are_answered_in_the_middle_of_a_long_prompt(served):
 
 
 @pytest.mark.parametrize(
-    ("signal_number", "status"), [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)]
+    ("signal_number", "status"),
+    [(signal.SIGINT, 0), pytest.param(signal.SIGKILL, -signal.SIGKILL, marks=pytest.mark.slow)],
 )
 def test_the_launcher_leaves_no_process_behind(small_model, tmp_path, signal_number, status):
     with serving(tmp_path, "--model", small_model, "--prefill", 0) as cluster:
@@ -129,6 +130,7 @@ def test_a_busy_port_gets_one_line(command):
         assert f"Port {port} is in use" in last_words(command, "--port", port)
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_gets_one_line_and_stops_the_cluster(small_model, tmp_path):
     with free_ports(2) as (port, grpc_port):
         serve = ("serve", "--port", port, "--grpc-port", grpc_port, "--model", small_model)

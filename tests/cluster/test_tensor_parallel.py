@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kvrelay.sampling.params import SampledToken
+from kvrelay.core.sampling_params import SampledToken
 from tests.support.processes import is_alive, serving, wait_for
 from tests.support.tiny_models import logprob_errors, random_tokens
 
@@ -35,6 +35,7 @@ def assert_a_batch_changes_no_bit(cluster, alone):
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(3, 1), (1, 3)])
+@pytest.mark.slow
 def test_the_real_model(real_model, tmp_path, prefill, decode):
     with split(tmp_path, real_model, prefill, decode) as cluster:
         tokens = generate(cluster, PROMPT)
@@ -45,6 +46,7 @@ def test_the_real_model(real_model, tmp_path, prefill, decode):
     assert statistics.mean(errors) < 0.02
 
 
+@pytest.mark.slow
 def test_more_ranks_than_kv_heads(small_model, tmp_path):
     with split(tmp_path, small_model, 2, 4, "--dtype", "float32") as cluster:
         tokens = generate(cluster, PROMPT)
@@ -57,6 +59,7 @@ def test_more_ranks_than_kv_heads(small_model, tmp_path):
     assert max(logprob_errors(small_model, PROMPT, tokens)) < 0.005
 
 
+@pytest.mark.slow
 def test_over_grpc_and_through_the_death_and_the_freezing_of_a_rank(small_model, tmp_path):
     with split(tmp_path, small_model, 2, 2, "--dtype", "float32", "--transport", "grpc") as cluster:
         tokens = generate(cluster, PROMPT)

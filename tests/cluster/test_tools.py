@@ -45,8 +45,10 @@ def test_chat_shows_a_refusal_and_goes_on(served):
 
 def test_status_lists_every_worker(served):
     workers = served.workers()
-    _, *rows = kvrelay(served, "status").stdout.splitlines()
+    _, *lines = kvrelay(served, "status").stdout.splitlines()
+    rows, notes = lines[: len(workers)], lines[len(workers) :]
     assert [row.split()[:3] for row in rows] == [[w["id"], w["role"], "ready"] for w in workers]
+    assert notes[0].startswith(f"Weights {workers[0]['weight_version']} ")
     assert json.loads(kvrelay(served, "status", "--json").stdout) == {"workers": workers}
 
 

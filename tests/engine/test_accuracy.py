@@ -27,7 +27,8 @@ def text_tokens(real_model):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "worst", "average"), [("auto", 0.15, 0.02), ("float32", 0.005, 0.005)]
+    ("dtype", "worst", "average"),
+    [("auto", 0.15, 0.02), pytest.param("float32", 0.005, 0.005, marks=pytest.mark.slow)],
 )
 async def test_logprobs_match_transformers(real_model, text_tokens, dtype, worst, average):
     prompts = [text_tokens[start : start + length] for start, length in enumerate(LENGTHS)]
@@ -53,7 +54,10 @@ async def test_logprobs_match_transformers(real_model, text_tokens, dtype, worst
     assert statistics.mean(errors) < average
 
 
-@pytest.mark.parametrize("disaggregate", ["always", "auto", "never"])
+@pytest.mark.parametrize(
+    "disaggregate",
+    ["auto", *(pytest.param(each, marks=pytest.mark.slow) for each in ("always", "never"))],
+)
 async def test_a_prefix_shared_by_simultaneous_requests_is_computed_once(
     real_model, text_tokens, disaggregate
 ):

@@ -7,12 +7,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kvrelay.channels import open_channel
+from kvrelay.core.sampling_params import LogprobScale
 from kvrelay.errors import InvalidRequest
-from kvrelay.sampling.params import LogprobScale
+from kvrelay.rpc.channels import open_channel
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import ScorerStub
-from kvrelay_router.cluster import Terms
 from tests.support.in_process import in_process_cluster
 from tests.support.tiny_models import (
     fresh_transformers_model,
@@ -29,7 +28,7 @@ FLAGS = {"dtype": "float32", "max_running_requests": 8, "chunked_prefill_size": 
 def embedded(model):
     """`PROMPT` as its embeddings."""
     table = fresh_transformers_model(model).get_input_embeddings()
-    return Terms(input_embeds=table(torch.tensor(PROMPT)).numpy().tobytes())
+    return table(torch.tensor(PROMPT)).numpy().tobytes()
 
 
 def tokens_of(answers):
@@ -38,8 +37,8 @@ def tokens_of(answers):
 
 def requests_to(cluster, embeds):
     return [
-        cluster.generate(PROMPT, terms=Terms(adapter="a"), hidden_states=True),
-        cluster.generate([0] * len(PROMPT), terms=embeds),
+        cluster.generate(PROMPT, adapter="a", hidden_states=True),
+        cluster.generate([0] * len(PROMPT), input_embeds=embeds),
         cluster.generate(PROMPT),
         cluster.generate(PROMPT, 8, "salt", logprob_scale=LogprobScale(2, 0.9), top_logprobs=2),
     ]
@@ -67,7 +66,12 @@ async def test_two_ranks_take_every_change(tmp_path):
     adapter, embeds = save_tiny_adapter(tmp_path / "adapter", old), embedded(old)
     ranks = {"prefill_tp_size": 1, "decode_tp_size": 2}
     async with in_process_cluster(old, **FLAGS, **ranks) as cluster:
-        await cluster.relay.admin.load_adapter("a", str(adapter))
+        with (  # what torch raises on a full disk
+            mock.patch("torch.save", side_effect=RuntimeError("unexpected pos 576 vs 534")),
+            pytest.raises(InvalidRequest, match="TMPDIR has room"),
+        ):
+            await cluster.decode.engine.adapters.load(str(adapter))
+        await cluster.dispatcher.admin.load_adapter("a", str(adapter))
         adapted, given, plain, _ = await asyncio.gather(*requests_to(cluster, embeds))
         await cluster.settle()
         engine = cluster.decode.engine
@@ -77,9 +81,9 @@ async def test_two_ranks_take_every_change(tmp_path):
             pytest.raises(InvalidRequest, match="MemoryError"),
         ):
             await engine.weights.swap(str(new))
-        alone = await cluster.generate(PROMPT, 8, "new", Terms(adapter="a"), hidden_states=True)
-        await cluster.relay.admin.update_weights(str(new))
-        updated = await cluster.generate(PROMPT, terms=Terms(adapter="a"))
+        alone = await cluster.generate(PROMPT, 8, "new", adapter="a", hidden_states=True)
+        await cluster.update_weights(str(new))
+        updated = await cluster.generate(PROMPT, adapter="a")
         request = pb.PoolRequest(tokens=PROMPT[::-1])
         async with open_channel(cluster.decode.address) as channel:
             pooled = await ScorerStub(channel).Pool(request)

@@ -69,7 +69,7 @@ async def test_a_batch_of_adapters_and_base_rows_matches_peft(tiny_model, adapte
     ],
     ids=str,
 )
-async def test_no_bit_depends_on_the_company_or_the_schedule(tiny_model, adapters, flags):
+async def test_no_bit_depends_on_the_batch_or_the_schedule(tiny_model, adapters, flags):
     async with running_engine(tiny_model, dtype="auto", **PLAIN) as engine:
         ids = ["", *await load_all(engine, adapters)]
         alone = [await generate(engine, PROMPT, 40, id) for id in ids]

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvrelay.engine.assembly import Blueprint
+from kvrelay.config.settings import EngineSettings
+from kvrelay.engine.assembly import EngineConfig
 from kvrelay.errors import InvalidRequest, SetupError
-from kvrelay.settings import EngineSettings
 from tests.support.engines import PLAIN, generate, running_engine
 from tests.support.expert_families import EXPERT_CASES
 from tests.support.in_process import in_process_cluster
@@ -73,7 +73,7 @@ async def test_a_page_holds_only_the_latent_and_comes_back_from_the_host_tier(de
         engine.page_bytes == engine.pool.page_bytes == layers * tokens * (latent + rotated_key) * 4
     )
     assert again.tokens == cold.tokens
-    assert engine.loop.scheduler.paging.hit_tokens["host"] == 48
+    assert engine.loop.scheduler.kv_manager.hit_tokens["host"] == 48
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ async def test_several_ranks_match_one_before_and_after_an_update(deepseek, tmp_
         whole = engine.decoder.weights.layers[1].mlp._experts.down.weights
     async with in_process_cluster(deepseek, **FLAGS, **ranks) as cluster:
         before = await cluster.generate(PROMPT, 8)
-        await cluster.relay.admin.update_weights(str(new))
+        await cluster.update_weights(str(new))
         after = await cluster.generate(PROMPT, 8)
         own = cluster.decode.engine.decoder.weights.layers[1].mlp._experts.down.weights
     assert len(own) == len(whole) // ranks.get("ep_size", 1)
@@ -115,12 +115,12 @@ async def test_several_ranks_match_one_before_and_after_an_update(deepseek, tmp_
 def test_an_ep_size_that_does_not_fit_is_refused(deepseek, flags, named):
     overrides = '{"n_routed_experts": 3, "n_group": 1, "topk_group": 1}'
     with pytest.raises(SetupError, match=named):
-        Blueprint(deepseek, EngineSettings(**flags), overrides=overrides).spec()
+        EngineConfig(deepseek, EngineSettings(**flags), overrides=overrides).spec()
 
 
 def test_a_dense_model_refuses_an_ep_size(tiny_model):
     with pytest.raises(SetupError, match="has no experts"):
-        Blueprint(tiny_model, EngineSettings(tp_size=2, ep_size=2)).spec()
+        EngineConfig(tiny_model, EngineSettings(tp_size=2, ep_size=2)).spec()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_dense_model_refuses_an_ep_size(tiny_model):
 )
 def test_a_config_that_cannot_be_followed_is_refused(deepseek, overrides, named):
     with pytest.raises(SetupError, match=named):
-        Blueprint(deepseek, EngineSettings(), overrides=overrides).spec()
+        EngineConfig(deepseek, EngineSettings(), overrides=overrides).spec()
 
 
 async def test_an_update_may_change_the_layout_but_not_lose_an_expert(tmp_path):

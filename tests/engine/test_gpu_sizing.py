@@ -1,15 +1,14 @@
 """The profiling step really runs, on `meta` tensors. Only torch.cuda's readings are made up."""
 
-from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
+from kvrelay.config.settings import EngineSettings
 from kvrelay.engine.sizing import largest_step, pool_pages
 from kvrelay.errors import SetupError
-from kvrelay.scheduler.batching import SchedulerConfig
-from kvrelay.settings import EngineSettings
+from kvrelay.scheduler.config import SchedulerConfig
 from tests.support.meta_device import intercept_launches, meta_decoder
 from tests.support.tiny_models import TINY_VOCAB
 
@@ -44,7 +43,7 @@ def pages(monkeypatch, launches):
                 real = getattr(torch.cuda, name)
                 patch.setattr(torch.cuda, name, mock.create_autospec(real, side_effect=reading))
             decoder = meta_decoder(adapter_slots=adapter_slots)
-            decoder.weights = replace(decoder.weights, size=WEIGHTS)
+            decoder.weights.size = WEIGHTS
             return pool_pages(decoder, EngineSettings(**flags), CONFIG, sharers)
 
     return pages

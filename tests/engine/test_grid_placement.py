@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvrelay.cache.names import extend_names
 from kvrelay.errors import InvalidRequest
-from kvrelay.sampling.ngram import NgramDrafter
+from kvrelay.kv_cache.page_hash import extend_hashes
+from kvrelay.speculative.ngram import NgramDrafter
 from tests.support.fleets import begun, site_of
 from tests.support.gates import StepGate, decoded_together
 from tests.support.grid_families import GridModel, generate
@@ -42,16 +42,16 @@ def requests(cluster, model):
 
 
 def length_of(prompt):
-    return prompt.media.layout.lead + len(prompt.tokens)
+    return prompt.media.layout.cross_prefix + len(prompt.tokens)
 
 
-async def test_company_chunks_transfers_and_cache_hits(model):
+async def test_batching_chunked_prefill_transfers_and_cache_hits(model):
     async with in_process_cluster(model.folder, chunked_prefill_size=23, **FLAGS) as cluster:
         answers = await decoded_together(cluster.decode, *requests(cluster, model))
-        tower_runs = cluster.prefill.features.counters.runs
+        encoder_runs = cluster.prefill.encoder.counters.runs
         again = await generate(cluster, model.prompts[0], NEW_TOKENS)
-        assert cluster.prefill.features.counters.runs == tower_runs == 3
-        assert cluster.decode.features.counters.runs == 0
+        assert cluster.prefill.encoder.counters.runs == encoder_runs == 3
+        assert cluster.decode.encoder.counters.runs == 0
     assert [answer.tokens for answer in answers] == model.expected
     assert answers[0].route.transferred_tokens == length_of(model.prompts[0]) - 1
     assert again.tokens == model.expected[0]
@@ -59,7 +59,9 @@ async def test_company_chunks_transfers_and_cache_hits(model):
 
 
 async def test_drafts_and_prompts_among_decode_rows(model, monkeypatch):
-    prompts = [[0] * each.media.layout.lead + each.tokens for each in model.prompts] + [model.plain]
+    prompts = [[0] * each.media.layout.cross_prefix + each.tokens for each in model.prompts] + [
+        model.plain
+    ]
     pairs = zip(prompts, model.expected, strict=True)
     wholes = [prompt + [token.id for token in output] for prompt, output in pairs]
 
@@ -120,29 +122,31 @@ async def test_failover_in_the_middle_of_a_stream(model):
     assert tokens == model.expected[0]
 
 
-def names_of(prompt, output=0):
-    names, layout = [], prompt.media.layout
-    extend_names(names, b"root", [0] * layout.lead + prompt.tokens + [7] * output, 16, layout)
-    return names
+def hashes_of(prompt, output=0):
+    hashes, layout = [], prompt.media.layout
+    extend_hashes(
+        hashes, b"root", [0] * layout.cross_prefix + prompt.tokens + [7] * output, 16, layout
+    )
+    return hashes
 
 
 def test_another_picture_shares_no_page_from_its_first_token_on(model):
     one, other = (model.prepare(f"@{TEXT[9:18]}" * 3, *[picture(seed)] * 3) for seed in (3, 4))
     assert one.tokens == other.tokens
-    assert set(names_of(one)).isdisjoint(names_of(other))
+    assert set(hashes_of(one)).isdisjoint(hashes_of(other))
 
 
 def test_another_target_grid_shares_no_page_of_the_output(tmp_path):
     glm = GridModel("glm-image", tmp_path / "glm")
     ids = glm.ids("A text of 16 ids")
     tall, wide = (
-        names_of(glm.prepare(ids, {"image_grid_thw": torch.tensor([grid])}), output=48)
+        hashes_of(glm.prepare(ids, {"image_grid_thw": torch.tensor([grid])}), output=48)
         for grid in ([1, 8, 6], [1, 6, 8])
     )
     assert [one == other for one, other in zip(tall, wide, strict=True)] == [True] + [False] * 3
 
 
-def test_a_later_picture_renames_no_earlier_page(tmp_path):
+def test_a_later_picture_changes_no_earlier_page_hash(tmp_path):
     qwen = GridModel("qwen2.5-vl", tmp_path)
-    first = names_of(qwen.prepare("@" + "words " * 10, PICTURES[0]))
-    assert names_of(qwen.prepare("@" + "words " * 10 + "@", *PICTURES))[: len(first)] == first
+    first = hashes_of(qwen.prepare("@" + "words " * 10, PICTURES[0]))
+    assert hashes_of(qwen.prepare("@" + "words " * 10 + "@", *PICTURES))[: len(first)] == first

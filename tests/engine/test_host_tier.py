@@ -70,7 +70,7 @@ async def test_a_peer_pulls_what_had_left_the_holders_pool(tiny_model):
         scheduler(cluster.decode).drop_cache()
         again = await cluster.generate(PROMPT)
     assert (again.tokens, again.route.transferred_tokens) == (cold.tokens, 99)
-    assert scheduler(cluster.prefill).paging.hit_tokens == {"pool": 0, "host": 96}
+    assert scheduler(cluster.prefill).kv_manager.hit_tokens == {"pool": 0, "host": 96}
 
 
 async def test_a_retracted_stream_goes_on_without_computing_its_pages_again(tiny_model):
@@ -113,7 +113,7 @@ async def test_after_a_flush_no_old_kv_is_used_in_any_tier(tiny_model, monkeypat
         await late
         again = await cluster.generate(PROMPT)
     assert (again.tokens, again.route.cached_tokens) == (cold.tokens, 0)
-    assert decode.paging.hit_tokens["host"] == 0
+    assert decode.kv_manager.hit_tokens["host"] == 0
 
 
 async def test_a_hang_up_while_pages_come_back_leaks_none(tiny_model, monkeypatch):
@@ -128,7 +128,7 @@ async def test_a_hang_up_while_pages_come_back_leaks_none(tiny_model, monkeypatc
         await until(lambda: not decode.active)
         assert decode.cache.counts().quarantined == 6
         restore.opened.set()
-    assert decode.cache.counts().quarantined == decode.paging.host.slots.counts().in_use == 0
+    assert decode.cache.counts().quarantined == decode.kv_manager.host.slots.counts().in_use == 0
 
 
 async def test_scattered_and_contiguous_pages_go_to_their_own_slots(tiny_model):

@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvrelay.cache.pages import PageCache
-from kvrelay.engine import buffers
-from kvrelay.engine.executor import Executor
-from kvrelay.engine.pool import KvPool
+from kvrelay.core.sampling_params import LogprobScale, SamplingParams
+from kvrelay.engine import input_buffers
+from kvrelay.engine.memory_pool import KvPool
+from kvrelay.engine.model_runner import ModelRunner
 from kvrelay.kernels.triton.backend import TritonKernels
-from kvrelay.sampling.params import LogprobScale, SamplingParams
-from kvrelay.scheduler.batching import SchedulerConfig
+from kvrelay.kv_cache.page_cache import PageCache
+from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.sequence import Kind, Sequence
 from tests.support.meta_device import META, intercept_launches, meta_decoder, never_waiting
 
 CONFIG = SchedulerConfig(
@@ -33,22 +33,22 @@ class Engine:
         decoder = meta_decoder(deterministic, adapter_slots=2, **config)
         decoder.adapters.slot_of["adapter"] = 1
         self.scheduler = Scheduler(CONFIG, PageCache(PAGES))
-        self._executor = Executor(decoder, KvPool(decoder, PAGES, CONFIG.page_size), CONFIG)
+        self._model_runner = ModelRunner(decoder, KvPool(decoder, PAGES, CONFIG.page_size), CONFIG)
         self._launches = launches
         if replayed:
-            self._executor.capture_decode_steps()
+            self._model_runner.capture_decode_graphs()
 
-    def submit(self, length, sampling, **fields):
+    def submit(self, length, sampling, kind=Kind.GENERATE, **fields):
         root = len(self.scheduler.waiting).to_bytes(16)
-        self.scheduler.submit(Sequence(list(range(length)), root, sampling, **fields))
+        self.scheduler.submit(Sequence(kind, list(range(length)), sampling, root=root, **fields))
 
     def enqueue(self):
-        """As the runner does. The step stays in flight."""
+        """As the executor does. The step stays in flight."""
         self.scheduler.admit()
-        step = self.scheduler.plan()
+        step = self.scheduler.schedule()
         self._launches.clear()
         with never_waiting() as watch:
-            if samples := self._executor.enqueue(step):
+            if samples := self._model_runner.execute(step):
                 samples.downloaded()
         return step, watch
 
@@ -82,7 +82,7 @@ def test_experts_and_latent_attention(launches, deterministic):
     engine.enqueue_decode_step()
     assert rows_of(launches, "attend_latents") == [4, 4]
     assert rows_of(launches, "_grouped") == [4, 4 * 8]
-    engine.scheduler.submit(Sequence([9] * 100, bytes(16), SAMPLING))
+    engine.scheduler.submit(Sequence(Kind.GENERATE, [9] * 100, SAMPLING, root=bytes(16)))
     engine.enqueue()
     assert rows_of(launches, "_choose") == [ROWS + 32]
 
@@ -104,7 +104,7 @@ def test_the_odd_features_of_other_families(launches, architecture):
 
 def test_a_prompt_chunk(launches):
     engine = Engine(launches)
-    engine.submit(100, None)
+    engine.submit(100, SAMPLING, Kind.PREFILL)
     _, watch = engine.enqueue()
     assert rows_of(launches, "_rotate_and_store") == [64, 64]
     assert watch.uploads > 0
@@ -141,7 +141,7 @@ def test_rows_without_an_adapter_launch_nothing_for_them(launches):
 def test_a_pooled_prompt_needs_no_logits(launches):
     engine = Engine(launches)
     scoring = SamplingParams(0, hidden_states=True)
-    engine.submit(20, None, scoring=scoring, next_to_score=20, is_pooled=True)
+    engine.submit(20, scoring, Kind.POOL, next_to_score=20)
     _, watch = engine.enqueue()
     assert rows_of(launches, "_sample") == []
     assert watch.downloads == 3
@@ -173,7 +173,7 @@ def test_a_wait_that_is_put_in_is_noticed(launches, monkeypatch, mistake, named)
 
 
 def test_a_blocking_upload_of_the_step_is_noticed(launches, monkeypatch):
-    monkeypatch.setattr(buffers, "upload", lambda host, to: to.copy_(host))
+    monkeypatch.setattr(input_buffers, "upload", lambda host, to: to.copy_(host))
     with pytest.raises(AssertionError, match="blocking copy to the device"):
         Engine(launches).enqueue_decode_step()
 

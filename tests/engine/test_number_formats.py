@@ -25,7 +25,9 @@ def transformers_logprobs_with_rounded_kv(folder, output, kv_dtype):
     return logits[0, -len(output) :].log_softmax(dim=-1)[range(len(output)), output].tolist()
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+@pytest.mark.parametrize(
+    "backend", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("kv_cache_dtype", FP8)
 async def test_fp8_pages_travel_as_stored(tiny_model, backend, kv_cache_dtype):
     options = {"backend": backend, "dtype": "float32", "kv_cache_dtype": kv_cache_dtype}

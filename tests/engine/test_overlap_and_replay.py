@@ -8,25 +8,26 @@ import time
 import pytest
 
 from kvrelay.kernels.cpu.recording import ActivationPool
+from tests.support.gates import decoded_together
 from tests.support.in_process import counters, in_process_cluster, until
 from tests.support.tiny_models import random_tokens
 
 PLAIN = {"colocated": True, "disable_cuda_graph": True, "disable_overlap_schedule": True}
 
 
-def executor_of(worker):
-    return worker.engine.loop._runner._executor
+def model_runner_of(worker):
+    return worker.engine.loop._executor._model_runner
 
 
 def delay_writes(worker, rng):
-    executor = executor_of(worker)
-    enqueue = executor.enqueue
+    model_runner = model_runner_of(worker)
+    execute = model_runner.execute
 
     def late(*arguments):
         time.sleep(rng.choice([0, 0, 0.001, 0.01]))  # pulls and aborts go on meanwhile
-        return enqueue(*arguments)
+        return execute(*arguments)
 
-    executor.enqueue = late
+    model_runner.execute = late
 
 
 def some_requests(rng, count):
@@ -78,20 +79,20 @@ async def test_padding_rows_change_nothing(tiny_model):
     requests = [(random_tokens(1 + n % 20, seed=n), 20 + n) for n in range(43)]
 
     async def answers(cluster):
-        done = await asyncio.gather(*(cluster.generate(*r, temperature=1.0) for r in requests))
-        return [answer.tokens for answer in done]
+        calls = [cluster.generate(*request, temperature=1.0) for request in requests]
+        return [answer.tokens for answer in await decoded_together(cluster.decode, *calls)]
 
     async with in_process_cluster(tiny_model, **PLAIN) as cluster:
         plain = await answers(cluster)
     async with in_process_cluster(tiny_model, colocated=True) as cluster:
-        executor, paddings = executor_of(cluster.decode), set()
-        load = executor._load
+        model_runner, paddings = model_runner_of(cluster.decode), set()
+        load = model_runner._prepare_inputs
 
         def spy(step, padding, replayed):
             paddings.add(padding if replayed else None)
             return load(step, padding, replayed)
 
-        executor._load = spy
+        model_runner._prepare_inputs = spy
         assert await answers(cluster) == plain
     assert paddings == {None, 0, 1, 2, 3}
 
@@ -99,7 +100,7 @@ async def test_padding_rows_change_nothing(tiny_model):
 async def test_steps_with_prompt_rows_are_replayed_while_older_shapes_are_dropped(
     tiny_model, monkeypatch
 ):
-    monkeypatch.setattr("kvrelay.engine.prompt_replays._MOST_KEPT", 3)
+    monkeypatch.setattr("kvrelay.engine.model_runner._MAX_PREFILL_GRAPHS", 3)
     lengths = [5, 9, 5, 5, 12, 30, 9, 7, 5]
 
     async def answers(cluster):
@@ -110,13 +111,11 @@ async def test_steps_with_prompt_rows_are_replayed_while_older_shapes_are_droppe
 
     async with in_process_cluster(tiny_model, **PLAIN) as cluster:
         plain = await answers(cluster)
-        assert not executor_of(cluster.decode)._prompt_replays._by_shape
+        assert not model_runner_of(cluster.decode)._prefill_graphs._graph.cache_info().currsize
     async with in_process_cluster(tiny_model, colocated=True) as cluster:
-        replays, captured = executor_of(cluster.decode)._prompt_replays, []
+        replays, captured = model_runner_of(cluster.decode)._prefill_graphs, []
         capture = replays._capture
-        replays._capture = lambda batch, rows: (
-            captured.append(len(batch.tokens)) or capture(batch, rows)
-        )
+        replays._capture = lambda: captured.append(len(replays._batch.tokens)) or capture()
         assert await answers(cluster) == plain
     assert captured == [5, 9, 12, 30, 9, 7, 5]
 
@@ -127,14 +126,14 @@ async def test_replays_of_steps_with_prompt_rows_share_all_their_activations(
     blocks, empty = set(), ActivationPool.empty
 
     def noting(pool, rows, width):
-        blocks.add((loan := empty(pool, rows, width)).data_ptr())
-        return loan
+        blocks.add((tensor := empty(pool, rows, width)).data_ptr())
+        return tensor
 
     async with in_process_cluster(tiny_model, colocated=True) as cluster:
         monkeypatch.setattr(ActivationPool, "empty", noting)
         for length in range(130, 160):
             await cluster.generate(random_tokens(length, seed=length), 1)
-        assert len(executor_of(cluster.decode)._prompt_replays._by_shape) == 30
+        assert model_runner_of(cluster.decode)._prefill_graphs._graph.cache_info().currsize == 30
     assert 0 < len(blocks) < 15
 
 
@@ -147,7 +146,7 @@ def held_fences(monkeypatch):
         placed.append(device)
         return lambda: passed.wait(60)
 
-    monkeypatch.setattr("kvrelay.engine.runner.fence", fence)
+    monkeypatch.setattr("kvrelay.engine.executor.fence", fence)
     yield placed, passed
     passed.set()
 
@@ -167,7 +166,7 @@ async def test_pages_are_announced_only_after_their_fence(tiny_model, held_fence
     async with in_process_cluster(tiny_model, chunked_prefill_size=32) as cluster:
         request = asyncio.create_task(cluster.generate(random_tokens(100, seed=0)))
         await until(lambda: len(placed) == 2)
-        (pin,) = cluster.prefill.lender._pins.values()
+        (pin,) = cluster.prefill.leases._pins.values()
         assert await pin.pages_from(0) == []
         passed.set()
         assert (await request).route.transferred_tokens == 99

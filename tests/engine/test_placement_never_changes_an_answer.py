@@ -47,10 +47,17 @@ def plain(real_model):
     "options",
     [
         {"colocated": True},
-        {"colocated": True, "chunked_prefill_size": 7, "cpu_threads": 1},
+        pytest.param(
+            {"colocated": True, "chunked_prefill_size": 7, "cpu_threads": 1}, marks=pytest.mark.slow
+        ),
         {"transport": "nixl"},
-        {"transport": "nixl", "chunked_prefill_size": 1, "page_size": 5},
-        {"transport": "grpc", "chunked_prefill_size": 23, "cpu_threads": 3},
+        pytest.param(
+            {"transport": "nixl", "chunked_prefill_size": 1, "page_size": 5}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            {"transport": "grpc", "chunked_prefill_size": 23, "cpu_threads": 3},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=str,
 )
@@ -65,7 +72,12 @@ async def test_in_a_batch_cold_and_then_cached(real_model, plain, options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"colocated": True, "disable_radix_cache": True}, {"transport": "nixl"}], ids=str
+    "options",
+    [
+        pytest.param({"colocated": True, "disable_radix_cache": True}, marks=pytest.mark.slow),
+        {"transport": "nixl"},
+    ],
+    ids=str,
 )
 async def test_after_retraction(real_model, plain, options):
     async with in_process_cluster(real_model, max_total_tokens=224, **options) as cluster:

@@ -9,8 +9,7 @@ import torch
 from benchmarks import quantization as benchmark
 from kvrelay.errors import InvalidRequest
 from kvrelay.kernels.quantized import dense
-from kvrelay.models.quantization.at_load import quantize
-from kvrelay_router.cluster import Terms
+from kvrelay.loader.quantization.at_load import quantize
 from tests.support.engines import PLAIN, generate, idle, running_engine
 from tests.support.expert_families import EXPERT_CASES
 from tests.support.families import CASES
@@ -43,7 +42,7 @@ class AtLoad:
 
 async def update(engine, folder):
     await idle(engine)
-    await engine.weights.swap(str(folder), "", await engine.weights.check(str(folder)))
+    await engine.weights.swap(str(folder), "", await engine.weights.check(str(folder), ""))
 
 
 @pytest.mark.parametrize(("method", "error"), [("int8", 0.008), ("fp8", 0.03)])
@@ -114,12 +113,12 @@ async def test_two_ranks_with_an_adapter_and_an_update_in_another_order(tiny_mod
         save_quantized(model, tmp_path / str(seed), Gptq(sym=False, desc_act=True, seed=seed))
         for seed, model in enumerate([tiny_model, save_tiny_model(tmp_path / "new", seed=1)])
     )
-    adapter, terms = save_tiny_adapter(tmp_path / "adapter", tiny_model), Terms(adapter="a")
+    adapter = save_tiny_adapter(tmp_path / "adapter", tiny_model)
     flags = {"dtype": "float32", "decode_tp_size": 2, "lora_paths": [f"a={adapter}"]} | SMALL
     async with in_process_cluster(old, **flags) as cluster:
-        before = await cluster.generate(PROMPT, terms=terms)
-        await cluster.relay.admin.update_weights(str(new))
-        after = await cluster.generate(PROMPT, terms=terms)
+        before = await cluster.generate(PROMPT, adapter="a")
+        await cluster.update_weights(str(new))
+        after = await cluster.generate(PROMPT, adapter="a")
     assert max(peft_errors(old_twin, adapter, PROMPT, before.tokens)) < 0.005
     assert max(peft_errors(new_twin, adapter, PROMPT, after.tokens)) < 0.005
 
@@ -179,6 +178,7 @@ async def test_every_family_stays_close_under_int8(tmp_path, family):
     assert sizes[1] < 0.4 * sizes[0]
 
 
+@pytest.mark.slow
 def test_int8_on_the_real_model_keeps_its_perplexity_in_a_byte_a_weight(real_model):
     texts, figures = benchmark.passages(real_model, 6), []
     for method in (None, "int8"):

@@ -8,13 +8,13 @@ import torch
 from torch.testing import assert_close
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
-from kvrelay.channels import open_channel
+from kvrelay.core.sampling_params import LogprobScale
 from kvrelay.errors import InvalidRequest, RequestError
-from kvrelay.sampling.ngram import NgramDrafter
-from kvrelay.sampling.params import LogprobScale, Penalties
+from kvrelay.rpc.channels import open_channel
+from kvrelay.rpc.convert import encode_scale, read_token
+from kvrelay.speculative.ngram import NgramDrafter
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import ScorerStub
-from kvrelay.wire import encode_scale, read_token
 from kvrelay_prefill.service import PREFILL
 from tests.support.engines import PLAIN, generate, running_engine
 from tests.support.in_process import running_worker
@@ -89,7 +89,7 @@ async def test_prompt_tokens_with_states_and_scaled_logprobs(tiny_model, model):
 
 async def test_given_embeddings_with_a_repetition_penalty(tiny_model, model):
     # Token 0 would be chosen at once, unless the placeholders counted as its appearances.
-    options = {"penalties": Penalties(repetition=100), "logit_bias": ((0, 30.0),)}
+    options = {"repetition_penalty": 100, "logit_bias": ((0, 30.0),)}
     async with running_engine(tiny_model) as engine:
         tokens = await generate(engine, ZEROS, embeds=as_bytes(EMBEDS), **options)
     assert tokens[0].id == 0
@@ -100,10 +100,10 @@ async def test_given_embeddings_with_a_repetition_penalty(tiny_model, model):
     assert_close(torch.tensor([token.logprob for token in tokens]), torch.stack(expected), **CLOSE)
 
 
-def test_placeholders_are_no_guide_to_guesses():
+def test_placeholders_are_not_used_for_drafts():
     tokens = [0, 0, 0, 0, 5, 6, 0, 0, 0]
-    assert NgramDrafter(4).propose(tokens, 4) == [5, 6]
-    assert NgramDrafter(4, first=4).propose(tokens, 4) == []
+    assert NgramDrafter(4, tokens, 0).propose(tokens, 4) == [5, 6]
+    assert NgramDrafter(4, tokens, first=4).propose(tokens, 4) == []
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_placeholders_are_no_guide_to_guesses():
     [{"chunked_prefill_size": 17}, {"speculative_algorithm": "ngram"}, {"max_total_tokens": 208}],
     ids=str,
 )
-async def test_no_bit_depends_on_the_company_or_the_schedule(tiny_model, flags):
+async def test_no_bit_depends_on_the_batch_or_the_schedule(tiny_model, flags):
     requests = [
         (PROMPT, {"hidden_states": True}),
         (PROMPT[1:], {"logprob_scale": SCALE, "top_logprobs": 3}),

@@ -63,7 +63,7 @@ async def answer(engine):
 
 
 async def update(engine, folder):
-    await engine.weights.swap(str(folder), "", await engine.weights.check(str(folder)))
+    await engine.weights.swap(str(folder), "", await engine.weights.check(str(folder), ""))
 
 
 @pytest.mark.parametrize("flags", [{"dtype": "bfloat16"}, {"backend": "reference"}], ids=str)
@@ -117,7 +117,7 @@ async def test_a_bad_checkpoint_leaves_the_old_weights_serving(old, new, spoil, 
         before = await answer(engine)
         for call in (engine.weights.check, engine.weights.swap):
             with pytest.raises(InvalidRequest) as caught:
-                await call(str(new))
+                await call(str(new), "")
             assert named in caught.value.message.replace(str(new), "")
         assert await answer(engine) == before
 
@@ -126,7 +126,7 @@ async def test_files_that_change_after_the_check_are_refused_before_anything_is_
     async with running_engine(old, disable_radix_cache=True) as engine:
         before = await answer(engine)
         shutil.copy(models[1] / WEIGHTS, old)  # so there is nothing to roll back to
-        checked = await engine.weights.check(str(old))
+        checked = await engine.weights.check(str(old), "")
         change_tensors(old, {LAST_READ: torch.ones(72)})
         with pytest.raises(InvalidRequest, match="have changed"):
             await engine.weights.swap(str(old), "", checked)

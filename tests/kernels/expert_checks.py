@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvrelay.kernels.experts import Experts, Routes, Routing
-from kvrelay.kernels.groups import expert_kernels
-from kvrelay.kernels.interface import Activation, Kernels
+from kvrelay.config.layer_specs import Activation, Routing
+from kvrelay.kernels.experts import Experts, Routes
+from kvrelay.kernels.extensions import expert_kernels
+from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.quantized import Matrix
-from kvrelay.kernels.reference import ReferenceKernels
-from kvrelay.models.quantization.at_load import quantize
+from kvrelay.kernels.reference.backend import ReferenceKernels
+from kvrelay.loader.quantization.at_load import quantize
 from tests.kernels.oracle import oracle_type
 from tests.kernels.triton.steps import assert_close
 
@@ -47,7 +48,7 @@ MIXTURES = (
 
 
 def stacked(kernels: Kernels[Any], matrices: list[Matrix]) -> Any:
-    stack = kernels.group(expert_kernels).stack(matrices[0], len(matrices))
+    stack = kernels.extension(expert_kernels).stack(matrices[0], len(matrices))
     for index, matrix in enumerate(matrices):
         stack.write(index, matrix)
     return stack
@@ -73,7 +74,7 @@ def check_routing(kernels: Kernels[Any], routing: Routing) -> None:
     def route(by: Kernels[Any]) -> Routes:
         offsets = None if bias is None else bias.to(by.device)
         stack = stacked(by, [router])
-        return by.group(expert_kernels).route(on_device(by, x), stack, offsets, routing)
+        return by.extension(expert_kernels).route(on_device(by, x), stack, offsets, routing)
 
     experts, shares = (each.cpu() for each in route(kernels))
     expected = route(REFERENCE)
@@ -106,7 +107,7 @@ def check_mixture(kernels: Kernels[Any], case: Mixture, is_invariant: bool) -> N
         def mix(rows: slice = slice(None)) -> Tensor:
             own, *rest = (each[rows] for each in inputs)
             own_routes = Routes(*(each[rows] for each in routes))
-            return by.group(expert_kernels).mix(own, own_routes, experts, *rest)
+            return by.extension(expert_kernels).mix(own, own_routes, experts, *rest)
 
         return routes, mix
 

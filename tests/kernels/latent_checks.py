@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvrelay.engine.buffers import StepBuffers
-from kvrelay.kernels.groups import latent_kernels
-from kvrelay.kernels.interface import Batch, Kernels
+from kvrelay.engine.input_buffers import StepBuffers
+from kvrelay.kernels.extensions import latent_kernels
+from kvrelay.kernels.interface import ForwardBatch, Kernels
 from kvrelay.kernels.latent import Compression, LatentShape
 from tests.kernels.expert_checks import REFERENCE, exact_randn, on_device, stacked
 from tests.kernels.triton.steps import (
@@ -47,7 +47,7 @@ DEEPSEEK = Sizes(heads=16, rank=512, rotated=64, page_size=16)
 
 def latent_step(
     sizes: Sizes, extents: list[tuple[int, int]], dtype: torch.dtype
-) -> tuple[Pool, Batch]:
+) -> tuple[Pool, ForwardBatch]:
     """As `make_step`, with one entry for a token."""
     shape = Shape(sizes.heads, 1, sizes.rank + sizes.rotated, sizes.page_size)
     pairs = make_pool(shape, [end for _, end in extents], dtype, CPU)
@@ -61,7 +61,7 @@ def check_per_head(kernels: Kernels[Any], rows: int = 53) -> None:
     matrices = [exact_randn(70, 20, scale=0.2) for _ in range(3)]
     x, stack = exact_randn(rows, 3 * 26), stacked(kernels, [*matrices])
     expected = torch.einsum("rhi,hoi->rho", x.view(rows, 3, 26)[:, :, :20], torch.stack(matrices))
-    per_head = kernels.group(latent_kernels).per_head
+    per_head = kernels.extension(latent_kernels).per_head
     whole = per_head(on_device(kernels, x), stack)
     assert_close(whole.cpu(), expected.flatten(1))
     alone = per_head(on_device(kernels, x[-1:]), stack)
@@ -79,7 +79,9 @@ def check_store(kernels: Kernels[Any], sizes: Sizes, interleaved: bool) -> None:
         layers, batch = pool.layers.to(by.device, copy=True), _buffers(host, by).write(host)
         how = Compression(gain.to(by.device), 0.01, rotary.to(by.device), interleaved, sizes.heads)
         inputs = (on_device(by, queries), on_device(by, compressed))
-        rotated = by.group(latent_kernels).rotate_and_store(*inputs, how, layers[:, :, 1], batch)
+        rotated = by.extension(latent_kernels).rotate_and_store(
+            *inputs, how, layers[:, :, 1], batch
+        )
         return rotated.cpu(), layers.cpu().float()
 
     (rotated, layers), (expected, expected_layers) = store(kernels), store(REFERENCE)
@@ -130,7 +132,7 @@ def _attend(
     sizes: Sizes,
     queries: list[Tensor],
     pool: Pool,
-    host: Batch,
+    host: ForwardBatch,
     replayed: bool = False,
 ) -> Tensor:
     buffers, shape = _buffers(host, kernels), sizes.shape
@@ -140,7 +142,9 @@ def _attend(
     kernels.plan_attention(batch, first, [shape], replayed)
 
     def step() -> Tensor:
-        return kernels.group(latent_kernels).attention(absorbed, rotated, kv, batch, shape.scale)
+        return kernels.extension(latent_kernels).attention(
+            absorbed, rotated, kv, batch, shape.scale
+        )
 
     if not replayed:
         return step().cpu()
@@ -149,5 +153,5 @@ def _attend(
     return replay().to(CPU, copy=True)
 
 
-def _buffers(host: Batch, kernels: Kernels[Any]) -> StepBuffers:
+def _buffers(host: ForwardBatch, kernels: Kernels[Any]) -> StepBuffers:
     return StepBuffers(len(host.slots), len(host.kv_lengths), len(host.pages), kernels.device)

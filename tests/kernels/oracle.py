@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from kvrelay.kernels.interface import Kernels
-from kvrelay.kernels.reference import DenseWeight, ReferenceKernels
+from kvrelay.kernels.reference.backend import DenseWeight, ReferenceKernels
 
 
 class RoundingReference(ReferenceKernels):

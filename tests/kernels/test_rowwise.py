@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from kvrelay.config.layer_specs import Activation
 from kvrelay.kernels.cpu.backend import CpuKernels
-from kvrelay.kernels.interface import Activation
-from kvrelay.kernels.reference import ReferenceKernels
+from kvrelay.kernels.reference.backend import ReferenceKernels
 from kvrelay.kernels.triton.backend import TritonKernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -64,3 +64,5 @@ def test_sums_and_scales(check, width):
     check("add", rows(width), rows(width))
     for soft_cap, limit in [(None, None), (30.0, None), (None, 2.0), (3.0, 2.0)]:
         check("rescale", rows(width), 0.7, soft_cap, limit)
+    positions = torch.tensor([6, 0, 3, 3], dtype=torch.int32)
+    check("scale_by_position", rows(width), torch.randn(7), positions)

@@ -1,10 +1,10 @@
 import pytest
 
-from kvrelay.launch.gpus import deal_gpus, visible_gpus
+from kvrelay.launch.gpus import assign_gpus, visible_gpus
 
 
 @pytest.mark.parametrize(
-    ("ranks", "gpus", "hands"),
+    ("ranks", "gpus", "assignments"),
     [
         ([1, 1], 0, [(0, 1), (0, 1)]),
         ([1, 1], 1, [(0, 2), (0, 2)]),
@@ -14,8 +14,10 @@ from kvrelay.launch.gpus import deal_gpus, visible_gpus
         ([1, 2], 2, [(0, 2), (1, 2)]),
     ],
 )
-def test_workers_get_their_own_gpus_or_equal_shares(ranks, gpus, hands):
-    assert [(each.base_gpu_id, each.gpu_sharers) for each in deal_gpus(ranks, gpus)] == hands
+def test_workers_get_their_own_gpus_or_equal_shares(ranks, gpus, assignments):
+    assert [
+        (each.base_gpu_id, each.gpu_sharers) for each in assign_gpus(ranks, gpus)
+    ] == assignments
 
 
 @pytest.mark.parametrize(("listed", "count"), [("", 0), ("-1", 0), ("3", 1), ("GPU-a, GPU-b", 2)])

@@ -1,18 +1,20 @@
 """What --ray does before any Ray runs. tests/deploy has real clusters."""
 
 import contextlib
+import signal
 import socket
 import sys
 
 import pytest
 
 from kvrelay.cli.main import with_ray_address
+from kvrelay.config.settings import EngineSettings, RaySettings
 from kvrelay.errors import SetupError
+from kvrelay.launch import ray_connection
+from kvrelay.launch.address_files import AddressFiles
 from kvrelay.launch.ray_connection import head_address
-from kvrelay.launch.ray_demand import bundles_of
-from kvrelay.launch.roster import Roster
-from kvrelay.settings import EngineSettings, RaySettings
-from kvrelay_router.discovery import Discovery
+from kvrelay.launch.ray_resources import resource_bundles
+from kvrelay_router.workers.discovery import Discovery, system_resolver
 from tests.support.processes import free_ports
 
 ROLES = ["prefill", "decode", "decode"]
@@ -60,7 +62,7 @@ def test_a_bad_address_is_reported_at_once():
 
 def gpus_asked(gpus, can_grow=False, sharers=1, **engine):
     ray = RaySettings("auto", sharers)
-    bundles = bundles_of(ROLES, EngineSettings(**engine), ray, gpus, can_grow)
+    bundles = resource_bundles(ROLES, EngineSettings(**engine), ray, gpus, can_grow)
     return [bundle.get("GPU") for bundle in bundles]
 
 
@@ -75,15 +77,28 @@ def test_workers_ask_for_gpus_where_they_would_use_them():
         gpus_asked(8, sharers=2, tp_size=2)
 
 
-async def test_a_router_follows_the_roster_once_it_is_complete(tmp_path):
-    roster = Roster(tmp_path, ROLES)
-    decode = Discovery(roster.fleet().decode_workers, "--decode-workers")
+async def test_a_router_follows_the_address_files_once_they_are_complete(tmp_path):
+    files = AddressFiles(tmp_path, ROLES)
+    decode = Discovery(files.fleet().decode_workers, "--decode-workers", system_resolver)
 
-    async def after(place, address):
-        roster.enter(place, address)
+    async def after(index, address):
+        files.update(index, address)
         await decode.refresh()
         return decode.addresses()
 
     assert await after(1, "b:1") == await after(2, "[::1]:2") == []
     assert await after(0, "a:1") == ["b:1", "[::1]:2"]
     assert await after(1, "c:3") == ["c:3", "[::1]:2"]
+
+
+def test_ctrl_c_does_not_wait_for_a_private_ray_to_start(monkeypatch):
+    def start(*_):
+        signal.raise_signal(signal.SIGINT)
+        outlasted.append("Ctrl-C")
+
+    outlasted = []
+    monkeypatch.setattr(ray_connection, "_PLAIN_LOGS", {})
+    monkeypatch.setattr(ray_connection, "_start_private", start)
+    with pytest.raises(KeyboardInterrupt), ray_connection.connected(None, cpus=1):
+        pass
+    assert not outlasted

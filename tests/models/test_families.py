@@ -5,13 +5,14 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from tests.support.engines import PLAIN, generate, running_engine
 from tests.support.expert_families import EXPERT_CASES
 from tests.support.families import CASES as DENSE_CASES
 from tests.support.families import Case, rope
 from tests.support.in_process import in_process_cluster
-from tests.support.tiny_models import random_tokens, save_tiny_adapter
+from tests.support.tiny_models import fresh_transformers_model, random_tokens, save_tiny_adapter
 
 CASES = DENSE_CASES | EXPERT_CASES
 PROMPT = random_tokens(53, seed=1)
@@ -23,18 +24,20 @@ def mostly_slow(*quick):
     return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in CASES]
 
 
-async def across_a_transfer(folder, prompt=PROMPT, new_tokens=14, **flags):
+async def across_a_transfer(folder, prompt=PROMPT, new_tokens=14, recomputed=0, **flags):
     async with in_process_cluster(folder, **FLAGS | flags) as cluster:
         answer = await cluster.generate(prompt, new_tokens, temperature=1.0)
-    assert answer.route.transferred_tokens == len(prompt) - 1
+    assert answer.route.transferred_tokens == len(prompt) - 1 + recomputed
     return answer.tokens
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 async def test_a_family_matches_transformers(tmp_path, caplog, name, backend):
     case = CASES[name]
-    tokens = await across_a_transfer(case.save(tmp_path), backend=backend, **case.flags)
+    tokens = await across_a_transfer(
+        case.save(tmp_path), recomputed=case.rope_threshold, backend=backend, **case.flags
+    )
     assert max(case.errors(tmp_path, PROMPT, tokens)) < TOLERANCE
     assert "config.json" not in caplog.text
 
@@ -47,7 +50,9 @@ async def test_a_family_matches_transformers_on_triton(tmp_path, name):
     assert max(case.errors(tmp_path, prompt, tokens)) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["gemma2", "command-r", "stablelm", "gpt2", "baichuan2, alibi"])
+@pytest.mark.parametrize(
+    "name", ["gemma2", "command-r", "stablelm", "gpt2", "baichuan2, alibi", "ministral3", "olmo3"]
+)
 async def test_placement_changes_no_bit(tmp_path, name):
     """Between them these use every kernel that Llama does not."""
     folder, prompts = CASES[name].save(tmp_path), [PROMPT, PROMPT[:35] + [7] * 9, [3]]
@@ -67,7 +72,7 @@ async def test_two_ranks_match_transformers_before_and_after_an_update(tmp_path,
     case, old, new = CASES[name], tmp_path / "old", tmp_path / "new"
     async with in_process_cluster(case.save(old), decode_tp_size=2, **FLAGS) as cluster:
         before = await cluster.generate(PROMPT, temperature=1.0)
-        await cluster.relay.admin.update_weights(str(case.save(new, seed=1)))
+        await cluster.update_weights(str(case.save(new, seed=1)))
         after = await cluster.generate(PROMPT, temperature=1.0)
     assert before.route.transferred_tokens == len(PROMPT) - 1
     assert max(case.errors(old, PROMPT, before.tokens)) < TOLERANCE
@@ -75,7 +80,9 @@ async def test_two_ranks_match_transformers_before_and_after_an_update(tmp_path,
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("name", ["gpt2", "gpt-bigcode, no mqa", "command-r"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "gpt-bigcode, no mqa", "command-r", "phi3, window", "glm4"]
+)
 async def test_an_adapter_and_an_update_follow_the_layout(tmp_path, name):
     """Their modules are fused, transposed or interleaved."""
     case, old, new = CASES[name], tmp_path / "old", tmp_path / "new"
@@ -88,6 +95,15 @@ async def test_an_adapter_and_an_update_follow_the_layout(tmp_path, name):
         after = await generate(engine, PROMPT, adapter=adapter_id)
     assert max(case.errors(old, PROMPT, before, adapter)) < TOLERANCE
     assert max(case.errors(new, PROMPT, after, adapter)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["granite", "gemma3"])
+async def test_input_embeds_are_scaled_only_where_transformers_scales_them(tmp_path, name):
+    folder = CASES[name].save(tmp_path)
+    rows = fresh_transformers_model(folder).get_input_embeddings()(torch.tensor(PROMPT))
+    async with running_engine(folder) as engine:
+        tokens = await generate(engine, [0] * len(PROMPT), embeds=rows.numpy().tobytes())
+    assert max(CASES[name].errors(tmp_path, PROMPT, tokens)) < TOLERANCE
 
 
 async def test_stablelm_as_it_was_before_transformers_had_it(tmp_path):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvrelay.hub import model_folder
-from kvrelay.text.tokenizer import Tokenizer
+from kvrelay.config.hub import model_folder
 from tests.support.in_process import in_process_cluster
 from tests.support.tiny_models import logprob_errors
+from tests.support.tokenizing import load_tokenizer
 
 TEXT = (
     "The ferry left at seven, and by the time it had cleared the breakwater the cook had sold out "
@@ -26,7 +26,7 @@ TEXT = (
 )
 async def test_logprobs_match_transformers(model, dtype, worst, average):
     folder = model_folder(model)
-    prompt = Tokenizer.load(folder).encode(TEXT)
+    prompt = load_tokenizer(folder).encode(TEXT)
     flags = {"dtype": dtype, "chunked_prefill_size": 24, "max_running_requests": 2}
     async with in_process_cluster(folder, **flags) as cluster:
         answer = await cluster.generate(prompt, 24, temperature=0.8)

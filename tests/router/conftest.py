@@ -1,8 +1,8 @@
 import pytest
 import pytest_asyncio
 
-from kvrelay.hub import model_folder
-from kvrelay.settings import DEFAULT_MODEL
+from kvrelay.config.hub import model_folder
+from kvrelay.config.settings import DEFAULT_MODEL
 from tests.router.harness import running_router
 
 

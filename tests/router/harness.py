@@ -1,4 +1,4 @@
-"""A router's fronts on real sockets, before a cluster that plays back a script."""
+"""A router's entrypoints on real sockets, before a cluster that plays back a script."""
 
 import asyncio
 import atexit
@@ -13,33 +13,36 @@ import httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvrelay.config.settings import ModelSettings, RouterSettings
+from kvrelay.core.sampling_params import SampledToken
 from kvrelay.errors import Busy, InvalidRequest, Overloaded, Unavailable
-from kvrelay.sampling.params import SampledToken
-from kvrelay.settings import ModelSettings, RouterSettings
-from kvrelay_router.cluster import (
-    Binding,
-    Catalogue,
-    Limits,
-    Pages,
-    Pooled,
-    PoolRequest,
-    Route,
-    ScoreRequest,
-    Scores,
-    TokenRequest,
+from kvrelay_router.core.admin import PageUsage, WorkerInfo
+from kvrelay_router.core.cluster import ModelCatalog, ModelLimits
+from kvrelay_router.core.request_state import (
+    ModelVersion,
+    RequestKind,
+    RequestState,
+    RequestStats,
     TokenUpdate,
-    WorkerInfo,
 )
-from kvrelay_router.fronts import serve_fronts
+from kvrelay_router.entrypoints.server import serve_entrypoints
 from tests.support.processes import free_ports
 
 MODEL_NAME = "smol"
 EOS = 2
 VOCAB_SIZE = 49200  # padded beyond the tokenizer's 49152
 WIDTH = 4
-LIMITS = Limits(vocab_size=VOCAB_SIZE, context_length=512, pool_tokens=4096, hidden_size=WIDTH)
-BINDING = Binding("weights-1", "", "first")
-ROUTE = Route("decode-1", "prefill-1", cached_tokens=1, transferred_tokens=2, migrations=3)
+LIMITS = ModelLimits(vocab_size=VOCAB_SIZE, context_length=512, pool_tokens=4096, hidden_size=WIDTH)
+VERSION = ModelVersion("weights-1", "", "first", "fp_1")
+ROUTE = RequestStats(
+    "decode-1",
+    "prefill-1",
+    cached_tokens=1,
+    transferred_tokens=2,
+    migrations=3,
+    weight_version="first",
+    system_fingerprint="fp_1",
+)
 WORKER = WorkerInfo(
     id="decode-1",
     role="decode",
@@ -50,7 +53,7 @@ WORKER = WorkerInfo(
     transport="nixl",
     running=1,
     waiting=2,
-    pages=Pages(total=10, free=4, cached=3, in_use=2, quarantined=1),
+    pages=PageUsage(total=10, free=4, cached=3, in_use=2, quarantined=1),
     prompt_rows=5,
     decode_rows=6,
     weights_id="weights-1",
@@ -92,6 +95,16 @@ def _with_logprobs(token_ids, params) -> list[SampledToken]:
     ]
 
 
+def _pin(state: RequestState, version: ModelVersion, cached_tokens: int) -> RequestStats:
+    state.model_version = version
+    return RequestStats(
+        "prefill-1",
+        cached_tokens=cached_tokens,
+        weight_version=version.weight_version,
+        system_fingerprint=version.system_fingerprint,
+    )
+
+
 class ScriptedCluster:
     """`script` holds one item for each update: token ids, an exception to raise, or `STALL`.
 
@@ -108,21 +121,21 @@ class ScriptedCluster:
         self.current_limits = LIMITS
         self.script = [[EOS]]
         self.route = ROUTE
-        self.scored: list[ScoreRequest] = []
-        self.requests: list[TokenRequest] = []
+        self.scored: list[RequestState] = []
+        self.requests: list[RequestState] = []
         self.running = 0
         self.flushes = 0
         self.deadlines: list[float] = []
-        self.pooled: list[PoolRequest] = []
-        self.bindings = []  # for the next calls of `pool`
-        self.stalls_prompts = False  # in `score` and `pool`
-        self.current_catalogue = Catalogue()
-        self.least_priority = -(2**31)  # below it, there is no room
+        self.pooled: list[RequestState] = []
+        self.versions = []  # for the next prompts that are pooled
+        self.stalls_prompts = False  # when scoring and pooling
+        self.current_catalog = ModelCatalog()
+        self.least_priority = -(2**31)  # below it, there is no capacity
 
-    def catalogue(self) -> Catalogue:
-        return self.current_catalogue
+    def catalog(self) -> ModelCatalog:
+        return self.current_catalog
 
-    def check_room(self, priority: int) -> None:
+    def check_capacity(self, priority: int) -> None:
         if priority < self.least_priority:
             raise Overloaded("Every queue is full.")
 
@@ -133,14 +146,18 @@ class ScriptedCluster:
         for obey in self._obeyers:
             obey(order)
 
-    def limits(self) -> Limits:
+    def limits(self) -> ModelLimits:
         if not self.is_ready:
             raise Unavailable("No decode worker has joined.")
         return self.current_limits
 
-    async def generate(self, request: TokenRequest):
-        self.deadlines.append(request.terms.deadline)  # apart, so that requests can be compared
-        self.requests.append(replace(request, terms=replace(request.terms, deadline=np.inf)))
+    def run(self, state: RequestState):
+        by_kind = {RequestKind.SCORE: self._score, RequestKind.POOL: self._pool}
+        return by_kind.get(state.kind, self._generate)(state)
+
+    async def _generate(self, request: RequestState):
+        self.deadlines.append(request.deadline)  # apart, so that requests can be compared
+        self.requests.append(replace(request, deadline=np.inf))
         sampling = request.sampling
         left = sampling.max_new_tokens
         self.running += 1
@@ -162,20 +179,20 @@ class ScriptedCluster:
         finally:
             self.running -= 1
 
-    async def score(self, request: ScoreRequest) -> Scores:
-        start = request.scoring.start
-        assert 1 <= start < len(request.prompt)
-        self.scored.append(request)
+    async def _score(self, state: RequestState):
+        start = state.scoring.start
+        assert 1 <= start < len(state.prompt)
+        self.scored.append(state)
         await self._read_prompt()
-        tokens = _with_logprobs(request.prompt[start:], request.scoring)
-        return Scores(tokens, "prefill-1", start - 1, BINDING)
+        tokens = _with_logprobs(state.prompt[start:], state.scoring)
+        yield TokenUpdate(tokens, "length", _pin(state, VERSION, start - 1))
 
-    async def pool(self, request: PoolRequest) -> Pooled:
-        self.pooled.append(request)
-        binding = self.bindings.pop(0) if self.bindings else BINDING
+    async def _pool(self, state: RequestState):
+        self.pooled.append(state)
+        version = self.versions.pop(0) if self.versions else VERSION
         await self._read_prompt()
-        vector = np.float32(vector_of(request.prompt, request.classify))
-        return Pooled(vector.tobytes(), "prefill-1", len(request.prompt) - 1, binding)
+        vector = np.float32(vector_of(state.prompt, state.classify)).tobytes()
+        yield TokenUpdate([], "length", _pin(state, version, len(state.prompt) - 1), vector)
 
     async def _read_prompt(self) -> None:
         self.running += 1
@@ -184,24 +201,24 @@ class ScriptedCluster:
         finally:
             self.running -= 1
 
-    async def update_weights(self, path: str, revision: str = "", version: str = "", abort=None):
+    async def update_weights(self, path: str, revision: str, version: str, abort):
         if "broken" in path:
             raise InvalidRequest("The checkpoint is broken.")
         if abort:
             await self.abort(abort)
-        self.current_catalogue = replace(
-            self.current_catalogue, weights_path=path, weight_version=version or "default"
+        self.current_catalog = replace(
+            self.current_catalog, weights_path=path, weight_version=version or "default"
         )
 
     async def load_adapter(self, name: str, path: str) -> None:
-        adapters = {**self.current_catalogue.adapters, name: path}
-        self.current_catalogue = replace(self.current_catalogue, adapters=adapters)
+        adapters = {**self.current_catalog.adapters, name: path}
+        self.current_catalog = replace(self.current_catalog, adapters=adapters)
 
     async def unload_adapter(self, name: str) -> None:
-        adapters = dict(self.current_catalogue.adapters)
+        adapters = dict(self.current_catalog.adapters)
         if adapters.pop(name, None) is None:
             raise InvalidRequest("No such adapter is loaded.")
-        self.current_catalogue = replace(self.current_catalogue, adapters=adapters)
+        self.current_catalog = replace(self.current_catalog, adapters=adapters)
 
     async def workers(self) -> list[WorkerInfo]:
         return [WORKER]
@@ -224,7 +241,7 @@ class Router:
     settings: RouterSettings
     http: httpx.AsyncClient
     channel: grpc.aio.Channel
-    generations: object = None
+    engine: object = None
 
     async def post(self, path: str, **body):
         response = await self.http.post(path, json=body)
@@ -288,10 +305,10 @@ async def running_router(
     cluster, settings = ScriptedCluster(), router_settings(**overrides)
     model = ModelSettings(str(folder), tokenizer_path=tokenizer_path, **(model_flags or {}))
     async with (
-        serve_fronts(cluster, model, settings) as generations,
+        serve_entrypoints(cluster, model, settings) as engine,
         clients_of(cluster, settings) as router,
     ):
-        router.generations = generations
+        router.engine = engine
         yield router
 
 

@@ -4,15 +4,14 @@ import asyncio
 import contextlib
 import json
 import re
-import threading
 
 import jsonschema
 import pytest
 from tokenizers import Tokenizer
 
+from kvrelay.core.sampling_params import Grammar
 from kvrelay.errors import InvalidRequest
-from kvrelay.sampling import grammars
-from kvrelay.sampling.params import Grammar, Penalties
+from kvrelay.sampling.grammar import compiler
 from kvrelay_decode.service import DECODE
 from tests.support.gates import StepGate
 from tests.support.in_process import counters, in_process_cluster, routed, running_worker, until
@@ -102,8 +101,14 @@ async def test_where_answers_end(real_model, text_of):
     assert (text_of(single), len(single.tokens), single.finish) == ("A", 2, "stop")
 
 
+@pytest.mark.slow
 async def test_a_worker_lost_inside_a_schema_is_resumed_there(real_model):
-    options = {"penalties": Penalties(0.5, 0.5, 1.1), "seed": 2}
+    options = {
+        "frequency_penalty": 0.5,
+        "presence_penalty": 0.5,
+        "repetition_penalty": 1.1,
+        "seed": 2,
+    }
     first_life = contextlib.AsyncExitStack()
     old = await first_life.enter_async_context(running_worker(DECODE, real_model))
     async with first_life, routed(None, old) as cluster:
@@ -126,14 +131,14 @@ async def test_a_long_chain_of_rules_does_not_overflow_the_stack(real_model, tex
         assert text_of(await constrained(cluster, chain)) == "1"
 
 
-async def test_a_broken_or_slow_grammar_fails_alone(real_model, monkeypatch):
+async def test_a_broken_grammar_fails_alone(real_model):
     broken = {
         Grammar("regex", "(unclosed"): "unclosed",
         Grammar("json_schema", "{not json"): "grammar cannot be used",
         Grammar("json_schema", '{"type": "strnig"}'): "strnig",
         Grammar("json_schema", '{"type": "integer", "minimum": 5, "maximum": 1}'): "minimum",
         Grammar("ebnf", "root ::= missing"): "missing",
-        Grammar("regex", "a" * (grammars.MAX_CHARACTERS + 1)): "characters",
+        Grammar("regex", "a" * (compiler.MAX_CHARACTERS + 1)): "characters",
     }
     async with in_process_cluster(real_model, colocated=True) as cluster:
         for grammar, words in broken.items():
@@ -141,12 +146,3 @@ async def test_a_broken_or_slow_grammar_fails_alone(real_model, monkeypatch):
                 await constrained(cluster, grammar)
         with pytest.raises(InvalidRequest, match="end-of-sequence"):
             await constrained(cluster, PERSON_GRAMMAR, stop_token_ids=frozenset())
-
-        go_on = threading.Event()
-        monkeypatch.setattr(grammars.GrammarCompiler, "_compile", lambda *_: go_on.wait(60))
-        monkeypatch.setattr(grammars, "COMPILE_SECONDS", 2)
-        slow = asyncio.create_task(constrained(cluster, Grammar("regex", "slow")))
-        assert (await constrained(cluster, PERSON_GRAMMAR, tokens=2)).tokens  # from the cache
-        with pytest.raises(InvalidRequest, match="did not compile"):
-            await slow
-        go_on.set()

@@ -8,10 +8,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from kvrelay.core.draws import Draw
+from kvrelay.core.sampling_params import SamplingParams
 from kvrelay.kernels.cpu.backend import CpuKernels
-from kvrelay.kernels.reference import ReferenceKernels
-from kvrelay.sampling.draws import Draw
-from kvrelay.sampling.params import SamplingParams
+from kvrelay.kernels.reference.backend import ReferenceKernels
 from kvrelay.sampling.sampler import sample
 
 DRAWS = 20000
@@ -37,9 +37,15 @@ def test_frequencies_follow_transformers_filters(kernels, varied, temperature, t
 
     keys = [(n, 3) if varied == "seed" else (3, n) for n in range(DRAWS)]
     draws = [
-        Draw(SamplingParams(1, temperature, top_k, top_p, min_p, seed), at) for seed, at in keys
+        Draw(
+            SamplingParams(
+                1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
+            ),
+            at,
+        )
+        for seed, at in keys
     ]
-    counts = sample(kernels, LOGITS.repeat(DRAWS, 1), draws).tokens.bincount(minlength=40)
+    counts = sample(kernels, LOGITS.repeat(DRAWS, 1), draws, tuple).tokens.bincount(minlength=40)
 
     kept = expected > 0
     assert not counts[~kept].any()
@@ -50,7 +56,7 @@ def test_frequencies_follow_transformers_filters(kernels, varied, temperature, t
 
 def test_logprobs_are_those_of_the_unfiltered_model(kernels):
     params = SamplingParams(1, temperature=0.3, top_k=2, top_logprobs=3)
-    (token,) = sample(kernels, LOGITS, [Draw(params, 0)]).to_list()
+    (token,) = sample(kernels, LOGITS, [Draw(params, 0)], tuple).to_list()
     expected = LOGITS[0].log_softmax(dim=0)
     assert token.logprob == pytest.approx(expected[token.id].item(), abs=1e-5)
     assert [pair[0] for pair in token.top_logprobs] == expected.topk(3).indices.tolist()

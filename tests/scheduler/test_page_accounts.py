@@ -10,13 +10,12 @@ from collections import Counter, deque
 
 import pytest
 
-from kvrelay.cache.host_tier import HostTier
-from kvrelay.cache.pages import PageCache
-from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.batching import SchedulerConfig
-from kvrelay.scheduler.priority import PIN_PRIORITY
+from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.kv_cache.host_tier import HostTier
+from kvrelay.kv_cache.page_cache import PageCache
+from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.scheduler.sequence import Kind, Phase, Sequence
 
 VOCAB = 3  # so that generated pages often collide too
 
@@ -71,7 +70,7 @@ class World:
         self.host = None
         if config.reuse_prefixes and rng.random() < 0.6:
             self.host = HostTier(self.cache, rng.choice([1, 8, 40, 200]), rng.randint(1, 6))
-            self.scheduler.paging.host = self.host
+            self.scheduler.kv_manager.host = self.host
         self.host_slots = {}
         self.copies = []
         self.priorities = rng.choice([[0], [-1, 0, 0, 3]])
@@ -106,18 +105,20 @@ class World:
             earlier = rng.choice(self.history)
             root, prompt = earlier.root, earlier.tokens[:20]
         if rng.random() < 0.15:
-            sequence = Sequence(prompt, root, None)
+            sequence = Sequence(Kind.PREFILL, prompt, root=root)
             if rng.random() < 0.3:
                 sequence.pull_threshold = 1
             elif len(prompt) > 1 and rng.random() < 0.7:
-                sequence.scoring, sequence.next_to_score = sampling, rng.randrange(1, len(prompt))
+                sequence.kind, sequence.next_to_score = Kind.SCORE, rng.randrange(1, len(prompt))
                 self.unscored[sequence] = list(range(sequence.next_to_score, len(prompt)))
         else:
-            sequence = Sequence(prompt, root, sampling, rng.choice([None, 1, 6]))
+            sequence = Sequence(Kind.GENERATE, prompt, sampling, root=root)
+            sequence.pull_threshold = rng.choice([None, 1, 6])
             self.expected[sequence] = undisturbed_answer(root, prompt, sampling)
             if self.speculates and rng.random() < 0.7:
                 sequence.drafter = Guesser(self.expected[sequence], rng)
         sequence.priority, sequence.is_resumed = rng.choice(self.priorities), rng.random() < 0.1
+        sequence.batch_id = len(self.history) % 3
         self.history.append(sequence)
         self.sequences.append(sequence)
         self.scheduler.submit(sequence)
@@ -126,17 +127,17 @@ class World:
         if not self.history:
             return
         earlier = self.random.choice(self.history)
-        names = earlier.names[: self.cache.directory.leading(earlier.names)]
-        if not names:
+        hashes = earlier.page_hashes[: self.cache.directory.leading(earlier.page_hashes)]
+        if not hashes:
             return
-        tokens = earlier.tokens[: len(names) * self.size]
-        pin = Sequence(tokens, earlier.root, None, priority=PIN_PRIORITY, is_resumed=True)
-        is_in_pool = len(self.cache.match(names)) == len(names)
+        tokens = earlier.tokens[: len(hashes) * self.size]
+        pin = Sequence(Kind.CACHE_PIN, tokens, root=earlier.root)
+        is_in_pool = len(self.cache.match(hashes)) == len(hashes)
         self.sequences.append(pin)
         self.scheduler.submit(pin)
         if is_in_pool and len(self.scheduler.waiting.cache_pins) == 1:
             assert pin in self.admit()
-            assert pin.filled == len(tokens)
+            assert pin.num_computed == len(tokens)
         self.seen["pin" if is_in_pool else "pin from host"] += 1
 
     def retracted(self, sequence):
@@ -144,14 +145,17 @@ class World:
         self.admitted.discard(sequence)
         others = self.scheduler.active
         if self.is_admitting:
-            assert sequence.sampling is not None
-            assert sequence.priority < self.scheduler.waiting.highest_priority
+            assert sequence.kind is Kind.GENERATE
+            assert sequence.precedence < self.scheduler.waiting.highest_precedence
             self.seen["preemption"] += 1
-        elif sequence.priority == PIN_PRIORITY:
+        elif sequence.kind is Kind.CACHE_PIN:
             self.scheduler.end(sequence)
             self.seen["pin retracted"] += 1
         else:
-            assert all(sequence.priority <= each.priority < PIN_PRIORITY for each in others)
+            assert all(
+                sequence.precedence <= each.precedence and each.kind is not Kind.CACHE_PIN
+                for each in others
+            )
 
     def flush(self):
         self.seen["flush while copying"] += bool(self.copies)
@@ -160,7 +164,7 @@ class World:
 
     def abort(self):
         if sequence := self.pick(Phase.WAITING, Phase.PULLING, Phase.RUNNING):
-            is_restoring = sequence in self.scheduler.paging.restoring
+            is_restoring = sequence in self.scheduler.kv_manager.restoring
             self.seen[f"abort {'restoring' if is_restoring else sequence.phase.name}"] += 1
             self.abandon_read(sequence)
             self.scheduler.end(sequence)
@@ -176,7 +180,7 @@ class World:
 
     def launch(self):
         self.admit()
-        if len(self.steps) < self.depth and (step := self.scheduler.plan()):
+        if len(self.steps) < self.depth and (step := self.scheduler.schedule()):
             assert len(step.sequences) <= self.scheduler.config.max_running
             self.steps.append(step)
 
@@ -220,19 +224,19 @@ class World:
                 assert step.positions[step.draw_rows[index]] == draw.position - 1
                 if draw.given is not None and counts:
                     assert self.unscored[sequence].pop(0) == draw.position
-                elif sequence.drafter and step.most_rows > 1:
+                elif sequence.drafter and step.max_rows > 1:
                     self.seen["draft taken" if counts else "draft dropped"] += 1
 
     def start_read(self):
         sequence = self.pick(Phase.PULLING)
         if sequence not in self.admitted or any(read[0] is sequence for read in self.reads):
             return
-        if not sequence.unplanned_prefix or self.random.random() < 0.1:
+        if not sequence.missing_tokens or self.random.random() < 0.1:
             self.scheduler.start_running(sequence)
             return
-        length = sequence.filled + self.random.randint(1, 3) * self.size
+        length = sequence.num_computed + self.random.randint(1, 3) * self.size
         length = min(length, sequence.prefix_length)
-        pages = sequence.pages[sequence.filled // self.size : -(-length // self.size)]
+        pages = sequence.pages[sequence.num_computed // self.size : -(-length // self.size)]
         self.cache.begin_write(pages)
         self.reads.append((sequence, pages, length))
 
@@ -245,7 +249,7 @@ class World:
         self.cache.end_write(pages)
         self.seen["pull" if sequence else "late bytes"] += 1
         if sequence:
-            kv = kv_of(sequence.root, sequence.tokens[:length])[sequence.filled :]
+            kv = kv_of(sequence.root, sequence.tokens[:length])[sequence.num_computed :]
             self.slots.update(zip(slots, kv, strict=False))
             self.scheduler.record_pull(sequence, length)
 
@@ -260,7 +264,7 @@ class World:
 
     def return_pins(self):
         for sequence in self.sequences:
-            if sequence.sampling is None and sequence.filled == len(sequence.tokens):
+            if sequence.kind is not Kind.GENERATE and sequence.num_computed == len(sequence.tokens):
                 assert not self.unscored.get(sequence) or sequence.phase is Phase.ENDED
                 self.scheduler.end(sequence)
 
@@ -278,18 +282,18 @@ class World:
         assert counts.quarantined == len(being_read - held)
         assert sum(counts[1:]) == counts.total
         assert {page for step in self.steps for page in step.pages} <= held
-        seated = [each for each in self.scheduler.active if each.priority != PIN_PRIORITY]
-        assert len(seated) <= self.scheduler.config.max_running
+        running = [each for each in self.scheduler.active if each.kind is not Kind.CACHE_PIN]
+        assert len(running) <= self.scheduler.config.max_running
         for sequence in self.sequences:
-            self.parents.update(zip(sequence.names[1:], sequence.names, strict=False))
+            self.parents.update(zip(sequence.page_hashes[1:], sequence.page_hashes, strict=False))
             if sequence.phase is Phase.WAITING or (
                 sequence.phase is Phase.ENDED and not sequence.steps_in_flight
             ):
                 assert not sequence.pages
             if self.scheduler.config.reuse_prefixes:
-                assert len(sequence.names) >= sequence.filled // self.size
-            kv = kv_of(sequence.root, sequence.tokens[: sequence.filled])
-            assert self.contents(sequence.pages, sequence.filled) == kv
+                assert len(sequence.page_hashes) >= sequence.num_computed // self.size
+            kv = kv_of(sequence.root, sequence.tokens[: sequence.num_computed])
+            assert self.contents(sequence.pages, sequence.num_computed) == kv
         self.sequences = [s for s in self.sequences if s.phase is not Phase.ENDED or s.pages]
 
 
@@ -311,7 +315,9 @@ def live_through(seed):
     return world
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (50, 100, 150))]
+)
 def test_no_page_leaks_and_no_page_is_wrong(first_seed):
     seen = Counter()
     for seed in range(first_seed, first_seed + 50):
@@ -328,8 +334,8 @@ def test_no_page_leaks_and_no_page_is_wrong(first_seed):
         if world.host:
             assert world.host.slots.counts().in_use == 0
         world.flush()
-        with world.cache.directory.followed(lambda: None) as names:
-            assert not names
+        with world.cache.directory.followed(lambda: None) as hashes:
+            assert not hashes
         seen += world.seen + Counter(retraction=world.scheduler.retractions)
     hazards = [
         "abort WAITING",

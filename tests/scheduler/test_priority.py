@@ -1,17 +1,17 @@
 import pytest
 
-from kvrelay.engine import loop as step_loop
+from kvrelay.core.clock import LOOP_CLOCK
+from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.engine import step_loop
 from kvrelay.engine.limits import EngineLimits
-from kvrelay.engine.loop import Observer, StepLoop
+from kvrelay.engine.step_loop import Observer, StepLoop
 from kvrelay.errors import Overloaded
-from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.priority import PIN_PRIORITY
-from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.scheduler.sequence import Kind, Phase, Sequence
 from tests.scheduler.test_scheduler import new_scheduler, run_all, run_step, submit
 
 
 def submit_pin(scheduler, tokens):
-    pin = Sequence(list(tokens), b"root", None, priority=PIN_PRIORITY, is_resumed=True)
+    pin = Sequence(Kind.CACHE_PIN, list(tokens), root=b"root")
     scheduler.submit(pin)
     return pin
 
@@ -38,7 +38,7 @@ def test_the_prompt_of_higher_priority_is_computed_first():
     run_step(scheduler)
     high = submit(scheduler, range(100, 200), priority=1)
     run_step(scheduler)
-    assert (low.filled, high.filled) == (16, 16)
+    assert (low.num_computed, high.num_computed) == (16, 16)
 
 
 def test_a_stream_that_needs_a_page_takes_it_from_the_lowest_priority_youngest_first():
@@ -54,14 +54,14 @@ def test_a_stream_that_needs_a_page_takes_it_from_the_lowest_priority_youngest_f
     assert all(stream.generated == 40 for stream in streams)
 
 
-def test_a_higher_priority_takes_a_seat_once_the_steps_in_flight_have_ended():
+def test_a_higher_priority_takes_a_running_slot_once_the_steps_in_flight_have_ended():
     scheduler = new_scheduler(max_running=2)
     older, younger = submit(scheduler, [1], new=9), submit(scheduler, [2], new=9)
     scheduler.admit()
-    step = scheduler.plan()
+    step = scheduler.schedule()
     submit(scheduler, [3], new=9)
     high = submit(scheduler, [4], new=9, priority=1)
-    assert (scheduler.admit(), scheduler.plan()) == ([], None)
+    assert (scheduler.admit(), scheduler.schedule()) == ([], None)
     scheduler.commit(step, [0, 0])
     assert scheduler.admit() == [high]
     run_all(scheduler)
@@ -79,7 +79,7 @@ def test_only_as_many_are_preempted_as_make_room_and_none_in_vain(length, retrac
     assert [each.retractions for each in lower] == retractions
 
 
-def test_pages_that_a_lower_stream_shares_are_not_counted_as_room():
+def test_pages_that_a_lower_stream_shares_are_not_counted_as_freed():
     scheduler = new_scheduler(pages=10, chunk_rows=64)
     cache(scheduler, range(20))
     submit(scheduler, range(21), new=3, priority=1)
@@ -91,20 +91,20 @@ def test_pages_that_a_lower_stream_shares_are_not_counted_as_room():
 
 def test_a_prompt_that_a_reader_may_be_pulling_is_not_preempted():
     scheduler = new_scheduler(max_running=1)
-    scheduler.submit(Sequence(list(range(9)), b"root", None))
+    scheduler.submit(Sequence(Kind.PREFILL, list(range(9)), root=b"root"))
     run_step(scheduler)
     submit(scheduler, [1], priority=5)
     assert (scheduler.admit(), scheduler.retractions) == ([], 0)
 
 
-def test_a_pin_needs_no_seat_and_no_spare_page_and_is_the_first_to_give_way():
+def test_a_pin_needs_no_running_slot_and_no_spare_page_and_is_retracted_first():
     scheduler = new_scheduler(pages=4, max_running=1)
     cache(scheduler, range(12))
     stream = submit(scheduler, [50], new=8, priority=-5)
     run_step(scheduler)
     pin = submit_pin(scheduler, range(12))
     assert scheduler.admit() == [pin]
-    assert (pin.filled, scheduler.cache.available) == (12, 0)
+    assert (pin.num_computed, scheduler.cache.available) == (12, 0)
     scheduler.on_retract = scheduler.end
     run_all(scheduler)
     assert (pin.phase, stream.retractions, stream.generated) == (Phase.ENDED, 0, 8)
@@ -119,7 +119,7 @@ def test_a_pin_that_lacks_pages_retracts_nobody_and_holds_nobody_up():
     assert (scheduler.admit(), scheduler.retractions) == ([small], 0)
 
 
-def test_the_backlog_is_what_is_neither_filled_nor_cached():
+def test_the_backlog_is_what_is_neither_computed_nor_cached():
     scheduler = new_scheduler(max_running=1)
     cache(scheduler, range(8))
     submit(scheduler, range(100, 141))
@@ -137,13 +137,24 @@ class Failures(Observer):
 
 
 def queue_on(loop, **options):
-    sequence, observer = Sequence([1], b"root", SamplingParams(1), **options), Failures()
+    sequence, observer = Sequence(Kind.GENERATE, [1], SamplingParams(1), **options), Failures()
     loop.submit(sequence, observer)
     return sequence, observer.errors
 
 
 def loop_with_queue_of(most):
-    return StepLoop(new_scheduler(), None, EngineLimits(100, 100, 100, most), overlap=False)
+    return StepLoop(
+        new_scheduler(max_running=1),
+        None,
+        LOOP_CLOCK,
+        EngineLimits(100, 100, 100, most),
+        overlap=False,
+    )
+
+
+def take_the_slot(loop):
+    queue_on(loop, priority=9)
+    loop.scheduler.admit()
 
 
 def test_a_full_queue_drops_its_lowest_newcomer_for_a_higher_one():
@@ -151,6 +162,7 @@ def test_a_full_queue_drops_its_lowest_newcomer_for_a_higher_one():
     retracted, _ = queue_on(loop, priority=-9)
     loop.scheduler.admit()
     loop.scheduler.requeue(retracted)
+    take_the_slot(loop)
     queue_on(loop, priority=-9, is_resumed=True)
     assert loop.scheduler.waiting.lowest_priority == 0
     (_, older), (_, younger) = queue_on(loop, priority=-2), queue_on(loop, priority=-2)
@@ -165,6 +177,7 @@ def test_a_full_queue_drops_its_lowest_newcomer_for_a_higher_one():
 def test_resumed_sequences_pass_a_full_queue_up_to_a_bound(monkeypatch):
     monkeypatch.setattr(step_loop, "MAX_RESUMED", 2)
     loop = loop_with_queue_of(1)
+    take_the_slot(loop)
     _, errors = queue_on(loop)
     queue_on(loop, is_resumed=True)
     queue_on(loop, is_resumed=True, priority=1)

@@ -1,11 +1,11 @@
 import pytest
 
-from kvrelay.cache.pages import PageCache
-from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.batching import SchedulerConfig
+from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.kv_cache.page_cache import PageCache
+from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.queue import MAX_OVERTAKEN
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.scheduler.sequence import Kind, Phase, Sequence
 
 
 def new_scheduler(pages=100, **config):
@@ -14,14 +14,14 @@ def new_scheduler(pages=100, **config):
 
 
 def submit(scheduler, tokens, new=1, **options):
-    sequence = Sequence(list(tokens), b"root", SamplingParams(new), **options)
+    sequence = Sequence(Kind.GENERATE, list(tokens), SamplingParams(new), root=b"root", **options)
     scheduler.submit(sequence)
     return sequence
 
 
 def run_step(scheduler):
     scheduler.admit()
-    step = scheduler.plan()
+    step = scheduler.schedule()
     if step:
         scheduler.commit(step, [0] * len(step.draws))
     return step
@@ -53,7 +53,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one_nor_starve_it():
     long = submit(scheduler, range(100, 300))
     shorts = [submit(scheduler, [n, n, n]) for n in range(50)]
     run_step(scheduler)
-    assert ([each.generated for each in shorts[:3]], long.filled) == ([1, 1, 0], 10)
+    assert ([each.generated for each in shorts[:3]], long.num_computed) == ([1, 1, 0], 10)
 
 
 def test_admission_leaves_each_stream_a_page_to_grow_into():
@@ -79,6 +79,14 @@ def test_a_request_waits_for_pages_that_another_is_pulling():
     scheduler.record_pull(first, 8)
     assert scheduler.admit() == [second]
     assert second.pages[:2] == first.pages[:2]
+
+
+def test_a_request_does_not_wait_for_the_page_of_one_that_skips_steps():
+    scheduler = new_scheduler()
+    stuck = submit(scheduler, range(8), row_limit=7)  # as until its first mask is ready
+    longer = submit(scheduler, range(10))
+    run_all(scheduler)
+    assert (stuck.generated, longer.generated) == (0, 1)
 
 
 @pytest.mark.parametrize(("policy", "winner"), [("fcfs", 0), ("lpm", 1)])
@@ -126,10 +134,19 @@ def test_the_youngest_is_retracted_and_later_finishes():
     assert (older.generated, younger.generated) == (28, 28)
 
 
-def test_the_next_step_is_planned_before_its_tokens_are_known():
+def test_the_next_step_is_scheduled_before_its_tokens_are_known():
     scheduler = new_scheduler()
     submit(scheduler, [1], new=1)
     submit(scheduler, [2], new=2)
     scheduler.admit()
-    scheduler.plan()
-    assert list(scheduler.plan().tokens) == [~1]
+    scheduler.schedule()
+    assert list(scheduler.schedule().tokens) == [~1]
+
+
+def test_many_copies_of_a_long_prompt_are_admitted_a_few_at_a_time():
+    scheduler = new_scheduler(pages=9000, max_running=16, chunk_rows=20_000)
+    submit(scheduler, range(16_385))
+    run_all(scheduler)
+    for _ in range(6):
+        submit(scheduler, range(16_385))
+    assert [len(scheduler.admit()) for _ in range(4)] == [2, 2, 2, 0]

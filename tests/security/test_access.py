@@ -4,10 +4,10 @@ import contextvars
 
 import pytest
 
-from kvrelay import serving
+from kvrelay.config.settings import AccessSettings, SecuritySettings
 from kvrelay.errors import Unauthorized
-from kvrelay.settings import AccessSettings, SecuritySettings
-from kvrelay_router.access import Access, Level
+from kvrelay.rpc import server as grpc_server
+from kvrelay_router.entrypoints.auth import Access, Level
 from tests.support.security import handing_over
 
 
@@ -57,5 +57,5 @@ def test_an_exposed_router_warns(caplog, host, keys, warning):
 )
 def test_an_exposed_worker_warns(caplog, host, token, warns):
     with handing_over(SecuritySettings(token)):
-        serving.cluster_door(host)
+        grpc_server.cluster_security(host)
     assert ("NO CLUSTER TOKEN" in caplog.text) == warns

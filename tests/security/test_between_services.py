@@ -10,15 +10,15 @@ import httpx
 import pytest
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from kvrelay.channels import open_channel
 from kvrelay.client.connection import Connection
-from kvrelay.security.metrics_port import MetricsPort
-from kvrelay.serving import GrpcServer
-from kvrelay.settings import FleetSettings, RouterSettings, SecuritySettings
+from kvrelay.config.settings import FleetSettings, RouterSettings, SecuritySettings
+from kvrelay.rpc.channels import open_channel
+from kvrelay.rpc.server import GrpcServer
+from kvrelay.worker.metrics_port import MetricsPort
 from kvrelay_decode.service import DECODE
 from kvrelay_prefill.service import PREFILL
-from kvrelay_router.fleet import Fleet
-from kvrelay_router.relay import Relay
+from kvrelay_router.dispatch.dispatcher import Dispatcher
+from kvrelay_router.workers.registry import WorkerRegistry
 from tests.support.in_process import in_background, in_process_cluster, running_worker
 from tests.support.security import REFLECTION, every_method, handing_over, status_of
 from tests.support.tiny_models import random_tokens
@@ -45,7 +45,7 @@ async def test_a_worker_refuses_every_call_without_the_token(tiny_model, role):
             running_worker(role, tiny_model) as worker,
             grpc.aio.insecure_channel(worker.address, [("grpc.enable_http_proxy", 0)]) as channel,
         ):
-            assert "/kvrelay.v1.PageLender/ReadPages" in every_method()
+            assert "/kvrelay.v1.KvTransfer/ReadPages" in every_method()
             for method in (*every_method(), REFLECTION):
                 for secret in (None, TOKEN[:-1], "scraper"):
                     code = await status_of(channel, method, secret)
@@ -75,12 +75,12 @@ async def test_a_router_says_why_it_cannot_use_a_worker(tiny_model, authority, m
     with handing_over(right):
         async with running_worker(DECODE, tiny_model) as worker:
             with handing_over(dataclasses.replace(right, **mistake)):
-                fleet = Fleet(FleetSettings("", worker.address))
-                relay = Relay(fleet, RouterSettings())
+                fleet = WorkerRegistry(FleetSettings("", worker.address))
+                core = Dispatcher(fleet, RouterSettings())
                 async with in_background(fleet.follow()), asyncio.timeout(30):
-                    while not any(re.search(reason, each.reason) for each in await relay.workers()):  # noqa: ASYNC110
+                    while not any(re.search(reason, each.reason) for each in await core.workers()):  # noqa: ASYNC110
                         await asyncio.sleep(0.01)
-                    assert not relay.is_ready
+                    assert not core.is_ready
 
 
 @pytest.mark.parametrize("mutual", [True, False])
@@ -109,7 +109,7 @@ def test_a_workers_metrics_take_the_metrics_key_or_the_token(authority):
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     with handing_over(with_tls(authority.issue("127.0.0.1"), cluster_token=TOKEN, metrics_key="m")):
-        port = MetricsPort("127.0.0.1", 0, registry)
+        port = MetricsPort("127.0.0.1", 0, registry, lambda: True)
     trust = ssl.create_default_context(cafile=authority.path)
     with port, httpx.Client(verify=trust, trust_env=False, timeout=30) as http:
         url = f"https://127.0.0.1:{port.server_port}/metrics"

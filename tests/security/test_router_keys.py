@@ -12,9 +12,10 @@ import pytest_asyncio
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvrelay
+from kvrelay.config.settings import AccessSettings, ModelSettings, SecuritySettings
 from kvrelay.errors import Unauthorized
-from kvrelay.settings import AccessSettings, ModelSettings, SecuritySettings
-from kvrelay_router import fronts, grpc_front
+from kvrelay_router.entrypoints import server
+from kvrelay_router.entrypoints.grpc import inference
 from tests.router.harness import ScriptedCluster, clients_of, router_settings
 from tests.support.security import REFLECTION, every_method, handing_over, status_of
 
@@ -27,7 +28,7 @@ ADMIN_PATHS = {
     *("/flush_cache", "/start_profile", "/stop_profile", "/update_weights_from_disk"),
     *("/load_lora_adapter", "/unload_lora_adapter", "/added-later"),
 }
-METHODS = [each for each in every_method() if each.split("/")[1] in grpc_front.SERVICES]
+METHODS = [each for each in every_method() if each.split("/")[1] in inference.SERVICES]
 ADMIN_METHODS = [each for each in METHODS if ".Admin/" in each and "ListWorkers" not in each]
 REFUSED = grpc.StatusCode.UNAUTHENTICATED
 
@@ -36,15 +37,15 @@ REFUSED = grpc.StatusCode.UNAUTHENTICATED
 async def guarded_router(folder, *groups):
     cluster, settings, apps = ScriptedCluster(), router_settings(), []
 
-    def build_and_extend(*parts, build=fronts.build_app):
+    def build_and_extend(*parts, build=server.build_app):
         apps.append(build(*parts))
         apps[0].post("/added-later")(lambda: "done")
         return apps[0]
 
     async with contextlib.AsyncExitStack() as stack:
-        with handing_over(*groups), mock.patch.object(fronts, "build_app", build_and_extend):
+        with handing_over(*groups), mock.patch.object(server, "build_app", build_and_extend):
             model = ModelSettings(str(folder), load_format="dummy")
-            await stack.enter_async_context(fronts.serve_fronts(cluster, model, settings))
+            await stack.enter_async_context(server.serve_entrypoints(cluster, model, settings))
         router = await stack.enter_async_context(clients_of(cluster, settings))
         router.routes = routes_of(apps[0])
         yield router
@@ -169,13 +170,13 @@ async def test_with_no_key_all_is_open_except_to_other_sites_pages(tiny_model):
             ({"Sec-Fetch-Site": "none", "User-Agent": "Mozilla/5.0"}, 200),  # the address bar
             ({"Sec-Fetch-Site": "same-origin", "Origin": f"http://{own}"}, 200),  # /docs
             ({"Host": "behind-a-proxy.example"}, 200),
-            ({"Sec-Fetch-Site": "cross-site"}, 401),  # an image
-            ({"Origin": "https://site.example"}, 401),  # a form
-            ({"Origin": "null"}, 401),
-            ({"Origin": "http://["}, 401),
-            ({"Referer": "http://127.0.0.1:1/page"}, 401),
-            ({"Host": "rebound.example", "Origin": "http://rebound.example"}, 401),
-            ({"Host": "rebound.example", "User-Agent": "Mozilla/5.0"}, 401),
+            ({"Sec-Fetch-Site": "cross-site"}, 403),  # an image
+            ({"Origin": "https://site.example"}, 403),  # a form
+            ({"Origin": "null"}, 403),
+            ({"Origin": "http://["}, 403),
+            ({"Referer": "http://127.0.0.1:1/page"}, 403),
+            ({"Host": "rebound.example", "Origin": "http://rebound.example"}, 403),
+            ({"Host": "rebound.example", "User-Agent": "Mozilla/5.0"}, 403),
         ):
             answer = await router.http.post("/flush_cache", headers=headers)
             assert answer.status_code == status, headers

@@ -10,11 +10,11 @@ import pytest
 from typer.testing import CliRunner
 
 import kvrelay
-from kvrelay.bench.endpoint import Endpoint
 from kvrelay.cli.main import app
+from kvrelay.client.http import Endpoint
+from kvrelay.config.settings import AccessSettings, SecuritySettings, environment_with
 from kvrelay.errors import SetupError
-from kvrelay.launch.trust import local_security
-from kvrelay.settings import AccessSettings, SecuritySettings, environment_with
+from kvrelay.launch.security import local_security
 
 SECRET = "hunter2"
 VARIABLES = [f"KVRELAY_{n}" for n in ("API_KEY", "ADMIN_API_KEY", "CLUSTER_TOKEN", "METRICS_KEY")]
@@ -98,7 +98,9 @@ def test_reprs_and_workers_environments_hold_no_key(monkeypatch):
 
 def test_serve_makes_up_a_token_once_it_has_a_key():
     def token(given=None, **keys):
-        return local_security(SecuritySettings(given), AccessSettings(**keys)).cluster_token
+        return local_security(
+            SecuritySettings(given), AccessSettings(**keys), spans_hosts=False
+        ).cluster_token
 
     assert token() is None
     assert token("mine", api_key=[SECRET]) == "mine"
@@ -116,4 +118,4 @@ def test_nothing_that_crosses_a_socket_is_unpickled():
     files = [*root.glob("src/**/*.py"), *root.glob("services/**/*.py")]
     assert len(files) > 100
     found = {file.name for file in files if unpickling.search(file.read_text())}
-    assert found <= {"step_pipe.py"}  # a rank's standard input, which only its parent can write
+    assert found <= {"executor.py"}  # a rank's standard input, which only its parent can write

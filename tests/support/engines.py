@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-from kvrelay.cache.names import root_name
-from kvrelay.engine.assembly import Blueprint, LoadedEngine, load_engine
-from kvrelay.engine.loop import Observer
+from kvrelay.config.settings import EngineSettings
+from kvrelay.core.sampling_params import SampledToken, SamplingParams
+from kvrelay.engine.assembly import EngineConfig, LoadedEngine, load_engine
+from kvrelay.engine.step_loop import Observer
 from kvrelay.errors import RequestError
-from kvrelay.sampling.params import SampledToken, SamplingParams
-from kvrelay.scheduler.sequence import Sequence
-from kvrelay.settings import EngineSettings
+from kvrelay.kv_cache.page_hash import root_hash
+from kvrelay.scheduler.sequence import Kind, Sequence
 from tests.support.routing import in_background, until
 
 PLAIN = {"disable_radix_cache": True, "disable_overlap_schedule": True, "disable_cuda_graph": True}
@@ -42,10 +42,13 @@ async def submit(
     **sampling: Any,
 ) -> Answer:
     params = SamplingParams(new_tokens, **sampling)
-    root = root_name(engine.model_id, "", adapter, embeds)
-    sequence = Sequence(list(prompt), root, params, adapter=adapter, input_embeds=embeds)
-    helpers = await engine.sampling.helpers(params, sequence.tokens, len(prompt), embeds)
-    sequence.shaper, sequence.drafter = helpers
+    root = root_hash(engine.model_id, "", adapter, embeds)
+    sequence = Sequence(
+        Kind.GENERATE, list(prompt), params, root=root, adapter=adapter, input_embeds=embeds
+    )
+    await engine.sampling.check(params)
+    helpers = engine.sampling.processor_and_drafter(params, sequence.tokens, len(prompt), embeds, 0)
+    sequence.logits_processor, sequence.drafter = helpers
     engine.loop.submit(sequence, answer := Answer(sequence))
     return answer
 
@@ -71,7 +74,7 @@ async def running_engine(
     }
     settings = EngineSettings(**defaults | flags)
     engine = load_engine(
-        Blueprint(folder, settings, overrides=overrides, is_embedding=is_embedding)
+        EngineConfig(folder, settings, overrides=overrides, is_embedding=is_embedding)
     )
     async with in_background(engine.loop.run()) as running:
         user = asyncio.current_task()

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.families import EVEN, MHA, Case, rope
+from tests.support.families import EVEN, IDS, MHA, MULTIPLIERS, Case, rope
 from tests.support.grok import GrokCase
-from tests.support.layouts import LLAMA_SIZES, Config, Tensors, pick, renamed
+from tests.support.layouts import LLAMA_SIZES, Config, Tensors, older_rope, pick, renamed
 from tests.support.tiny_models import fresh_transformers_model
 
 THREE_LAYERS = {"num_hidden_layers": 3}
@@ -112,6 +112,21 @@ def published_v3(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
     return config, tensors | {f"model.layers.3.{name}.weight": torch.ones(2) for name in further}
 
 
+def published_minimax(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    config = older_rope(config, {"rope_theta": config["rope_parameters"]["rope_theta"]})
+    config.pop("partial_rotary_factor", None)
+    return config | {
+        "auto_map": {"AutoModelForCausalLM": "modeling_minimax_m2.MiniMaxM2ForCausalLM"},
+        "attn_type_list": [1, 1],
+        "rotary_dim": 8,
+        "qk_norm_type": "per_layer",
+        "scoring_func": "sigmoid",
+        "shared_intermediate_size": 0,
+        "num_mtp_modules": 3,
+        **dict.fromkeys(("use_qk_norm", "use_routing_bias", "use_mtp"), True),
+    }, tensors
+
+
 def dbrx(**ffn: Any) -> Config:
     attention = {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 500.0}
     parts = {"attn_config": attention, "ffn_config": DBRX_EXPERTS | ffn}
@@ -119,6 +134,7 @@ def dbrx(**ffn: Any) -> Config:
 
 
 MIXTRAL = {"family": "mixtral", "num_local_experts": 5, "intermediate_size": 51}
+GRANITE = {"shape": EVEN, "num_local_experts": 5, "intermediate_size": 42, **MULTIPLIERS}
 EXPERT_CASES: dict[str, Case | GrokCase] = {
     "mixtral, window": Case(MIXTRAL | {"sliding_window": 10}),
     "mixtral, fused": FusedCase(MIXTRAL),
@@ -159,9 +175,28 @@ EXPERT_CASES: dict[str, Case | GrokCase] = {
         {"family": "deepseek_v3", **DEEPSEEK, "n_group": 1, "topk_group": 1}
         | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
     ),
+    "glm4-moe": BiasedCase(
+        {"family": "glm4_moe", "use_qk_norm": True, "attention_bias": True, **GROUPS}
+        | {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
+        | {"routed_scaling_factor": 1.7}
+    ),
+    "glm4-moe-lite": BiasedCase(
+        {"family": "glm4_moe_lite", **DEEPSEEK, "mlp_layer_types": ["sparse", "dense", "sparse"]}
+    ),
+    "minimax-m2": BiasedCase(
+        {"family": "minimax_m2", "num_local_experts": 6, "num_experts_per_tok": 3, **IDS}
+        | {"intermediate_size": 38}
+        | rope(partial_rotary_factor=0.5),
+        published_minimax,
+    ),
+    "granite-moe": Case({"family": "granitemoe", **GRANITE}),
+    "granite4, experts, no rope": FusedCase(
+        {"family": "granitemoehybrid", "layer_types": ["attention"] * 2, **GRANITE}
+        | {"shared_intermediate_size": 30}
+    ),
     "minicpm3": Case(
         {"family": "minicpm3", "dim_model_base": 32, "max_position_embeddings": 128, **LATENT}
-        | rope("longrope", original_max_position_embeddings=96, **LONGROPE),
-        flags={"context_length": 128},
+        | rope("longrope", original_max_position_embeddings=60, **LONGROPE),
+        rope_threshold=60,
     ),
 }

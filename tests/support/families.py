@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvrelay.sampling.params import SampledToken
+from kvrelay.core.sampling_params import SampledToken
 from tests.support import layouts
 from tests.support.layouts import Config, Tensors
 from tests.support.tiny_models import TINY_SHAPE, fresh_transformers_model, save_tiny_model
@@ -32,8 +32,23 @@ LLAMA3_ROPE = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4
 LONGROPE = {
     "short_factor": [1 + pair / 8 for pair in range(8)],
     "long_factor": [1.0 + pair for pair in range(8)],
-    "original_max_position_embeddings": 96,
+    "original_max_position_embeddings": 60,
 }
+
+
+IDS: Config = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+MULTIPLIERS: Config = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6}
+MULTIPLIERS |= {"logits_scaling": 2.0, "attention_multiplier": 0.4}
+ONE_WINDOW: Config = {"sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"]}
+GROWING_QUERIES = rope(
+    "yarn", factor=8.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5
+)["rope_parameters"] | {"original_max_position_embeddings": 8}
+MINISTRAL3: Config = {"max_position_embeddings": 128, "rope_parameters": GROWING_QUERIES, **IDS}
+
+
+def by_layer_type(full: Config, sliding: Config) -> Config:
+    ropes = {"full_attention": full, "sliding_attention": sliding}
+    return {"rope_parameters": {name: each["rope_parameters"] for name, each in ropes.items()}}
 
 
 def unit_head(model: Any) -> None:
@@ -48,6 +63,7 @@ class Case:
     flags: Config = field(default_factory=dict)
     has_alibi: bool = False
     adjust: Callable[[Any], object] = lambda model: None
+    rope_threshold: int = 0  # a token that follows no more than this many takes the short angles
 
     def save(self, folder: Path, seed: int = 0) -> Path:
         """Returns the folder to serve."""
@@ -72,10 +88,15 @@ class Case:
         self.adjust(model)
         ids = torch.tensor([prompt + [token.id for token in tokens]])
         inputs = _alibi_inputs(model, ids.shape[1]) if self.has_alibi else {}
+        # First, since a `dynamic` model remembers the longest input that it has seen.
+        short = model(ids[:, : self.rope_threshold]).logits if self.rope_threshold else None
         if length := self.flags.get("context_length"):
             # Transformers scales for the furthest position. The last token's logits are not used.
             inputs["position_ids"] = torch.tensor([[*range(ids.shape[1] - 1), length - 1]])
-        expected = model(ids, **inputs).logits[0, len(prompt) - 1 : -1].log_softmax(dim=-1)
+        logits = model(ids, **inputs).logits
+        if short is not None:
+            logits[:, : self.rope_threshold] = short
+        expected = logits[0, len(prompt) - 1 : -1].log_softmax(dim=-1)
         return [abs(row[t.id].item() - t.logprob) for row, t in zip(expected, tokens, strict=True)]
 
 
@@ -99,9 +120,12 @@ CASES = {
     ),
     "llama, tied, llama3 rope": Case({"tie_word_embeddings": True, **LLAMA3_ROPE}),
     "llama, linear rope, no gqa": Case(MHA | rope("linear", factor=4.0)),
-    "llama, dynamic rope": Case(SHORT | rope("dynamic", factor=4.0), flags={"context_length": 100}),
-    "llama, longrope, short": Case(rope("longrope", **LONGROPE), flags={"context_length": 96}),
-    "llama, longrope, long": Case(rope("longrope", **LONGROPE), flags={"context_length": 97}),
+    "llama, dynamic rope": Case(
+        {"max_position_embeddings": 60} | rope("dynamic", factor=4.0),
+        flags={"context_length": 100},
+        rope_threshold=60,
+    ),
+    "llama, longrope": Case(rope("longrope", **LONGROPE), rope_threshold=60),
     "llama, yarn, gelu": Case(
         rope("yarn", factor=128.0, beta_fast=4, beta_slow=0.5, truncate=False, **TRAINED)
         | {"hidden_act": "gelu"}
@@ -137,6 +161,49 @@ CASES = {
         {"family": "gemma2", "sliding_window": 10, "query_pre_attn_scalar": 30}
         | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}
     ),
+    "gemma3": Case(
+        {"family": "gemma3_text", "query_pre_attn_scalar": 30, "final_logit_softcapping": 4.0}
+        | ONE_WINDOW
+        | by_layer_type(rope("linear", factor=8.0), rope(theta=50.0))
+    ),
+    "gemma3, as published": Case(
+        {"family": "gemma3_text", "query_pre_attn_scalar": 30}
+        | ONE_WINDOW
+        | by_layer_type(rope("linear", factor=8.0), rope(theta=50.0)),
+        layouts.published_gemma3,
+    ),
+    "phi3, window": Case({"family": "phi3", "shape": EVEN, "sliding_window": 10, **IDS}),
+    "phi4-mini": Case(
+        {"family": "phi3", "shape": EVEN, "tie_word_embeddings": True, **IDS}
+        | {"original_max_position_embeddings": 60, "sliding_window": 8192}
+        | rope(
+            "longrope",
+            partial_rotary_factor=0.75,
+            short_factor=[1 + pair / 8 for pair in range(6)],
+            long_factor=[1.0 + pair for pair in range(6)],
+        ),
+        layouts.published_phi4_mini,
+        rope_threshold=60,
+    ),
+    "olmo2": Case({"family": "olmo2", "attention_bias": True, **IDS}),
+    "olmo3": Case(
+        {"family": "olmo3", **ONE_WINDOW, **IDS}
+        | by_layer_type(rope("yarn", factor=128.0, **TRAINED), rope()),
+        layouts.published_olmo3,
+    ),
+    "smollm3": Case(
+        {"family": "smollm3", "no_rope_layer_interval": 2, **IDS}
+        | {"use_sliding_window": True, "sliding_window": 10}
+    ),
+    "ministral3": Case({"family": "ministral3", **MINISTRAL3}),
+    "granite": Case({"family": "granite", "mlp_bias": True, **MULTIPLIERS}),
+    "granite4": Case(
+        {"family": "granitemoehybrid", "shape": EVEN, "shared_intermediate_size": 44, **MULTIPLIERS}
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "tie_word_embeddings": True}
+    ),
+    "glm": Case(GLM),
+    "glm4": Case(GLM | {"family": "glm4"}),
     "command-r": Case(
         {"family": "cohere", "shape": EVEN, "use_qk_norm": True, "attention_bias": True}
         | {"logit_scale": 0.5, "eos_token_id": 2}

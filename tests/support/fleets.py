@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 
-from kvrelay.settings import FleetSettings, RouterSettings
+from kvrelay.config.settings import FleetSettings, RouterSettings
 from kvrelay_decode.service import DECODE
 from kvrelay_prefill.service import PREFILL
-from kvrelay_router.fleet import Fleet
-from kvrelay_router.relay import Relay
+from kvrelay_router.dispatch.dispatcher import Dispatcher
+from kvrelay_router.workers.registry import WorkerRegistry
 from tests.support.in_process import running_worker
 from tests.support.routing import InProcessCluster, in_background, pages, until
 
@@ -46,14 +46,14 @@ class Site:
                 w.address for w in workers or self.workers if w.description.role == role
             )
 
-        fleet = Fleet(FleetSettings(listed("prefill"), listed("decode"), True))
+        fleet = WorkerRegistry(FleetSettings(listed("prefill"), listed("decode"), True))
         cluster = await self.follow(fleet, **settings)
         await until(lambda: fleet.can_generate)
         return cluster
 
     async def follow(self, fleet, expected=None, **settings):
         await self._stack.enter_async_context(in_background(fleet.follow(expected)))
-        return InProcessCluster(Relay(fleet, RouterSettings(**settings)), fleet, None, None)
+        return InProcessCluster(Dispatcher(fleet, RouterSettings(**settings)), fleet, None, None)
 
     def worker(self, worker_id):
         return next(each for each in self.workers if each.description.id == worker_id)
@@ -71,23 +71,23 @@ async def site_of(model, *roles, **options):
         assert not any(pages(each).in_use for each in site.workers)
 
 
-def link_to(cluster, worker):
-    return next(link for link in cluster.fleet.links if link.address == worker.address)
+def client_of(cluster, worker):
+    return next(client for client in cluster.fleet.clients if client.address == worker.address)
 
 
-def names_on(worker):
+def hashes_on(worker):
     return worker.engine.loop.scheduler.cache.directory._copies
 
 
 async def reported(cluster, *workers):
-    """Wait until the router has heard that the workers are idle, and of all their pages."""
+    """Wait until the router knows that the workers are idle, and all their pages."""
 
-    def is_heard(worker):
-        link = link_to(cluster, worker)
-        is_idle = worker.engine.loop.scheduler.is_idle and not link.load.sequences
-        return is_idle and len(link.pages) == len(names_on(worker))
+    def is_reported(worker):
+        client = client_of(cluster, worker)
+        is_idle = worker.engine.loop.scheduler.is_idle and not client.load.sequences
+        return is_idle and len(client.pages) == len(hashes_on(worker))
 
-    await until(lambda: all(map(is_heard, workers)))
+    await until(lambda: all(map(is_reported, workers)))
 
 
 async def begun(cluster, *arguments, **options):

@@ -3,9 +3,9 @@
 import asyncio
 from concurrent.futures import Future
 
+from kvrelay.kv_transfer.grpc_transport import GrpcReader
+from kvrelay.kv_transfer.nixl_transport import NixlReader
 from kvrelay.scheduler.sequence import Phase
-from kvrelay.transfer.grpc_transport import GrpcReader
-from kvrelay.transfer.nixl_transport import NixlReader
 from tests.support.routing import until
 
 
@@ -15,8 +15,8 @@ class StepGate:
     def __init__(self, worker, allowed=0):
         self.held = []
         self._allowed = allowed
-        runner = worker.engine.loop._runner
-        self._launch, runner.launch = runner.launch, self._hold
+        executor = worker.engine.loop._executor
+        self._launch, executor.launch = executor.launch, self._hold
 
     def allow(self, steps=float("inf")):
         self._allowed += steps
@@ -55,7 +55,7 @@ async def decoded_together(worker, *requests):
     """Run requests, holding decode steps until each has its KV, so that they compete for pages."""
     gate, active = StepGate(worker), worker.engine.loop.scheduler.active
 
-    def can_run(sequence):  # and waits for no tower
+    def can_run(sequence):  # and waits for no vision encoder
         return sequence.phase is Phase.RUNNING and sequence.runnable_length == len(sequence.tokens)
 
     answers = asyncio.gather(*requests)

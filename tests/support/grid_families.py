@@ -5,9 +5,8 @@ from functools import partial
 
 from safetensors.torch import save_file
 
-from kvrelay.media.packing import pack
-from kvrelay.media.prompt import Attachment
-from kvrelay_router.cluster import Terms
+from kvrelay.core.media_tensors import pack
+from kvrelay_router.core.media import MediaFile
 from tests.support.preparing import prepare_here
 from tests.support.vision_models import (
     FPS,
@@ -29,19 +28,19 @@ GLM_OUTPUTS = 261  # its start and end tokens are the last
 def save_qwen(folder, name="Qwen2_5_VL", seed=0, **config):
     special = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     start, end, image, video = save_tokenizer(folder, special, QWEN_IMAGE, QWEN_VIDEO).values()
-    tower = {"depth": 2, "num_heads": 2, "patch_size": 4}
+    encoder = {"depth": 2, "num_heads": 2, "patch_size": 4}
     if name == "Qwen2VL":
-        tower |= {"embed_dim": 32, "hidden_size": 64}
+        encoder |= {"embed_dim": 32, "hidden_size": 64}
     else:
-        tower |= {"hidden_size": 32, "intermediate_size": 40, "out_hidden_size": 64}
-        tower |= {"window_size": 16, "fullatt_block_indexes": [1], "tokens_per_second": 25}
+        encoder |= {"hidden_size": 32, "intermediate_size": 40, "out_hidden_size": 64}
+        encoder |= {"window_size": 16, "fullatt_block_indexes": [1], "tokens_per_second": 25}
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     model = save_random(
         folder,
         f"{name}ForConditionalGeneration",
         seed,
         text_config=TEXT_SHAPE | {"rope_parameters": rope},
-        vision_config=tower,
+        vision_config=encoder,
         image_token_id=image,
         video_token_id=video,
         vision_start_token_id=start,
@@ -75,9 +74,9 @@ def save_qwen_in_newer_names(folder):
 
 def save_mllama(folder, seed=0, layers=4, cross_layers=(1, 3), **shape):
     [image] = save_tokenizer(folder, ["<|image|>"], "<|image|>").values()
-    tower = {"hidden_size": 16, "intermediate_size": 24, "attention_heads": 2}
-    tower |= {"num_hidden_layers": 3, "num_global_layers": 1, "image_size": 32, "patch_size": 8}
-    tower |= {"intermediate_layers_indices": [0, 2], "vision_output_dim": 48}
+    encoder = {"hidden_size": 16, "intermediate_size": 24, "attention_heads": 2}
+    encoder |= {"num_hidden_layers": 3, "num_global_layers": 1, "image_size": 32, "patch_size": 8}
+    encoder |= {"intermediate_layers_indices": [0, 2], "vision_output_dim": 48}
     text = {
         "vocab_size": image,
         "num_hidden_layers": layers,
@@ -91,7 +90,7 @@ def save_mllama(folder, seed=0, layers=4, cross_layers=(1, 3), **shape):
         "MllamaForConditionalGeneration",
         seed,
         text_config=TEXT_SHAPE | text | shape,
-        vision_config=tower,
+        vision_config=encoder,
         image_token_index=image,
     )
     for name, parameter in model.named_parameters():
@@ -110,13 +109,13 @@ def save_glm_image(folder, seed=0):
     tokenizer |= {"bos_token": GLM_START, "extra_special_tokens": names}
     rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
     text = {"vision_vocab_size": GLM_OUTPUTS, "eos_token_id": end}
-    tower = {"depth": 2, "hidden_size": 24, "intermediate_size": 40, "num_heads": 2}
+    encoder = {"depth": 2, "hidden_size": 24, "intermediate_size": 40, "num_heads": 2}
     save_random(
         folder,
         "GlmImageForConditionalGeneration",
         seed,
         text_config=TEXT_SHAPE | text | {"rope_parameters": rope | {"mrope_section": [2, 2, 2]}},
-        vision_config=tower | {"patch_size": 4, "image_size": 32},
+        vision_config=encoder | {"patch_size": 4, "image_size": 32},
         vq_config={"embed_dim": 16, "num_embeddings": 200, "latent_channels": 24},
         image_token_id=image,
         image_start_token_id=start,
@@ -169,7 +168,7 @@ class GridModel:
     def prepare(self, text, *media, **options):
         """`text` may be ids, and `media` pictures, films, or a processor's tensors."""
         attachments = [
-            Attachment("video" if "video_grid_thw" in each else "image", pack(each), "data", True)
+            MediaFile("video" if "video_grid_thw" in each else "image", pack(each), "data", True)
             if isinstance(each, dict)
             else attached(each)
             for each in media
@@ -181,9 +180,8 @@ class GridModel:
 
 def generate(cluster, prompt, new_tokens=12, adapter="", start=None, **sampling):
     sampling = {"temperature": 1.0, "seed": 3} | sampling
-    terms = Terms(adapter, media=prompt.media)
     run = partial(start, cluster) if start else cluster.generate
-    return run(prompt.tokens, new_tokens, terms=terms, **sampling)
+    return run(prompt.tokens, new_tokens, adapter=adapter, media=prompt.media, **sampling)
 
 
 def largest_error(expected, tokens):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from kvrelay.sampling.params import SampledToken
+from kvrelay.core.sampling_params import SampledToken
 from tests.support.layouts import renamed
 
 HIDDEN, INNER, HEADS, KV_HEADS, DIM, EXPERTS, LAYERS = 64, 40, 4, 2, 16, 4, 2
@@ -58,6 +58,7 @@ class GrokCase:
     has_mixtral_names: bool = False
     router_cap: float | None = None
     flags: dict[str, Any] = field(default_factory=dict)
+    rope_threshold: int = 0
 
     def save(self, folder: Path, seed: int = 0) -> Path:
         torch.manual_seed(seed)

@@ -2,14 +2,14 @@
 
 import contextlib
 
-from kvrelay.settings import (
+from kvrelay.config.settings import (
     EngineSettings,
     GpuSettings,
     ModelSettings,
     TransferSettings,
     WorkerSettings,
 )
-from kvrelay.worker.host import listening_worker
+from kvrelay.worker.main import listening_worker
 from kvrelay_decode.service import DECODE
 from kvrelay_prefill.service import PREFILL
 from tests.support.routing import in_background, pages, routed, until
@@ -26,9 +26,16 @@ __all__ = [
 
 
 @contextlib.asynccontextmanager
-async def running_worker(role, model, transport="grpc", port=0, host="127.0.0.1", **engine):
+async def running_worker(
+    role, model, transport="grpc", port=0, host="127.0.0.1", model_flags=None, **engine
+):
     settings = EngineSettings(**{"max_total_tokens": 4096, **engine})
-    groups = ModelSettings(str(model)), settings, GpuSettings(), TransferSettings(transport)
+    groups = (
+        ModelSettings(str(model), **model_flags or {}),
+        settings,
+        GpuSettings(),
+        TransferSettings(transport),
+    )
     async with (
         listening_worker(role, *groups, WorkerSettings(host, port)) as worker,
         in_background(worker.run()),

@@ -169,3 +169,33 @@ def chatglm(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
         ("gate_up_proj", "dense_h_to_4h"),
         ("down_proj", "dense_4h_to_h"),
     )
+
+
+def older_rope(config: Config, parameters: Config) -> Config:
+    """As transformers 4 wrote it."""
+    scaling = {name: each for name, each in parameters.items() if name != "rope_theta"}
+    kept = {name: each for name, each in config.items() if name != "rope_parameters"}
+    return kept | {"rope_theta": parameters["rope_theta"], "rope_scaling": scaling}
+
+
+def published_gemma3(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    ropes = config["rope_parameters"]
+    config = older_rope(config, ropes["full_attention"]) | {"sliding_window_pattern": 2}
+    del config["layer_types"]
+    return config | {"rope_local_base_freq": ropes["sliding_attention"]["rope_theta"]}, tensors
+
+
+def published_olmo3(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    return older_rope(config, config["rope_parameters"]["full_attention"]), tensors
+
+
+def published_phi4_mini(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    rope = config["rope_parameters"]
+    own = {"type": "longrope"} | pick(rope, "rope_theta", "short_factor", "long_factor")
+    return older_rope(config, own) | {
+        "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+        "partial_rotary_factor": rope["partial_rotary_factor"],
+        "full_attn_mod": 1,
+        "interpolate_factor": 1,
+        "lm_head_bias": False,
+    }, tensors

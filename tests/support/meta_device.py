@@ -8,12 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
+from kvrelay.distributed.sharding import Shard
 from kvrelay.kernels.triton.backend import TritonKernels
-from kvrelay.models.adapter_bank import AdapterBank
+from kvrelay.layers.lora import AdapterBank
+from kvrelay.loader.dummy import DummyCheckpoint
 from kvrelay.models.decoder import Decoder
-from kvrelay.models.dummy import DummyCheckpoint
-from kvrelay.models.families import decoder_spec
-from kvrelay.models.sharding import Shard
+from kvrelay.models.registry import decoder_spec
 from tests.support.tiny_models import TINY_SHAPE
 
 META = torch.device("meta")
@@ -22,7 +22,7 @@ META = torch.device("meta")
 def meta_decoder(deterministic=False, adapter_slots=0, **config):
     spec = decoder_spec({"architectures": ["LlamaForCausalLM"], **TINY_SHAPE, **config})
     kernels = TritonKernels(torch.float16, META, deterministic)
-    adapters = AdapterBank(spec, Shard(), kernels, adapter_slots, most_rank=8)
+    adapters = AdapterBank(spec, Shard(), kernels, adapter_slots, max_rank=8)
     return Decoder(spec, DummyCheckpoint(torch.float16), kernels, Shard(), None, adapters)
 
 

@@ -4,12 +4,58 @@ This process is the near host, and must have been started under `ISOLATED`.
 """
 
 import contextlib
+import json
+import os
+import signal
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 ISOLATED = ("unshare", "--user", "--map-root-user", "--net", "--mount")
 ADDRESSES = {"near": "192.0.2.1", "far": "192.0.2.2"}
 _MACS = {"near": "02:00:00:00:00:01", "far": "02:00:00:00:00:02", "nobody": "02:00:00:00:00:ff"}
+
+
+_CALL = """
+import importlib, json, os, pathlib, sys
+module, name, report, *arguments = sys.argv[1:]
+result = getattr(importlib.import_module(module), name)(*arguments)
+pathlib.Path(report).write_text(json.dumps(result))
+os._exit(0)
+"""
+
+
+def call_isolated(function, *arguments):
+    """Its result, from a process with a network and mounts of its own. Arguments become strings."""
+    with tempfile.NamedTemporaryFile("r") as report:
+        call = (function.__module__, function.__name__, report.name, *map(str, arguments))
+        command = [*ISOLATED, sys.executable, "-c", _CALL, *call]
+        with subprocess.Popen(command, cwd=Path(__file__).parents[2], process_group=0) as process:
+            try:
+                status = process.wait(300)
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        assert status == 0, "see its output; it needs iproute2, and leave to make a user namespace"
+        return json.load(report)
+
+
+def ip(*commands):
+    """Configures this namespace's network, and shows it to UCX, which reads sysfs."""
+    assert not subprocess.check_output(["ip", "address", "show", "up"]), "not isolated"
+    subprocess.run(["mount", "-n", "-t", "sysfs", "sysfs", "/sys"], check=True)
+    script = "\n".join(["link set lo up", *commands])
+    subprocess.run(["ip", "-batch", "-"], input=script, text=True, check=True)
+
+
+def mount_small_disk(folder, free_kib=0, options="rw"):
+    """A file system over `folder`, in this namespace alone."""
+    assert Path("/proc/self/uid_map").read_text().split()[-1] == "1", "not isolated"
+    size = f"size={free_kib + 4}k"
+    subprocess.run(["mount", "-n", "-t", "tmpfs", "-o", size, "small", folder], check=True)
+    Path(folder, "filler").write_bytes(bytes(4096))  # a size of 0 would mean no limit
+    subprocess.run(["mount", "-n", "-o", f"remount,bind,{options}", folder], check=True)
 
 
 class Cable:
@@ -48,7 +94,7 @@ class Cable:
 def _list_interfaces():
     """UCX looks for them in sysfs, which still shows the real host's. The mount is private."""
     subprocess.run(["mount", "-n", "-t", "tmpfs", "interfaces", "/sys/class/net"], check=True)
-    for side in ADDRESSES:
+    for side in (*ADDRESSES, "lo"):
         Path("/sys/class/net", side).symlink_to(f"../../devices/virtual/net/{side}")
 
 

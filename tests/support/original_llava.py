@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 from tests.support.vision_models import TWIN, save_json, save_tokenizer
 
 
-def save_original(folder, save_twin, architecture, holds_tower=True, **fields):
+def save_original(folder, save_twin, architecture, holds_encoder=True, **fields):
     """The twin's weights as LLaVA's own code saves them, with the tower's folder inside."""
     model = save_twin(folder / TWIN)
     save_tokenizer(folder, [])
@@ -27,13 +27,15 @@ def save_original(folder, save_twin, architecture, holds_tower=True, **fields):
         for theirs, ours in names.items():
             name = name.replace(theirs, ours)
         tensors[name] = tensor
-    tower = {name: tensors.pop(name) for name in list(tensors) if name.startswith("vision_model.")}
+    encoder = {
+        name: tensors.pop(name) for name in list(tensors) if name.startswith("vision_model.")
+    }
     (folder / "tower").mkdir()
-    if holds_tower:
-        tensors |= {f"model.vision_tower.vision_tower.{name}": x for name, x in tower.items()}
+    if holds_encoder:
+        tensors |= {f"model.vision_tower.vision_tower.{name}": x for name, x in encoder.items()}
     else:
-        tower["logit_scale"] = tensors["model.norm.weight"][0].clone()  # of the text half
-        save_file(tower, folder / "tower/model.safetensors")
+        encoder["logit_scale"] = tensors["model.norm.weight"][0].clone()  # of the text half
+        save_file(encoder, folder / "tower/model.safetensors")
     save_file(tensors, folder / "model.safetensors")
     vision["num_hidden_layers"] += not is_clip  # its code drops SigLIP's last layer
     save_json(

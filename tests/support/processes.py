@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from kvrelay.addresses import bind_port
-from kvrelay.launch.signals import stop_without_draining
+from kvrelay.core.addresses import bind_port
+from kvrelay.process.signals import stop_without_draining
 
 KVRELAY = str(Path(sys.executable).with_name("kvrelay"))
 

@@ -62,7 +62,7 @@ class Published(NamedTuple):
     processor: dict
     picture_tokens: int  # at 640 x 480
     video_tokens: int = 0  # for four such frames
-    tower: dict | None = None  # the config of the model that `mm_vision_tower` names
+    encoder: dict | None = None  # the config of the model that `mm_vision_tower` names
 
 
 def _named(name, model_type, **config):
@@ -73,9 +73,9 @@ def _converted(name, model_type, **config):
     return _named(f"{name}ForConditionalGeneration", model_type, ignore_index=-100, **config)
 
 
-def _original(name, model_type, tower, *tokens, **config):
+def _original(name, model_type, encoder, *tokens, **config):
     config = _named(f"Llava{name}ForCausalLM", model_type, **TRAINED | config)
-    return Published(config, tower[1], *tokens, tower=tower[0])
+    return Published(config, encoder[1], *tokens, encoder=encoder[0])
 
 
 def _images(name, settings):

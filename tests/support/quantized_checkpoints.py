@@ -1,7 +1,7 @@
 """Rewrites a tiny checkpoint in a published format, beside a float twin with the same values.
 
 compressed-tensors and transformers do the writing where they can. GPTQ and AWQ are packed here,
-and tests/models/test_quantized_layers.py holds the reader to layers that their own tools packed.
+and tests/loader/test_quantized_layers.py holds the reader to layers that their own tools packed.
 """
 
 import json

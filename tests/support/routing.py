@@ -4,16 +4,19 @@ nothing that a bare GPU host lacks."""
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
-from kvrelay.cache.pages import PageCounts
-from kvrelay.sampling.params import FinishReason, SampledToken, SamplingParams
-from kvrelay.settings import FleetSettings, RouterSettings
-from kvrelay.worker.parts import Worker
-from kvrelay_router.cluster import Route, Terms, TokenRequest, TokenUpdate
-from kvrelay_router.fleet import Fleet
-from kvrelay_router.relay import Relay
+from kvrelay.config.settings import FleetSettings, RouterSettings
+from kvrelay.core.sampling_params import FinishReason, SampledToken, SamplingParams, ScoringParams
+from kvrelay.kv_cache.page_cache import PageCounts
+from kvrelay.worker.context import WorkerContext
+from kvrelay_router.core.cluster import first_update
+from kvrelay_router.core.request_state import RequestKind, RequestState, RequestStats, TokenUpdate
+from kvrelay_router.dispatch.dispatcher import Dispatcher
+from kvrelay_router.workers.registry import WorkerRegistry
+
+_STATE_FIELDS = {each.name for each in fields(RequestState)}
 
 
 async def until(condition: Callable[[], object], seconds: float = 30) -> None:
@@ -33,7 +36,7 @@ async def in_background(coroutine: Coroutine[Any, Any, Any]) -> AsyncIterator[as
             await task
 
 
-def pages(worker: Worker) -> PageCounts:
+def pages(worker: WorkerContext) -> PageCounts:
     return worker.engine.loop.scheduler.cache.counts()
 
 
@@ -41,32 +44,43 @@ def pages(worker: Worker) -> PageCounts:
 class Answer:
     tokens: list[SampledToken]
     finish: FinishReason | None
-    route: Route
+    route: RequestStats
 
 
 @dataclass
 class InProcessCluster:
-    relay: Relay
-    fleet: Fleet
-    prefill: Worker | None
-    decode: Worker
+    dispatcher: Dispatcher
+    fleet: WorkerRegistry
+    prefill: WorkerContext | None
+    decode: WorkerContext
 
     def stream(
-        self,
-        prompt: list[int],
-        max_new_tokens: int = 8,
-        cache_salt: str = "",
-        terms: Terms | None = None,
-        **sampling: Any,
+        self, prompt: list[int], max_new_tokens: int = 8, cache_salt: str = "", **options: Any
     ) -> AsyncIterator[TokenUpdate]:
-        params = SamplingParams(max_new_tokens, **sampling)
-        request = TokenRequest("test", prompt, params, cache_salt, terms=terms or Terms())
-        return self.relay.generate(request)
+        """`options` are fields of `RequestState` or of `SamplingParams`."""
+        of_state = {name: options.pop(name) for name in _STATE_FIELDS & options.keys()}
+        sampling = SamplingParams(max_new_tokens, **options)
+        return self.dispatcher.run(
+            RequestState(
+                RequestKind.GENERATE, "test", prompt, sampling, cache_salt=cache_salt, **of_state
+            )
+        )
+
+    async def score(self, prompt: list[int], scoring: ScoringParams, **options: Any) -> TokenUpdate:
+        state = RequestState(RequestKind.SCORE, "test", prompt, scoring=scoring, **options)
+        return await first_update(self.dispatcher, state)
+
+    async def pool(self, prompt: list[int], **options: Any) -> TokenUpdate:
+        state = RequestState(RequestKind.POOL, "test", prompt, **options)
+        return await first_update(self.dispatcher, state)
 
     async def generate(self, *arguments: Any, **options: Any) -> Answer:
         updates = [update async for update in self.stream(*arguments, **options)]
         tokens = [token for update in updates for token in update.tokens]
         return Answer(tokens, updates[-1].finish, updates[-1].route)
+
+    async def update_weights(self, path: str, version: str = "") -> None:
+        await self.dispatcher.admin.update_weights(path, "", version, None)
 
     async def settle(self) -> None:
         """Wait until no work is left, and check that no page is."""
@@ -79,10 +93,10 @@ class InProcessCluster:
 
 @contextlib.asynccontextmanager
 async def routed(
-    prefill: Worker | None, decode: Worker, **router: Any
+    prefill: WorkerContext | None, decode: WorkerContext, **router: Any
 ) -> AsyncIterator[InProcessCluster]:
-    fleet = Fleet(FleetSettings(prefill.address if prefill else "", decode.address, True))
+    fleet = WorkerRegistry(FleetSettings(prefill.address if prefill else "", decode.address, True))
     async with in_background(fleet.follow()):
         await until(lambda: fleet.can_generate)
         router.setdefault("disaggregate", "always")
-        yield InProcessCluster(Relay(fleet, RouterSettings(**router)), fleet, prefill, decode)
+        yield InProcessCluster(Dispatcher(fleet, RouterSettings(**router)), fleet, prefill, decode)

@@ -12,8 +12,8 @@ import grpc
 import trustme
 
 import kvrelay.v1
+from kvrelay.config.settings import environment_with
 from kvrelay.security.bearer import bearer_metadata
-from kvrelay.settings import environment_with
 
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 

@@ -1,4 +1,4 @@
-"""Holds the steps of a worker that is a real process, so that a blow lands at a known stage.
+"""Holds the steps of a worker that is a real process, so that a fault lands at a known stage.
 
 The worker imports this module as a logit processor, which is the one hook that it has.
 """
@@ -37,10 +37,10 @@ def unchanged(logits, prompt, output, parameters):
 
 
 def _obey_limits(folder):
-    from kvrelay.engine.runner import ModelRunner
+    from kvrelay.engine.executor import DeviceExecutor
 
     limit = folder / f"{os.getpid()}.limit"
-    enqueue, steps = ModelRunner._enqueue, Counter()  # under each limit
+    enqueue, steps = DeviceExecutor._enqueue, Counter()  # under each limit
 
     def enqueue_when_allowed(runner, step):
         with contextlib.suppress(FileNotFoundError):
@@ -49,7 +49,7 @@ def _obey_limits(folder):
             steps[text] += 1
         return enqueue(runner, step)
 
-    ModelRunner._enqueue = enqueue_when_allowed
+    DeviceExecutor._enqueue = enqueue_when_allowed
 
 
 if _FOLDER_VARIABLE in os.environ:

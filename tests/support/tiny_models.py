@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvrelay.sampling.params import SampledToken
+from kvrelay.core.sampling_params import SampledToken
 
 TINY_VOCAB = 500
 TINY_SHAPE = {

@@ -23,7 +23,7 @@ SQUASHED = {"size": {"height": 32, "width": 32}, "image_mean": [0.5] * 3, "image
 GRIDS = [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96], [96, 96]]
 
 
-def save_smolvlm(folder, name="Idefics3", seed=0, **tower):
+def save_smolvlm(folder, name="Idefics3", seed=0, **encoder):
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     special = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
     ids = save_tokenizer(folder, [*special, *tiles])
@@ -32,7 +32,7 @@ def save_smolvlm(folder, name="Idefics3", seed=0, **tower):
         f"{name}ForConditionalGeneration",
         seed,
         text_config=TEXT_SHAPE | {"model_type": "llama"},
-        vision_config=TOWER | tower,
+        vision_config=TOWER | encoder,
         image_token_id=ids["<image>"],
     )
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
@@ -45,9 +45,9 @@ def save_smolvlm(folder, name="Idefics3", seed=0, **tower):
     return folder
 
 
-def save_llava(folder, name, text, tower, images, videos=None, seed=0, **config):
+def save_llava(folder, name, text, encoder, images, videos=None, seed=0, **config):
     ids = save_tokenizer(folder, ["<image>", "<video>"])
-    has_class_row = tower["model_type"] == "clip_vision_model"
+    has_class_row = encoder["model_type"] == "clip_vision_model"
     strategy = {"vision_feature_select_strategy": "default" if has_class_row else "full"}
     config = strategy | config | ({"video_token_index": ids["<video>"]} if videos else {})
     grids = {} if name == "Llava" else {"image_grid_pinpoints": GRIDS}
@@ -56,11 +56,14 @@ def save_llava(folder, name, text, tower, images, videos=None, seed=0, **config)
         f"{name}ForConditionalGeneration",
         seed,
         text_config=TEXT_SHAPE | {"model_type": text},
-        vision_config=tower,
+        vision_config=encoder,
         image_token_index=ids["<image>"],
         **grids | config,
     )
-    counts = {"patch_size": tower["patch_size"], "num_additional_image_tokens": int(has_class_row)}
+    counts = {
+        "patch_size": encoder["patch_size"],
+        "num_additional_image_tokens": int(has_class_row),
+    }
     if name == "LlavaOnevision":
         counts = {"num_image_tokens": 25, "vision_aspect_ratio": config["vision_aspect_ratio"]}
     processor = {"processor_class": f"{name}Processor"}
@@ -81,12 +84,12 @@ def _videos(kind, sizes):
     return {"video_processor_type": f"{kind}VideoProcessor", **sizes}
 
 
-_llava = partial(save_llava, name="Llava", text="llama", tower=CLIP)
+_llava = partial(save_llava, name="Llava", text="llama", encoder=CLIP)
 _next = partial(
     save_llava,
     name="LlavaNext",
     text="mistral",
-    tower=CLIP,
+    encoder=CLIP,
     images=_images("LlavaNext", SHORT_SIDE),
 )
 _next_video = partial(
@@ -96,7 +99,7 @@ _onevision = partial(
     save_llava,
     name="LlavaOnevision",
     text="qwen2",
-    tower=SIGLIP | {"vision_use_head": False},
+    encoder=SIGLIP | {"vision_use_head": False},
     images=_images("LlavaOnevision", SQUASHED),
     videos=_videos("LlavaOnevision", SQUASHED),
     vision_aspect_ratio="anyres_max_3",
@@ -144,7 +147,7 @@ CASES = {
         partial(_llava, images=_images("CLIP", SHORT_SIDE), vision_feature_select_strategy="full")
     ),
     "llava-siglip": VisionCase(
-        partial(_llava, text="qwen2", tower=SIGLIP, images=_images("Siglip", SQUASHED))
+        partial(_llava, text="qwen2", encoder=SIGLIP, images=_images("Siglip", SQUASHED))
     ),
     "llava-next": VisionCase(_next),
     "llava-next-video": VisionCase(_next_video, **_WITH_VIDEO),
@@ -157,7 +160,7 @@ CASES = {
             save_original,
             save_twin=partial(_llava, images=_images("Llava", SHORT_SIDE, do_pad=True)),
             architecture="LlavaLlamaForCausalLM",
-            holds_tower=False,
+            holds_encoder=False,
             image_aspect_ratio="pad",
         )
     ),

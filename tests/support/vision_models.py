@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from kvrelay.media.prompt import Attachment
+from kvrelay_router.core.media import MediaFile
 
 TEXT_SHAPE = {
     "vocab_size": 384,
@@ -96,12 +96,12 @@ def film(seed: int, frames: int = 4, width: int = 64, height: int = 48) -> np.nd
     return np.stack([picture(100 * seed + at, width, height) for at in range(frames)])
 
 
-def attached(media: Image.Image | np.ndarray) -> Attachment:
+def attached(media: Image.Image | np.ndarray) -> MediaFile:
     """A picture or a film, in a file that loses nothing."""
     file = io.BytesIO()
     if isinstance(media, Image.Image):
         media.save(file, "PNG")
-        return Attachment("image", file.getvalue(), "image_data")
+        return MediaFile("image", file.getvalue(), "image_data")
     import av
 
     with av.open(file, "w", format="mov") as container:
@@ -110,7 +110,7 @@ def attached(media: Image.Image | np.ndarray) -> Attachment:
         for frame in media:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
-    return Attachment("video", file.getvalue(), "video_data")
+    return MediaFile("video", file.getvalue(), "video_data")
 
 
 @functools.lru_cache(maxsize=2)

@@ -4,15 +4,15 @@ import asyncio
 import re
 from pathlib import Path
 
-from kvrelay.sampling.ngram import NgramDrafter
+from kvrelay.speculative.ngram import NgramDrafter
 from kvrelay.v1 import metrics_pb2 as pb
-from kvrelay.worker.metrics_service import MetricsService
-from kvrelay_router import fleet_metrics
+from kvrelay.worker.metrics import MetricsService
+from kvrelay_router.dispatch import worker_metrics
 from tests.support.fleets import reported
 from tests.support.gates import StepGate
 from tests.support.routing import until
 from tests.support.tiny_models import random_tokens
-from tests.telemetry.fronts import body, scrape, served_site
+from tests.telemetry.entrypoints import body, scrape, served_site
 
 PROMPT = random_tokens(100, seed=0)
 
@@ -107,9 +107,9 @@ async def test_a_silent_worker_is_left_out_and_a_restarted_one_replaced(tiny_mod
         await site.stop(old := site.workers[1])
         await until(lambda: not router.cluster.fleet.ready("decode"))
         call = asyncio.create_task(router.post("/generate", **body(PROMPT)))
-        await until(lambda: router.cluster.relay.lobby.waiting)
+        await until(lambda: router.cluster.dispatcher.filter.waiting)
         with monkeypatch.context() as impatient:
-            impatient.setattr(fleet_metrics, "READ_SECONDS", 0.05)
+            impatient.setattr(worker_metrics, "READ_SECONDS", 0.05)
             without = await scrape(router)
         new = await site.start("decode", port=int(old.address.rpartition(":")[2]))
         await call

@@ -9,20 +9,20 @@ from collections import Counter
 
 import pytest
 
+from kvrelay.config.settings import LogSettings
 from kvrelay.errors import SetupError
-from kvrelay.logs import _JsonFormatter
-from kvrelay.settings import LogSettings
+from kvrelay.kv_transfer.grpc_transport import GrpcReader
+from kvrelay.kv_transfer.transport import PullFailed
 from kvrelay.telemetry.collector import collector_at, start_tracing
+from kvrelay.telemetry.logs import _JsonFormatter
 from kvrelay.telemetry.spans import Tracer, install_tracer, tracer
-from kvrelay.transfer.grpc_transport import GrpcReader
-from kvrelay.transfer.transport import PullFailed
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from tests.support.gates import StepGate
 from tests.support.otlp import CALLERS_SPAN, receiving, root_of, traceparent
 from tests.support.routing import until
 from tests.support.tiny_models import random_tokens
-from tests.telemetry.fronts import body, served_site
+from tests.telemetry.entrypoints import body, served_site
 
 PROMPT = random_tokens(100, seed=0)
 
@@ -52,7 +52,7 @@ def flush():
 
 
 def stages(spans):
-    """Names, each after the role of the worker that it is of."""
+    """The spans' names, each prefixed with its worker's role."""
     roles = (span.attributes.get("worker", "").partition("-")[0] for span in spans)
     return Counter(f"{role} {span.name}".strip() for role, span in zip(roles, spans, strict=True))
 

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from kvrelay.core.media_layout import Run
+from kvrelay.core.sampling_params import ScoringParams
 from kvrelay.errors import InvalidRequest, RequestError
-from kvrelay.media.layout import Run
-from kvrelay.media.prompt import Media
-from kvrelay.sampling.params import ScoringParams
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.worker import media_intake
-from kvrelay_router.cluster import ScoreRequest, Terms
-from tests.support.fleets import begun, link_to, reported, site_of
+from kvrelay.worker import media_upload
+from kvrelay_router.core.media import Media
+from tests.support.fleets import begun, client_of, reported, site_of
 from tests.support.gates import StepGate, decoded_together
 from tests.support.in_process import counters, in_process_cluster, until
 from tests.support.preparing import prepare_here
@@ -52,23 +51,21 @@ def plain(model, prompts):
 
 def ask(cluster, prompt, question=None, new_tokens=40, **options):
     tokens = prompt.tokens[:-3] + question if question else prompt.tokens
-    return cluster.generate(
-        tokens, new_tokens, terms=Terms(media=prompt.media), **SAMPLED | options
-    )
+    return cluster.generate(tokens, new_tokens, media=prompt.media, **SAMPLED | options)
 
 
-def tower_runs(worker):
-    return worker.features.counters.runs
+def encoder_runs(worker):
+    return worker.encoder.counters.runs
 
 
-class TowerGate:
-    """Holds a worker's tower in the middle of a picture."""
+class EncoderGate:
+    """Holds a worker's vision encoder in the middle of a picture."""
 
     def __init__(self, worker):
         self.reached, self.opened = threading.Event(), threading.Event()
         self.was_stopped = False
-        tower = worker.engine.decoder.tower
-        self._features, tower.features = tower.features, self._held
+        encoder = worker.engine.decoder.encoder
+        self._features, encoder.features = encoder.features, self._held
 
     def _held(self, tensors, on_progress):
         self.reached.set()
@@ -79,18 +76,20 @@ class TowerGate:
         return self._features(tensors, on_progress)
 
 
-async def test_the_tower_runs_once_where_the_prompt_is_computed(model, prompts, plain):
+async def test_the_encoder_runs_once_where_the_prompt_is_computed(model, prompts, plain):
     async with in_process_cluster(model, "auto", chunked_prefill_size=3) as cluster:
         assert (await ask(cluster, prompts[0])).tokens == plain[0]
-    assert (tower_runs(cluster.prefill), tower_runs(cluster.decode)) == (1, 0)
+    assert (encoder_runs(cluster.prefill), encoder_runs(cluster.decode)) == (1, 0)
     assert (
-        cluster.decode.news.intake.received_bytes == 0 < cluster.prefill.news.intake.received_bytes
+        cluster.decode.status.uploads.received_bytes
+        == 0
+        < cluster.prefill.status.uploads.received_bytes
     )
     assert not cluster.fleet.media._tensors
 
 
 @pytest.mark.parametrize("mode", ["auto", "always", "never"])
-async def test_a_second_question_skips_the_tower_and_the_prefill(model, prompts, mode):
+async def test_a_second_question_skips_the_encoder_and_the_prefill(model, prompts, mode):
     prompt = prompts[0]
     image_end = prompt.media.layout.runs[-1].stop
     assert image_end % 16, "the picture must end in the page where the question begins"
@@ -99,12 +98,12 @@ async def test_a_second_question_skips_the_tower_and_the_prefill(model, prompts,
         await ask(cluster, prompt, [1] * 20)
         rows = sum(counters(worker).prompt_rows for worker in workers)
         second = await ask(cluster, prompt, [2] * 20)
-        assert sum(map(tower_runs, workers)) == 1
+        assert sum(map(encoder_runs, workers)) == 1
         assert second.route.cached_tokens == image_end // 16 * 16
         assert sum(counters(worker).prompt_rows for worker in workers) - rows < 16 + 20
-        await cluster.relay.admin.flush_cache()
+        await cluster.dispatcher.admin.flush_cache()
         assert (await ask(cluster, prompt, [2] * 20)).tokens == second.tokens
-        assert sum(map(tower_runs, workers)) == 2
+        assert sum(map(encoder_runs, workers)) == 2
 
 
 async def test_another_picture_shares_only_the_text_before_it(model, prompts, plain):
@@ -116,11 +115,11 @@ async def test_another_picture_shares_only_the_text_before_it(model, prompts, pl
     assert [answer.tokens for answer in answers] == plain[:2]
 
 
-async def test_tenants_do_not_share_the_towers_results(model, prompts):
+async def test_tenants_do_not_share_the_encoders_results(model, prompts):
     async with in_process_cluster(model) as cluster:
         for salt in ("a", "b"):
             assert (await ask(cluster, prompts[0], cache_salt=salt)).route.cached_tokens == 0
-    assert tower_runs(cluster.prefill) == 2
+    assert encoder_runs(cluster.prefill) == 2
 
 
 @pytest.mark.parametrize(
@@ -136,7 +135,7 @@ async def test_in_a_batch_cold_and_then_cached(model, prompts, plain, options):
         for _ in range(2):
             answers = await asyncio.gather(*(ask(cluster, prompt) for prompt in prompts))
             assert [answer.tokens for answer in answers] == plain
-        assert tower_runs(cluster.prefill or cluster.decode) == 2
+        assert encoder_runs(cluster.prefill or cluster.decode) == 2
 
 
 async def test_after_retraction_with_nothing_cached(model, prompts, plain):
@@ -153,30 +152,28 @@ async def test_a_stream_moves_to_a_worker_that_has_never_seen_its_picture(model,
         cluster = await site.router()
         gates = {worker.description.id: StepGate(worker, allowed=6) for worker in site.workers}
         prompt = prompts[2]
-        first, rest = await begun(
-            cluster, prompt.tokens, 40, terms=Terms(media=prompt.media), **SAMPLED
-        )
+        first, rest = await begun(cluster, prompt.tokens, 40, media=prompt.media, **SAMPLED)
         del gates[first.route.decode_worker]
         await site.stop(site.worker(first.route.decode_worker))
         gates.popitem()[1].allow()
         tokens, route = await rest
         assert (tokens, route.migrations) == (plain[2], 1)
-        assert tower_runs(site.workers[0]) == 2
+        assert encoder_runs(site.workers[0]) == 2
 
 
 async def test_decode_takes_the_picture_over_from_a_dead_prefill_worker(model, prompts, plain):
     async with site_of(model, "prefill", "decode") as site:
         cluster, (prefill, decode) = await site.router(), site.workers
-        gate = TowerGate(prefill)
+        gate = EncoderGate(prefill)
         answer = asyncio.create_task(ask(cluster, prompts[0]))
         await until(gate.reached.is_set)
         await site.stop(prefill)
         gate.opened.set()
         assert (await answer).tokens == plain[0]
-        assert tower_runs(decode) == 1
+        assert encoder_runs(decode) == 1
 
 
-async def test_routers_know_a_pictures_pages_by_the_workers_names(model, prompts):
+async def test_routers_know_a_pictures_pages_by_the_workers_hashes(model, prompts):
     async with site_of(model, "decode", "decode") as site:
         first, second = await site.router(), await site.router()
         await first.generate([1, 2, 3], 1)  # so that the routers' turns differ
@@ -190,41 +187,41 @@ async def test_routers_know_a_pictures_pages_by_the_workers_names(model, prompts
 async def test_prompt_logprobs_see_the_picture(model, prompts, plain):
     prompt = prompts[0]
     whole = prompt.tokens + [token.id for token in plain[0]]
-    request = ScoreRequest(
-        "test", whole, ScoringParams(len(prompt.tokens)), terms=Terms(media=prompt.media)
-    )
+    scoring = ScoringParams(len(prompt.tokens))
     async with in_process_cluster(model) as cluster:
-        assert (await cluster.relay.score(request)).tokens == plain[0]
+        assert (await cluster.score(whole, scoring, media=prompt.media)).tokens == plain[0]
 
 
 @pytest.mark.parametrize("colocated", [False, True])
-async def test_text_flows_past_a_busy_tower_and_an_abort_stops_it(model, prompts, plain, colocated):
+async def test_text_flows_past_a_busy_encoder_and_an_abort_stops_it(
+    model, prompts, plain, colocated
+):
     async with in_process_cluster(model, colocated=colocated) as cluster:
-        gate = TowerGate(cluster.prefill or cluster.decode)
+        gate = EncoderGate(cluster.prefill or cluster.decode)
         answer = asyncio.create_task(ask(cluster, prompts[0]))
         await until(gate.reached.is_set)
         assert len((await cluster.generate(list(range(100)), 20)).tokens) == 20
         answer.cancel()
         await cluster.settle()
-        await asyncio.wrap_future((cluster.prefill or cluster.decode).features._thread.submit(int))
+        await asyncio.wrap_future((cluster.prefill or cluster.decode).encoder._thread.submit(int))
         assert gate.was_stopped
         gate.opened.set()
         assert (await ask(cluster, prompts[0])).tokens == plain[0]
 
 
-async def test_a_tower_that_fails_costs_only_its_request(model, prompts, plain, monkeypatch):
+async def test_an_encoder_that_fails_costs_only_its_request(model, prompts, plain, monkeypatch):
     def out_of_memory(tensors, on_progress):
         raise MemoryError
 
     async with in_process_cluster(model, colocated=True) as cluster:
         with monkeypatch.context() as patch:
-            patch.setattr(cluster.decode.engine.decoder.tower, "features", out_of_memory)
-            with pytest.raises(RequestError, match="vision tower failed"):
+            patch.setattr(cluster.decode.engine.decoder.encoder, "features", out_of_memory)
+            with pytest.raises(RequestError, match="vision encoder failed"):
                 await ask(cluster, prompts[0])
         assert (await ask(cluster, prompts[0])).tokens == plain[0]
 
 
-async def test_placeholders_that_do_not_match_the_towers_rows_are_refused(model, prompts):
+async def test_placeholders_that_do_not_match_the_encoders_rows_are_refused(model, prompts):
     prompt = prompts[0]
     layout = replace(prompt.media.layout, runs=prompt.media.layout.runs[:-1])
     async with in_process_cluster(model) as cluster:
@@ -236,17 +233,17 @@ async def test_a_text_model_refuses_media(tiny_model, prompts):
     layout = replace(prompts[0].media.layout, runs=(Run(1, 2, b"x"),))
     async with in_process_cluster(tiny_model, colocated=True) as cluster:
         with pytest.raises(InvalidRequest, match="no images"):
-            await cluster.generate([1, 2, 3], terms=Terms(media=Media(layout, {})))
+            await cluster.generate([1, 2, 3], media=Media(layout, {}))
 
 
 async def test_bytes_with_another_digest_are_never_used(model, prompts, monkeypatch):
-    monkeypatch.setattr(media_intake, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(media_upload, "_FETCH_SECONDS", 0.5)
     [digest], [other] = prompts[0].media.tensors, prompts[1].media.tensors.values()
     swapped = replace(prompts[0], media=replace(prompts[0].media, tensors={digest: other}))
     async with in_process_cluster(model, colocated=True) as cluster:
         with pytest.raises(RequestError, match="No router sent"):
             await ask(cluster, swapped)
-        intake = link_to(cluster, cluster.decode)._intake
-        await intake.Upload(iter([pb.UploadRequest(digest=b"unwanted", data=b"x")]))
-    assert tower_runs(cluster.decode) == 0
-    assert cluster.decode.news.intake.received_bytes % len(other) == 0
+        uploads = client_of(cluster, cluster.decode)._uploads
+        await uploads.Upload(iter([pb.UploadRequest(digest=b"unwanted", data=b"x")]))
+    assert encoder_runs(cluster.decode) == 0
+    assert cluster.decode.status.uploads.received_bytes % len(other) == 0

@@ -1,4 +1,4 @@
-from kvrelay.worker.host import run_worker
+from kvrelay.worker.main import run_worker
 from kvrelay_decode.service import DECODE
 
 run_worker(DECODE)

@@ -1,1 +1,1 @@
-"""The prefill service: computes the KV of prompts and lends it out."""
+"""The prefill service: computes the KV of prompts for decode workers to pull."""

@@ -1,1 +1,1 @@
-"""The router: HTTP and gRPC fronts, the fleet, placement and stream recovery."""
+"""The router: it serves HTTP and gRPC, tokenizes, and runs each request on the workers."""

@@ -1,13 +1,12 @@
 """One scrape for all of a router's processes, whichever of them takes it."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
 
-from kvrelay_router.siblings import Siblings
+from kvrelay.telemetry.prometheus import Collected
+from kvrelay_router.runtime.siblings import Siblings
 
 _Report = list[tuple[str, str, str, list[tuple[str, dict[str, str], float]]]]
 
@@ -23,7 +22,7 @@ class ProcessMetrics:
 
     async def exposition(self) -> bytes:
         reports = await self._siblings.ask("metrics") | {self._number: await self._report()}
-        return generate_latest(_Labelled(reports))
+        return generate_latest(Collected(lambda: _labelled(reports)))
 
     async def _report(self) -> _Report:
         return [
@@ -32,15 +31,11 @@ class ProcessMetrics:
         ]
 
 
-class _Labelled(Collector):
-    def __init__(self, reports: dict[str, Any]) -> None:
-        self._reports = reports
-
-    def collect(self) -> Iterator[Metric]:
-        metrics: dict[str, Metric] = {}
-        for process, report in sorted(self._reports.items()):
-            for name, documentation, kind, samples in report:
-                metric = metrics.setdefault(name, Metric(name, documentation, kind))
-                for sample, labels, value in samples:
-                    metric.add_sample(sample, labels | {"process": process}, value)
-        yield from metrics.values()
+def _labelled(reports: dict[str, _Report]) -> Iterator[Metric]:
+    metrics: dict[str, Metric] = {}
+    for process, report in sorted(reports.items()):
+        for name, documentation, kind, samples in report:
+            metric = metrics.setdefault(name, Metric(name, documentation, kind))
+            for sample, labels, value in samples:
+                metric.add_sample(sample, labels | {"process": process}, value)
+    yield from metrics.values()

@@ -7,14 +7,14 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.bench.endpoint import Connection, ServerError
+from kvrelay.client.http import HttpSession, ServerError
 
 # Room for opening, closing and keep-alive chunks; a stream that goes beyond it is a runaway.
 _SPARE_CHUNKS = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class RequestTiming:
     """Times are `time.perf_counter` readings."""
 
     started: float
@@ -26,17 +26,17 @@ class Answer:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class RequestFailure:
     started: float
     ended: float
     cause: str
 
 
-Outcome = Answer | Failure
+Outcome = RequestTiming | RequestFailure
 
 
 async def complete(
-    connection: Connection, model: str, prompt: list[int], output_len: int, started: float
+    connection: HttpSession, model: str, prompt: list[int], output_len: int, started: float
 ) -> Outcome:
     body = {
         "model": model,
@@ -65,11 +65,13 @@ async def complete(
         if not times:
             raise ServerError("the stream held no tokens")
     except ServerError as error:
-        return Failure(started, time.perf_counter(), str(error))
+        return RequestFailure(started, time.perf_counter(), str(error))
     except (LookupError, TypeError, AttributeError, ValueError):
-        return Failure(started, time.perf_counter(), "an event is not an OpenAI completion chunk")
+        return RequestFailure(
+            started, time.perf_counter(), "an event is not an OpenAI completion chunk"
+        )
     chunk_times = token_chunk_times(times, empty, output_len)
-    return Answer(started, ended, chunk_times, len(prompt), cached_tokens, output_len)
+    return RequestTiming(started, ended, chunk_times, len(prompt), cached_tokens, output_len)
 
 
 def token_chunk_times(times: Sequence[float], empty: list[int], tokens: int) -> Sequence[float]:

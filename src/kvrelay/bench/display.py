@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from kvrelay.bench.completion import Failure, Outcome
+from kvrelay.bench.completion import Outcome, RequestFailure
 from kvrelay.bench.load import Report
 from kvrelay.bench.summary import Latency, Summary
 from kvrelay.bench.workload import LatencyLimits, Traffic
@@ -39,7 +39,7 @@ def progress_bar(requests: int) -> Iterator[Callable[[Outcome], None]]:
 
     def advance(outcome: Outcome) -> None:
         nonlocal failed
-        failed += isinstance(outcome, Failure)
+        failed += isinstance(outcome, RequestFailure)
         progress.update(task, advance=1, description=f"{failed} failed" if failed else "")
 
     with progress:
@@ -69,16 +69,16 @@ def print_report(report: Report) -> None:
 
 def _describe(traffic: Traffic) -> str:
     if traffic.rate:
-        pace = f"Poisson arrivals at {traffic.rate:g}/s"
+        arrival = f"Poisson arrivals at {traffic.rate:g}/s"
     elif traffic.interval:
-        pace = f"{traffic.interval:g} s apart"
+        arrival = f"{traffic.interval:g} s apart"
     else:
-        pace = f"{min(traffic.concurrency, traffic.requests):,} at a time"
+        arrival = f"{min(traffic.concurrency, traffic.requests):,} at a time"
     prefix = ""
     if traffic.prefix_len:
         prefix = f"one of {traffic.prefixes} prefixes of {traffic.prefix_len:,} + "
     lengths = f"{prefix}{traffic.input_len:,} tokens in, {traffic.output_len:,} out"
-    return f"{traffic.requests:,} {traffic.name}, {pace}, {lengths}"
+    return f"{traffic.requests:,} {traffic.name}, {arrival}, {lengths}"
 
 
 def _totals(summary: Summary, limits: LatencyLimits) -> Table:

@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvrelay.bench.completion import Failure, Outcome, complete
-from kvrelay.bench.endpoint import Connection, Endpoint
+from kvrelay.bench.completion import Outcome, RequestFailure, complete
 from kvrelay.bench.summary import Summary, summarize
 from kvrelay.bench.workload import (
     DEFAULT_VOCAB_SIZE,
@@ -17,6 +16,7 @@ from kvrelay.bench.workload import (
     prompts,
     warm_up_for,
 )
+from kvrelay.client.http import Endpoint, HttpSession
 from kvrelay.errors import SetupError
 
 
@@ -42,8 +42,8 @@ class Report:
 
 
 async def run(benchmark: Benchmark, on_outcome: Callable[[Outcome], None] | None = None) -> Report:
-    """Warm up, then measure. `on_outcome` hears of each measured request as it ends."""
-    async with Connection(benchmark.endpoint) as connection:
+    """Warm up, then measure. `on_outcome` is called for each measured request as it ends."""
+    async with HttpSession(benchmark.endpoint) as connection:
         model = benchmark.model or await connection.first_model()
         driver = _Driver(benchmark, connection, model)
         if benchmark.warm_up:
@@ -64,12 +64,12 @@ async def run(benchmark: Benchmark, on_outcome: Callable[[Outcome], None] | None
 @dataclass(frozen=True)
 class _Driver:
     benchmark: Benchmark
-    connection: Connection
+    connection: HttpSession
     model: str
 
     async def warm_up(self) -> None:
         outcomes = await self.drive(warm_up_for(self.benchmark.workload[0]), None)
-        causes = [outcome.cause for outcome in outcomes if isinstance(outcome, Failure)]
+        causes = [outcome.cause for outcome in outcomes if isinstance(outcome, RequestFailure)]
         # Some failures are a result, such as 429s under load. Nothing but failures is a mistake.
         if len(causes) == len(outcomes):
             raise SetupError(

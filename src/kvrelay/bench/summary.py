@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from kvrelay.bench.completion import Answer, Failure, Outcome
+from kvrelay.bench.completion import Outcome, RequestFailure, RequestTiming
 from kvrelay.bench.workload import LatencyLimits, Traffic
 
 
@@ -46,8 +46,8 @@ class Summary:
 
 
 def summarize(traffic: Traffic, outcomes: Sequence[Outcome], limits: LatencyLimits) -> Summary:
-    answers = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
-    causes = Counter(outcome.cause for outcome in outcomes if isinstance(outcome, Failure))
+    answers = [outcome for outcome in outcomes if isinstance(outcome, RequestTiming)]
+    causes = Counter(outcome.cause for outcome in outcomes if isinstance(outcome, RequestFailure))
     duration = max(each.ended for each in outcomes) - min(each.started for each in outcomes)
     prompt_tokens = sum(answer.prompt_tokens for answer in answers)
     output_tokens = sum(answer.output_tokens for answer in answers)
@@ -87,9 +87,9 @@ def latency(seconds: Iterable[float]) -> Latency | None:
     return Latency(statistics.fmean(samples), cuts[49], cuts[89], cuts[98], max(samples))
 
 
-def _ttft(answer: Answer) -> float:
+def _ttft(answer: RequestTiming) -> float:
     return answer.chunk_times[0] - answer.started
 
 
-def _tpot(answer: Answer) -> float:
+def _tpot(answer: RequestTiming) -> float:
     return (answer.chunk_times[-1] - answer.chunk_times[0]) / max(1, answer.output_tokens - 1)

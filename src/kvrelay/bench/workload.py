@@ -1,4 +1,4 @@
-"""What a benchmark sends, when, and how soon it wants the answers."""
+"""A benchmark's prompts, arrival times and latency limits."""
 
 import random
 from collections.abc import Iterator

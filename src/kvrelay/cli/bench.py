@@ -32,7 +32,7 @@ def bench(
         str, typer.Option(help=f"One of {', '.join(PRESETS)}. The next flags adjust it.")
     ] = "batch",
     requests: Annotated[int | None, _size("Requests to send.")] = None,
-    concurrency: Annotated[int | None, _size("Most requests in flight.")] = None,
+    concurrency: Annotated[int | None, _size("Maximum requests in flight.")] = None,
     request_rate: Annotated[
         float | None, _amount("Poisson arrivals per second, in place of a closed loop.")
     ] = None,
@@ -66,8 +66,8 @@ def bench(
     import uvloop
 
     from kvrelay.bench.display import print_report, progress_bar
-    from kvrelay.bench.endpoint import Endpoint
     from kvrelay.bench.load import Benchmark, run
+    from kvrelay.client.http import Endpoint
 
     if request_rate and not concurrency:
         concurrency = _OPEN_LOOP_CONCURRENCY

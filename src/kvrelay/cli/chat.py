@@ -11,7 +11,7 @@ def chat(
     url: Url = DEFAULT_URL,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     max_tokens: Annotated[
-        int | None, number("Most tokens in an answer. Default: all that fit.", 1)
+        int | None, number("Maximum tokens in an answer. Default: all that fit.", 1)
     ] = None,
     temperature: Annotated[float, number("0 takes the likeliest token.", 0)] = 0.7,
     top_p: Annotated[float | None, number("Sample within this much probability.", 0, 1)] = None,
@@ -30,8 +30,8 @@ def chat(
     ] = None,
 ) -> None:
     """Chat with the served model. Piped input is read as one message a line."""
-    from kvrelay.bench.endpoint import Endpoint
     from kvrelay.cli.conversation import Conversation
+    from kvrelay.client.http import Endpoint
 
     flags = {
         "max_tokens": max_tokens,
@@ -43,4 +43,4 @@ def chat(
     }
     sampling = {name: value for name, value in flags.items() if value is not None}
     endpoint = Endpoint(url, api_key, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key)
-    Conversation(endpoint, model, system, sampling, image or ()).hold()
+    Conversation(endpoint, model, system, sampling, image or ()).run()

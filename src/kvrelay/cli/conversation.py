@@ -1,22 +1,26 @@
 """A chat in the terminal. Answers go to stdout, and everything else to stderr."""
 
 import asyncio
+import base64
 import contextlib
 import io
+import mimetypes
+import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import typer
 
-from kvrelay.bench.endpoint import Connection, Endpoint, ServerError
-from kvrelay.cli.attachments import image_part
+from kvrelay.client.http import Endpoint, HttpSession, ServerError
 from kvrelay.errors import SetupError
 
 _HELP = (
     "/clear forgets the chat, /exit leaves it, Ctrl-C stops an answer.\n"
-    "/image PATH attaches a picture to your next message."
+    "/image PATH attaches an image to your next message."
 )
 # Every C0 and C1 code but tab and newline. Without them no escape sequence can start.
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -29,9 +33,9 @@ class Conversation:
         model: str | None,
         system: str | None,
         sampling: dict[str, Any],
-        images: Sequence[str] = (),
+        images: Sequence[str],
     ) -> None:
-        self._attached = [image_part(place) for place in images]
+        self._attached = [_image_part(source) for source in images]
         self._endpoint = endpoint
         self._model = model or asyncio.run(self._served_model())
         self._sampling = sampling
@@ -40,7 +44,7 @@ class Conversation:
         self._turns: list[dict[str, Any]] = []
         self._is_interactive = sys.stdin.isatty()
 
-    def hold(self) -> None:
+    def run(self) -> None:
         """Answer each line of stdin, until its end or /exit."""
         for stream in (sys.stdin, sys.stdout):
             if isinstance(stream, io.TextIOWrapper):
@@ -63,21 +67,21 @@ class Conversation:
                 case _ if re.fullmatch(r"/\w+", message):
                     _note(_HELP)
                 case _:
-                    failed += not self._take_turn(message)
+                    failed += not self._answer(message)
         if failed and not self._is_interactive:
             raise SetupError(f"{failed} of the messages got no full answer; see the errors above.")
 
-    def _attach(self, place: str) -> None:
+    def _attach(self, source: str) -> None:
         try:
-            self._attached.append(image_part(place))
+            self._attached.append(_image_part(source))
         except SetupError as error:
-            if not self._is_interactive:  # the next line would be answered without its picture
+            if not self._is_interactive:  # the next line would be answered without its image
                 raise
             _note(f"error: {error}", color="red")
         else:
-            _note("The picture goes with your next message.")
+            _note("The image goes with your next message.")
 
-    def _take_turn(self, message: str) -> bool:
+    def _answer(self, message: str) -> bool:
         parts, self._attached = [*self._attached, {"type": "text", "text": message}], []
         question = {"role": "user", "content": parts if len(parts) > 1 else message}
         pieces: list[str] = []
@@ -104,7 +108,7 @@ class Conversation:
         finish_reason = None
         try:
             async with (
-                Connection(self._endpoint) as connection,
+                HttpSession(self._endpoint) as connection,
                 contextlib.aclosing(connection.stream("/v1/chat/completions", body)) as events,
             ):
                 async for event in events:
@@ -119,8 +123,31 @@ class Conversation:
         return finish_reason
 
     async def _served_model(self) -> str:
-        async with Connection(self._endpoint) as connection:
+        async with HttpSession(self._endpoint) as connection:
             return await connection.first_model()
+
+
+def _image_part(source: str) -> dict[str, Any]:
+    """A message's content part for a file or a URL."""
+    url = source
+    if not source.startswith(("http://", "https://", "data:")):
+        path = _unquoted_path(source)
+        try:
+            content = base64.b64encode(path.read_bytes()).decode()
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise SetupError(f"The image {source} cannot be read: {reason}.") from None
+        url = f"data:{mimetypes.guess_type(path)[0] or 'image/png'};base64,{content}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _unquoted_path(source: str) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    try:
+        (unquoted,) = shlex.split(source)
+    except ValueError:
+        unquoted = source
+    return Path(os.path.expanduser(source if os.path.exists(source) else unquoted))
 
 
 def _typed_lines() -> Iterator[str]:

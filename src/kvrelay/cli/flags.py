@@ -1,4 +1,4 @@
-"""Turns the groups of `kvrelay.settings` into a command's flags."""
+"""Turns the groups of `kvrelay.config.settings` into a command's flags."""
 
 import dataclasses
 import inspect
@@ -10,8 +10,8 @@ from typing import Any
 
 import typer
 
+from kvrelay.config.settings import flag_name, variable_name
 from kvrelay.errors import SetupError
-from kvrelay.settings import flag_name, variable_name
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -20,7 +20,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     del groups["return"]
 
     def run(**flags: Any) -> None:
-        command(**{name: _filled(group, flags) for name, group in groups.items()})
+        command(**{name: _build_group(group, flags) for name, group in groups.items()})
 
     parameters = [parameter for group in groups.values() for parameter in _parameters(group)]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -29,9 +29,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _filled(group: Any, flags: dict[str, Any]) -> Any:
+def _build_group(group: Any, flags: dict[str, Any]) -> Any:
     for field in dataclasses.fields(group):
-        # An empty variable counts as unset, but a secret that failed to arrive must not open doors.
+        # An empty variable counts as unset, but an empty secret must not turn authentication off.
         variable = variable_name(field)
         if field.metadata["secret"] and not flags[field.name] and variable in os.environ:
             raise SetupError(f"{variable} is empty: give it a value, or unset it.")

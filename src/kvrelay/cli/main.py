@@ -1,11 +1,16 @@
+"""The entry point: registers each command, and prints a `SetupError` as one line."""
+
 import itertools
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from kvrelay.cli import services
 from kvrelay.cli.bench import bench
 from kvrelay.cli.chat import chat
+from kvrelay.cli.check import check
 from kvrelay.cli.flags import with_flags
 from kvrelay.cli.status import status
 from kvrelay.errors import SetupError
@@ -19,8 +24,24 @@ app = typer.Typer(
 )
 for service in (services.serve, services.router, services.prefill, services.decode):
     app.command(rich_help_panel="Services")(with_flags(service))
-for tool in (chat, status, bench):
+for tool in (check, chat, status, bench):
     app.command(rich_help_panel="Tools")(tool)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"kvrelay {version('kvrelay')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top_level_flags(
+    _version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 def with_ray_address(arguments: list[str]) -> list[str]:

@@ -3,10 +3,7 @@
 import os
 from typing import Any, NoReturn
 
-from kvrelay.launch.local import ClusterSettings, serve_locally
-from kvrelay.launch.processes import service_command
-from kvrelay.logs import configure_logging
-from kvrelay.settings import (
+from kvrelay.config.settings import (
     AccessSettings,
     DrainSettings,
     EngineSettings,
@@ -22,6 +19,9 @@ from kvrelay.settings import (
     WorkerSettings,
     environment_with,
 )
+from kvrelay.launch.serve import ClusterSettings, serve_cluster
+from kvrelay.process.child import service_command
+from kvrelay.telemetry.logs import configure_logging
 
 
 def serve(
@@ -31,14 +31,14 @@ def serve(
     engine: EngineSettings,
     transfer: TransferSettings,
     logs: LogSettings,
-    drain: DrainSettings = DrainSettings(),
-    access: AccessSettings = AccessSettings(),
-    security: SecuritySettings = SecuritySettings(),
-    ray: RaySettings = RaySettings(),
+    drain: DrainSettings,
+    access: AccessSettings,
+    security: SecuritySettings,
+    ray: RaySettings,
 ) -> None:
     """Run a router and its workers on this machine or on Ray, restarting any that die."""
     configure_logging("serve", logs)
-    serve_locally(
+    serve_cluster(
         ClusterSettings(model, pools, router, engine, transfer, logs, drain, access, security, ray)
     )
 
@@ -48,12 +48,12 @@ def router(
     fleet: FleetSettings,
     settings: RouterSettings,
     logs: LogSettings,
-    drain: DrainSettings = DrainSettings(),
-    access: AccessSettings = AccessSettings(),
-    security: SecuritySettings = SecuritySettings(),
+    drain: DrainSettings,
+    access: AccessSettings,
+    security: SecuritySettings,
 ) -> None:
     """Run one router, in front of workers started separately."""
-    _become("router", model, fleet, settings, logs, drain, access, security)
+    _exec_service("router", model, fleet, settings, logs, drain, access, security)
 
 
 def prefill(
@@ -63,11 +63,11 @@ def prefill(
     gpus: GpuSettings,
     transfer: TransferSettings,
     logs: LogSettings,
-    drain: DrainSettings = DrainSettings(),
-    security: SecuritySettings = SecuritySettings(),
+    drain: DrainSettings,
+    security: SecuritySettings,
 ) -> None:
     """Run one prefill worker."""
-    _become("prefill", model, worker, engine, gpus, transfer, logs, drain, security)
+    _exec_service("prefill", model, worker, engine, gpus, transfer, logs, drain, security)
 
 
 def decode(
@@ -77,13 +77,13 @@ def decode(
     gpus: GpuSettings,
     transfer: TransferSettings,
     logs: LogSettings,
-    drain: DrainSettings = DrainSettings(),
-    security: SecuritySettings = SecuritySettings(),
+    drain: DrainSettings,
+    security: SecuritySettings,
 ) -> None:
     """Run one decode worker."""
-    _become("decode", model, worker, engine, gpus, transfer, logs, drain, security)
+    _exec_service("decode", model, worker, engine, gpus, transfer, logs, drain, security)
 
 
-def _become(service: str, *settings: Any) -> NoReturn:
+def _exec_service(service: str, *settings: Any) -> NoReturn:
     command = service_command(service)
     os.execve(command[0], command, environment_with(*settings))

@@ -19,12 +19,12 @@ def status(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
 ) -> None:
-    """Show the workers: their state, load and KV pages."""
+    """Show the workers: their state, weights, load and KV pages."""
     import asyncio
     import contextlib
 
-    from kvrelay.bench.endpoint import Endpoint
     from kvrelay.cli.worker_table import show_workers
+    from kvrelay.client.http import Endpoint
 
     endpoint = Endpoint(url, api_key, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key)
     with contextlib.suppress(KeyboardInterrupt):  # the way to end --watch

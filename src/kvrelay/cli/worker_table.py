@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,20 +12,20 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvrelay.bench.endpoint import Connection, Endpoint, ServerError, first_call_failed
+from kvrelay.client.http import Endpoint, HttpSession, ServerError, first_call_failed
 
 Reply = dict[str, Any]
 
 _STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow", "down": "red"}
 _COUNTS = ("pid", "run", "wait", "in use", "cached", "quarantined", "pages")
 # Left out, in this order, until the table fits the terminal.
-_EXPENDABLE = ("pid", "address", "transport", "backend")
+_OPTIONAL_COLUMNS = ("pid", "address", "transport", "backend", "version")
 
 
 async def show_workers(endpoint: Endpoint, as_json: bool, interval: float | None) -> None:
-    """Show the workers once, or every `interval` seconds for good."""
+    """Show the workers once, or every `interval` seconds until interrupted."""
     console = Console(markup=False, highlight=False, emoji=False)
-    async with Connection(endpoint) as connection:
+    async with HttpSession(endpoint) as connection:
         try:
             first = await _fetch(connection)
         except ServerError as error:
@@ -43,7 +44,7 @@ async def show_workers(endpoint: Endpoint, as_json: bool, interval: float | None
                 console.print(_render(reply, console.width))
 
 
-async def _fetch(connection: Connection) -> Reply:
+async def _fetch(connection: HttpSession) -> Reply:
     reply = await connection.get("/workers")
     try:
         for worker in reply["workers"]:
@@ -54,7 +55,7 @@ async def _fetch(connection: Connection) -> Reply:
 
 
 async def _replies(
-    connection: Connection, first: Reply, interval: float | None
+    connection: HttpSession, first: Reply, interval: float | None
 ) -> AsyncIterator[Reply]:
     yield first
     while interval:
@@ -74,7 +75,7 @@ def _render(reply: Reply, width: int) -> RenderableType:
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
     if all(row["quarantined"] == "0" for row in rows):
         del widths["quarantined"]
-    for name in _EXPENDABLE:
+    for name in _OPTIONAL_COLUMNS:
         if sum(widths.values()) + 2 * (len(widths) - 1) > width:
             del widths[name]
 
@@ -85,13 +86,29 @@ def _render(reply: Reply, width: int) -> RenderableType:
     for row in rows:
         styles = {"state": _STATE_STYLES.get(row["state"], "")}
         table.add_row(*(Text(row[name], style=styles.get(name, "")) for name in widths))
-    # Below the table, where a sentence has room.
+    # Below the table, since a sentence is too long for a column.
     reasons = [
         Text(f"{row['worker']}: {_printable(worker['reason'])}", style="yellow")
         for row, worker in zip(rows, reply["workers"], strict=True)
         if worker.get("reason")
     ]
-    return Group(table, *reasons)
+    return Group(table, *_weights_lines(rows, reply["workers"]), *reasons)
+
+
+def _weights_lines(rows: list[dict[str, str]], workers: list[dict[str, Any]]) -> list[Text]:
+    """One for each set of weights, since a path is too long for a column."""
+    workers_by_weights: defaultdict[str, list[str]] = defaultdict(list)
+    for row, worker in zip(rows, workers, strict=True):
+        if worker.get("weight_version"):  # a worker that was never reached has none
+            revision = f"@{worker['revision']}" if worker.get("revision") else ""
+            source = f"{worker.get('model_path') or '-'}{revision}, id {worker.get('weights_id')}"
+            workers_by_weights[f"Weights {row['version']} ({_printable(source)})"].append(
+                row["worker"]
+            )
+    return [
+        Text(f"{weights}: {'every worker' if len(names) == len(rows) else ', '.join(names)}")
+        for weights, names in workers_by_weights.items()
+    ]
 
 
 def _cells(worker: dict[str, Any]) -> dict[str, str]:
@@ -100,6 +117,7 @@ def _cells(worker: dict[str, Any]) -> dict[str, str]:
         "worker": worker["id"] or worker["address"],  # one never reached has no id
         "role": worker["role"],
         "state": worker["state"],
+        "version": worker.get("weight_version"),
         "address": worker["address"],
         "pid": worker["pid"],
         "backend": worker["backend"],

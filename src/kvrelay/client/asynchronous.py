@@ -8,8 +8,8 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client import calls, responses
-from kvrelay.client.concurrency import DEFAULT_CONCURRENCY, map_in_tasks
+from kvrelay.client import batches, calls, responses
+from kvrelay.client.batches import DEFAULT_CONCURRENCY
 from kvrelay.client.connection import Connection, Credentials
 from kvrelay.client.options import (
     ClassifyOptions,
@@ -20,7 +20,7 @@ from kvrelay.client.options import (
     Prompt,
     PromptOptions,
     ScoreOptions,
-    merged,
+    merge_options,
 )
 from kvrelay.client.results import (
     Classifications,
@@ -30,7 +30,6 @@ from kvrelay.client.results import (
     PromptLogprobs,
     Worker,
 )
-from kvrelay.client.status import statuses_as_errors
 from kvrelay.errors import Aborted
 
 
@@ -89,10 +88,9 @@ class AsyncClient:
 
     @functools.cached_property
     def _calls(self) -> calls.Calls:
-        # Not sooner: a channel is tied to the loop that runs when it is made.
-        connection = self._connection
-        self._channel = connection.asyncio_channel()
-        return calls.Calls(self._channel, self._timeout, connection.as_user, connection.as_admin)
+        # Made lazily: a channel is tied to the event loop that is running when it is created.
+        self._channel = self._connection.asyncio_channel()
+        return calls.Calls(self._channel, self._connection, self._timeout)
 
     async def generate(
         self, prompt: Prompt, sampling_params: Options | None = None, **options: Unpack[Options]
@@ -111,7 +109,7 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> list[Completion]:
         async with self.stream(prompt, sampling_params, n=n, **options) as parts:
-            return responses.whole_answers([part async for part in parts])
+            return responses.join_answers([part async for part in parts])
 
     def stream(
         self,
@@ -121,7 +119,7 @@ class AsyncClient:
         n: int = 1,
         **options: Unpack[Options],
     ) -> AsyncStream:
-        call = self._calls.start_generating(prompt, n, merged(options, sampling_params))
+        call = self._calls.start_generating(prompt, n, merge_options(options, sampling_params))
         return AsyncStream(call)
 
     async def generate_batch(
@@ -132,11 +130,20 @@ class AsyncClient:
         concurrency: int = DEFAULT_CONCURRENCY,
         **options: Unpack[Options],
     ) -> list[Completion]:
+        async def generate(item: tuple[Prompt, Options]) -> Completion:
+            prompt, given = item
+            return await batches.retry_in_task(
+                lambda timeout: self.generate(prompt, {**given, "timeout": timeout}),
+                self._calls.timeout_of(given),
+            )
+
         items = calls.batch_items(prompts, sampling_params, options)
-        return await map_in_tasks(lambda item: self.generate(*item), items, concurrency)
+        return await batches.run_in_tasks(generate, items, concurrency, "Prompt")
 
     async def score(self, prompt: Prompt, **options: Unpack[ScoreOptions]) -> PromptLogprobs:
-        return responses.prompt_logprobs_of(await self.generate(prompt, calls.scoring(options)))
+        return responses.prompt_logprobs_of(
+            await self.generate(prompt, calls.scoring_options(options))
+        )
 
     async def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Embeddings:
         return await _wait_for(self._calls.embed(inputs, options))
@@ -228,7 +235,7 @@ async def _wait_for(call: calls.UnaryCall[calls.Result]) -> calls.Result:
 
 async def _outcome(pending: Awaitable[Any]) -> Any:
     try:
-        with statuses_as_errors():
+        with responses.statuses_as_errors():
             return await pending
     except asyncio.CancelledError:
         # gRPC raises this for a call that was closed, too, in a task that nobody cancelled.

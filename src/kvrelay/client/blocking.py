@@ -6,8 +6,8 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client import calls, responses
-from kvrelay.client.concurrency import DEFAULT_CONCURRENCY, cancel_with_batch, map_in_threads
+from kvrelay.client import batches, calls, responses
+from kvrelay.client.batches import DEFAULT_CONCURRENCY
 from kvrelay.client.connection import Connection, Credentials
 from kvrelay.client.options import (
     ClassifyOptions,
@@ -18,7 +18,7 @@ from kvrelay.client.options import (
     Prompt,
     PromptOptions,
     ScoreOptions,
-    merged,
+    merge_options,
 )
 from kvrelay.client.results import (
     Classifications,
@@ -28,7 +28,6 @@ from kvrelay.client.results import (
     PromptLogprobs,
     Worker,
 )
-from kvrelay.client.status import statuses_as_errors
 
 
 class Stream:
@@ -38,13 +37,13 @@ class Stream:
         self._call = call
         self._client = client  # an `Engine` stops once nothing refers to it
         self._closed = False
-        cancel_with_batch(call)
+        batches.cancel_with_batch(call)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Completion:
-        with statuses_as_errors():
+        with responses.statuses_as_errors():
             try:
                 return responses.read_part(next(self._call))
             except grpc.RpcError:
@@ -66,7 +65,7 @@ class Stream:
 class Client:
     """Calls a router's gRPC port. Threads may share one.
 
-    `timeout` is the deadline in seconds of each call that states none. A call that fails raises a
+    `timeout` is the default deadline of each call, in seconds. A call that fails raises a
     `kvrelay.errors.RequestError`.
     """
 
@@ -80,7 +79,7 @@ class Client:
         self.target = calls.checked_target(target)
         connection = Connection(target, credentials)
         self._channel = connection.blocking_channel()
-        self._calls = calls.Calls(self._channel, timeout, connection.as_user, connection.as_admin)
+        self._calls = calls.Calls(self._channel, connection, timeout)
 
     def generate(
         self, prompt: Prompt, sampling_params: Options | None = None, **options: Unpack[Options]
@@ -101,8 +100,13 @@ class Client:
         **options: Unpack[Options],
     ) -> list[Completion]:
         """`n` answers, which share the work on the prompt."""
-        with self.stream(prompt, sampling_params, n=n, **options) as parts:
-            return responses.whole_answers(parts)
+        given = merge_options(options, sampling_params)
+
+        def call(timeout: float) -> list[Completion]:
+            with self.stream(prompt, {**given, "timeout": timeout}, n=n) as parts:
+                return responses.join_answers(parts)
+
+        return batches.retry_in_batch(call, self._calls.timeout_of(given))
 
     def stream(
         self,
@@ -113,7 +117,7 @@ class Client:
         **options: Unpack[Options],
     ) -> Stream:
         """Starts the request at once. The parts of `n` answers interleave."""
-        call = self._calls.start_generating(prompt, n, merged(options, sampling_params))
+        call = self._calls.start_generating(prompt, n, merge_options(options, sampling_params))
         return Stream(call, self)
 
     def generate_batch(
@@ -124,13 +128,19 @@ class Client:
         concurrency: int = DEFAULT_CONCURRENCY,
         **options: Unpack[Options],
     ) -> list[Completion]:
-        """An answer to each prompt, in order. The first failure cancels the rest."""
+        """An answer to each prompt, in order.
+
+        If any fails, the others still run. Then the first one's error is raised, with its
+        `batch_index`, and with each prompt's completion or error in `batch_results`.
+        """
         items = calls.batch_items(prompts, sampling_params, options)
-        return map_in_threads(lambda item: self.generate(*item), items, concurrency)
+        return batches.run_in_threads(
+            lambda item: self.generate(*item), items, concurrency, "Prompt"
+        )
 
     def score(self, prompt: Prompt, **options: Unpack[ScoreOptions]) -> PromptLogprobs:
         """The logprobs of the prompt's own tokens, from `logprob_start_len` on."""
-        return responses.prompt_logprobs_of(self.generate(prompt, calls.scoring(options)))
+        return responses.prompt_logprobs_of(self.generate(prompt, calls.scoring_options(options)))
 
     def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Embeddings:
         """A vector for one prompt, or for each of a list of them."""
@@ -228,5 +238,5 @@ class Client:
 
 
 def _wait_for(call: calls.UnaryCall[calls.Result]) -> calls.Result:
-    with statuses_as_errors():
+    with responses.statuses_as_errors():
         return call.read(call.start())

@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from kvrelay.client import pooling, requests, responses
-from kvrelay.client.connection import CHANNEL_OPTIONS as CHANNEL_OPTIONS
-from kvrelay.client.media import of_each_prompt
-from kvrelay.client.options import Inputs, Options, Prompt, merged
+from kvrelay.client.connection import Connection
+from kvrelay.client.media import options_per_prompt
+from kvrelay.client.options import Inputs, Options, Prompt, merge_options
 from kvrelay.client.results import Classifications, Embeddings, ModelInfo, Worker
 from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay.security.bearer import Metadata
@@ -37,17 +37,13 @@ def checked_target(target: str) -> str:
 
 class Calls:
     def __init__(
-        self,
-        channel: grpc.Channel | grpc.aio.Channel,
-        timeout: float,
-        as_user: Metadata = (),
-        as_admin: Metadata = (),
+        self, channel: grpc.Channel | grpc.aio.Channel, connection: Connection, timeout: float
     ) -> None:
         self._inference = inference_pb2_grpc.InferenceStub(channel)
         self._admin = admin_pb2_grpc.AdminStub(channel)
         self._timeout = timeout
-        self._user_call = functools.partial(self._bind, as_user)
-        self._admin_call = functools.partial(self._bind, as_admin)
+        self._user_call = functools.partial(self._bind, connection.user_metadata)
+        self._admin_call = functools.partial(self._bind, connection.admin_metadata)
 
     def start_generating(self, prompt: Prompt, n: int, options: Options) -> Any:
         request = requests.generate_request(prompt, options, n)
@@ -63,23 +59,23 @@ class Calls:
         start = self._user_call(self._inference.Classify, request, options.get("timeout"))
         return UnaryCall(start, pooling.read_classifications)
 
-    def abort(self, rid: str | None, everything: bool, timeout: float | None) -> UnaryCall[None]:
-        if bool(rid) == bool(everything):
+    def abort(self, rid: str | None, abort_all: bool, timeout: float | None) -> UnaryCall[None]:
+        if bool(rid) == bool(abort_all):
             raise InvalidRequest("Give either a rid or abort_all=True.", "rid")
-        with requests.blaming("rid"):
+        with requests.invalid_argument("rid"):
             abort = inference_pb2.AbortRequest
             request = abort(request_id=rid) if rid else abort(all=True)
         return UnaryCall(self._user_call(self._inference.Abort, request, timeout), lambda _: None)
 
     def tokenize(self, prompt: Prompt, options: Mapping[str, Any]) -> UnaryCall[list[int]]:
-        request = requests.tokenize_request(prompt, merged(options))
+        request = requests.tokenize_request(prompt, merge_options(options))
         start = self._user_call(self._inference.Tokenize, request, options.get("timeout"))
         return UnaryCall(start, lambda response: list(response.token_ids))
 
     def detokenize(
         self, token_ids: Sequence[int], skip_special_tokens: bool, timeout: float | None
     ) -> UnaryCall[str]:
-        with requests.blaming("token_ids"):
+        with requests.invalid_argument("token_ids"):
             request = inference_pb2.DetokenizeRequest(
                 token_ids=token_ids, keep_special_tokens=not skip_special_tokens
             )
@@ -112,7 +108,7 @@ class Calls:
         timeout: float | None,
         abort_all_requests: bool,
     ) -> UnaryCall[str]:
-        with requests.blaming("model_path, revision or weight_version"):
+        with requests.invalid_argument("model_path, revision or weight_version"):
             request = admin_pb2.UpdateWeightsRequest(
                 model_path=os.fspath(model_path),
                 revision=revision,
@@ -125,13 +121,13 @@ class Calls:
     def load_adapter(
         self, name: str, path: str | os.PathLike[str], timeout: float | None
     ) -> UnaryCall[dict[str, str]]:
-        with requests.blaming("lora_name or lora_path"):
+        with requests.invalid_argument("lora_name or lora_path"):
             request = admin_pb2.LoadAdapterRequest(name=name, path=os.fspath(path))
         start = self._admin_call(self._admin.LoadAdapter, request, timeout)
         return UnaryCall(start, lambda response: dict(response.adapters))
 
     def unload_adapter(self, name: str, timeout: float | None) -> UnaryCall[dict[str, str]]:
-        with requests.blaming("lora_name"):
+        with requests.invalid_argument("lora_name"):
             request = admin_pb2.UnloadAdapterRequest(name=name)
         start = self._admin_call(self._admin.UnloadAdapter, request, timeout)
         return UnaryCall(start, lambda response: dict(response.adapters))
@@ -143,7 +139,7 @@ class Calls:
         record_shapes: bool,
         timeout: float | None,
     ) -> UnaryCall[None]:
-        with requests.blaming("num_steps"):
+        with requests.invalid_argument("num_steps"):
             request = admin_pb2.StartProfileRequest(
                 output_dir=str(output_dir), num_steps=num_steps, record_shapes=record_shapes
             )
@@ -154,16 +150,20 @@ class Calls:
         start = self._admin_call(self._admin.StopProfile, admin_pb2.StopProfileRequest(), timeout)
         return UnaryCall(start, lambda response: dict(response.traces))
 
+    def timeout_of(self, options: Options) -> float:
+        timeout = options.get("timeout")
+        return self._timeout if timeout is None else timeout
+
     def _bind(
-        self, key: Metadata, method: Any, request: Any, timeout: float | None
+        self, metadata: Metadata, method: Any, request: Any, timeout: float | None
     ) -> Callable[[], Any]:
         seconds = self._timeout if timeout is None else timeout
-        return functools.partial(method, request, timeout=seconds, metadata=key)
+        return functools.partial(method, request, timeout=seconds, metadata=metadata)
 
 
-def scoring(options: Mapping[str, Any]) -> Options:
+def scoring_options(options: Mapping[str, Any]) -> Options:
     """The options of a request that only reads its prompt."""
-    return merged({"logprob_start_len": 0}, options, {"max_new_tokens": 0})
+    return merge_options({"logprob_start_len": 0}, options, {"max_new_tokens": 0})
 
 
 def batch_items(
@@ -172,10 +172,10 @@ def batch_items(
     if isinstance(prompts, str):
         raise InvalidRequest("prompts must be a list of prompts, not one text.", "prompts")
     if not isinstance(each, Sequence):
-        shared, each = merged(shared, each), [{}] * len(prompts)
+        shared, each = merge_options(shared, each), [{}] * len(prompts)
     if len(each) != len(prompts):
         raise InvalidRequest(
             f"There are {len(prompts)} prompts but {len(each)} sampling_params.", "sampling_params"
         )
-    layers = zip(prompts, of_each_prompt(shared, len(prompts)), each, strict=True)
-    return [(prompt, merged(common, own)) for prompt, common, own in layers]
+    layers = zip(prompts, options_per_prompt(shared, len(prompts)), each, strict=True)
+    return [(prompt, merge_options(common, own)) for prompt, common, own in layers]

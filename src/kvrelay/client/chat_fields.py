@@ -1,4 +1,4 @@
-"""Reshapes OpenAI's messages and tools into the fields of a protobuf `Chat`.
+"""Converts OpenAI's messages and tools to the fields of a protobuf `Chat`.
 
 Keys that are not known here are passed on, for protobuf to refuse by name.
 """
@@ -18,7 +18,7 @@ def json_text(value: Any) -> str:
 
 
 def message_fields(message: Mapping[str, Any]) -> dict[str, Any]:
-    fields = _stated(message)
+    fields = _without_nones(message)
     fields.pop("parsed", None)
     if fields.get("annotations") == []:
         del fields["annotations"]
@@ -54,10 +54,10 @@ def _function_fields(entry: Mapping[str, Any], json_key: str) -> dict[str, Any]:
 
 def _flattened(entry: Mapping[str, Any]) -> dict[str, Any]:
     """{"type": "function", "function": {"name": "f"}} becomes {"name": "f"}."""
-    fields = _stated(entry)
+    fields = _without_nones(entry)
     if fields.pop("type", "function") != "function":
         raise ValueError('the only type of tool is "function"')
-    function = _stated(fields.pop("function", {}))
+    function = _without_nones(fields.pop("function", {}))
     return fields | function
 
 
@@ -78,5 +78,5 @@ def _content_fields(parts: list[Mapping[str, Any]]) -> dict[str, Any]:
     return {"content": content, "media": media}
 
 
-def _stated(entry: Mapping[str, Any]) -> dict[str, Any]:
+def _without_nones(entry: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in dict(entry).items() if value is not None}

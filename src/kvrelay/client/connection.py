@@ -9,10 +9,10 @@ from kvrelay.errors import SetupError
 from kvrelay.security.bearer import Metadata, bearer_metadata, check_secret
 from kvrelay.security.certificates import read_certificates, read_identity
 
-CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+_CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", 1 << 30),  # a long prompt's logprobs are one message
-    # A router that was down must not stay out of reach for gRPC's usual two minutes.
+    # A router that was down is retried within 500 ms, not after gRPC's usual two minutes.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
@@ -39,11 +39,11 @@ class Connection:
             raise TypeError(f"A client has no argument {min(unknown)}.")
         user = _key("api_key", given.get("api_key"))
         admin = _key("admin_api_key", given.get("admin_api_key"))
-        self.as_user: Metadata = bearer_metadata(user or admin)
-        self.as_admin: Metadata = bearer_metadata(admin or user)
+        self.user_metadata: Metadata = bearer_metadata(user or admin)
+        self.admin_metadata: Metadata = bearer_metadata(admin or user)
         self._target = target
         self._tls = _tls(given)
-        self._options = list(CHANNEL_OPTIONS)
+        self._options = list(_CHANNEL_OPTIONS)
         if name := given.get("tls_server_name"):
             self._options.append(("grpc.ssl_target_name_override", name))
 

@@ -1,4 +1,4 @@
-"""Writes images and videos as the fields of a protobuf `Media`."""
+"""Converts images and videos to the fields of a protobuf `Media`."""
 
 import io
 import os
@@ -15,13 +15,13 @@ _URL = re.compile(r"\s*(https?|data|file):", re.IGNORECASE)
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
-def listed_media(kind: str, given: Any) -> list[dict[str, Any]]:
+def media_list_fields(kind: str, given: Any) -> list[dict[str, Any]]:
     """`image_data` or `video_data`."""
     items = given if isinstance(given, list | tuple) else [given]
-    return [media_fields(kind, located(item)) for item in items if item is not None]
+    return [media_fields(kind, path_if_local(item)) for item in items if item is not None]
 
 
-def located(item: Any) -> Any:
+def path_if_local(item: Any) -> Any:
     """A string that is neither a URL nor base64, which holds no dot, is a path on this machine."""
     is_path = (
         isinstance(item, str) and not _URL.match(item) and ("." in item or os.path.isfile(item))
@@ -30,7 +30,7 @@ def located(item: Any) -> Any:
 
 
 def media_fields(kind: str, item: Any) -> dict[str, Any]:
-    """Never reads a file that a string names: messages may be passed on from strangers."""
+    """Never reads a file that a string names: messages may come from untrusted users."""
     fields: dict[str, Any] = {"kind": f"KIND_{kind.upper()}"}
     if isinstance(item, Mapping) and "url" in item:
         if others := item.keys() - {"url", "detail", "text_offset"}:
@@ -38,11 +38,11 @@ def media_fields(kind: str, item: Any) -> dict[str, Any]:
         return media_fields(kind, item["url"]) | {"text_offset": item.get("text_offset")}
     if isinstance(item, Mapping):
         return fields | {"processor_output": _processor_output(item, f"{kind}_data")}
-    content = loaded(item)
+    content = read_content(item)
     return fields | {"url" if isinstance(content, str) else "data": content}
 
 
-def loaded(item: Any) -> str | bytes:
+def read_content(item: Any) -> str | bytes:
     if isinstance(item, str | bytes):
         return item
     if isinstance(item, bytearray | memoryview):
@@ -53,11 +53,11 @@ def loaded(item: Any) -> str | bytes:
         except OSError as error:
             raise InvalidRequest(f"{str(item)[:200]} cannot be read: {error.strerror}.") from None
     if hasattr(item, "getexif"):
-        return _without_loss(item)
+        return _encode_losslessly(item)
     raise TypeError("give a path, a URL, bytes, a PIL image or a processor's output")
 
 
-def of_each_prompt(options: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+def options_per_prompt(options: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     """As in SGLang, a batch's list of images or videos has an entry for each prompt."""
     listed = {name: options[name] for name in MEDIA_OPTIONS if isinstance(options.get(name), list)}
     for name, entries in listed.items():
@@ -69,7 +69,7 @@ def of_each_prompt(options: Mapping[str, Any], count: int) -> list[dict[str, Any
     ]
 
 
-def _without_loss(image: Any) -> bytes:
+def _encode_losslessly(image: Any) -> bytes:
     from PIL import ImageOps  # whoever has an image has Pillow
 
     file, upright = io.BytesIO(), ImageOps.exif_transpose(image)
@@ -81,7 +81,7 @@ def _without_loss(image: Any) -> bytes:
 
 
 def _processor_output(item: Mapping[str, Any], field: str) -> bytes:
-    from kvrelay.media.arrays import as_safetensors  # loads numpy
+    from kvrelay.core.media_arrays import as_safetensors  # loads numpy
 
     arrays = {name: value for name, value in item.items() if value is not None}
     if str(arrays.pop("format", "processor_output")).lower() != "processor_output":

@@ -1,4 +1,4 @@
-"""What a caller can ask for. The names are SGLang's."""
+"""The keyword arguments of the clients' calls. The names are SGLang's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -71,14 +71,16 @@ class Options(ScoreOptions, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
 
+    # The options that SamplingParams declares, repeated for type checkers and editors.
     temperature: float | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
-    sampling_seed: int | None
     frequency_penalty: float | None
     presence_penalty: float | None
     repetition_penalty: float | None
+
+    sampling_seed: int | None
     logit_bias: Mapping[int, float] | None
     custom_logit_processor: str | None
     custom_params: Mapping[str, Any] | None
@@ -105,7 +107,7 @@ class Options(ScoreOptions, total=False):
     seed: int | None
 
 
-def merged(*layers: Mapping[str, Any] | None) -> Options:
+def merge_options(*layers: Mapping[str, Any] | None) -> Options:
     """Later layers win. The result has no alias and no `None`."""
-    stated = (item for layer in layers if layer for item in layer.items() if item[1] is not None)
-    return cast(Options, {_ALIASES.get(name, name): value for name, value in stated})
+    given = (item for layer in layers if layer for item in layer.items() if item[1] is not None)
+    return cast(Options, {_ALIASES.get(name, name): value for name, value in given})

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from kvrelay.client.media import of_each_prompt
-from kvrelay.client.options import ClassifyOptions, EmbedOptions, Inputs, Prompt, merged
-from kvrelay.client.requests import blaming, generate_request, prompt_fields
+from kvrelay.client.media import options_per_prompt
+from kvrelay.client.options import ClassifyOptions, EmbedOptions, Inputs, Prompt, merge_options
+from kvrelay.client.requests import generate_request, invalid_argument, prompt_fields
 from kvrelay.client.responses import read_rows, read_usage
 from kvrelay.client.results import Classification, Classifications, Embeddings
 from kvrelay.errors import InvalidRequest
@@ -17,19 +17,19 @@ _AS_IN_GENERATE = ("model", "request_id", "cache_salt", "adapter", "priority")
 
 
 def embed_request(inputs: Inputs, options: Mapping[str, Any]) -> pb.EmbedRequest:
-    stated = _stated("embed", options, EmbedOptions.__optional_keys__)
-    with blaming("dimensions"):
-        request = pb.EmbedRequest(dimensions=stated.pop("dimensions", None))
-    return _filled(request, inputs, stated)
+    given = _checked_options("embed", options, EmbedOptions.__optional_keys__)
+    with invalid_argument("dimensions"):
+        request = pb.EmbedRequest(dimensions=given.pop("dimensions", None))
+    return _with_inputs(request, inputs, given)
 
 
 def classify_request(inputs: Inputs, options: Mapping[str, Any]) -> pb.ClassifyRequest:
-    stated = _stated("classify", options, ClassifyOptions.__optional_keys__)
-    return _filled(pb.ClassifyRequest(), inputs, stated)
+    given = _checked_options("classify", options, ClassifyOptions.__optional_keys__)
+    return _with_inputs(pb.ClassifyRequest(), inputs, given)
 
 
 def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
-    return Embeddings(vectors=read_rows(response.embeddings), **_about(response))
+    return Embeddings(vectors=read_rows(response.embeddings), **_common_fields(response))
 
 
 def read_classifications(response: pb.ClassifyResponse) -> Classifications:
@@ -39,31 +39,41 @@ def read_classifications(response: pb.ClassifyResponse) -> Classifications:
         )
         for each in response.results
     ]
-    return Classifications(results=results, **_about(response))
+    return Classifications(results=results, **_common_fields(response))
 
 
-def _stated(call: str, options: Mapping[str, Any], known: frozenset[str]) -> dict[str, Any]:
+def _checked_options(
+    call: str, options: Mapping[str, Any], known: frozenset[str]
+) -> dict[str, Any]:
     if others := options.keys() - known:
         raise InvalidRequest(f"{call} has no option {min(others)}.", min(others))
-    return dict(merged(options))
+    return dict(merge_options(options))
 
 
-def _filled(request: Request, inputs: Inputs, options: Mapping[str, Any]) -> Request:
+def _with_inputs(request: Request, inputs: Inputs, options: Mapping[str, Any]) -> Request:
     is_batch = isinstance(inputs, Sequence) and not isinstance(inputs, str | bytes)
     is_batch = is_batch and all(isinstance(each, Sequence) for each in inputs)
     prompts = cast(Sequence[Prompt], inputs if is_batch else [inputs])
-    all_options = of_each_prompt(options, len(prompts)) if is_batch else [options]
-    for prompt, own in zip(prompts, all_options, strict=True):
-        written = generate_request(prompt, own)
-        kind = written.WhichOneof("prompt")
-        if kind in (None, "input_embeds"):
-            raise InvalidRequest("An input is text, token ids or messages.", "inputs")
-        request.inputs.add(**prompt_fields(written))
+    all_options = options_per_prompt(options, len(prompts)) if is_batch else [options]
+    for index, (prompt, own) in enumerate(zip(prompts, all_options, strict=True)):
+        try:
+            converted = generate_request(prompt, own)
+            if converted.WhichOneof("prompt") in (None, "input_embeds"):
+                raise InvalidRequest("An input is text, token ids or messages.", "inputs")
+        except InvalidRequest as error:
+            if len(prompts) == 1:
+                raise
+            raise InvalidRequest(f"Input {index}: {error.message}", error.param) from None
+        request.inputs.add(**prompt_fields(converted))
         for name in _AS_IN_GENERATE:
-            setattr(request, name, getattr(written, name))
+            setattr(request, name, getattr(converted, name))
     return request
 
 
-def _about(response: pb.EmbedResponse | pb.ClassifyResponse) -> dict[str, Any]:
-    usage = read_usage(response.usage)
-    return {"rid": response.request_id, "usage": usage, "weight_version": response.weight_version}
+def _common_fields(response: pb.EmbedResponse | pb.ClassifyResponse) -> dict[str, Any]:
+    return {
+        "rid": response.request_id,
+        "usage": read_usage(response.usage),
+        "weight_version": response.weight_version,
+        "system_fingerprint": response.system_fingerprint,
+    }

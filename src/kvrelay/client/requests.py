@@ -1,4 +1,4 @@
-"""Writes prompts and options as protobuf requests. Ranges are left to the server to check."""
+"""Converts prompts and options to protobuf requests. The server checks their ranges."""
 
 import contextlib
 import operator
@@ -6,24 +6,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from kvrelay.client.chat_fields import json_text, message_fields, tool_choice_fields, tool_fields
-from kvrelay.client.media import listed_media
+from kvrelay.client.media import media_list_fields
 from kvrelay.client.options import InputEmbeds, Messages, Prompt, PromptOptions
+from kvrelay.core.sampling_params import SAMPLING_OPTIONS
 from kvrelay.errors import InvalidRequest
 from kvrelay.v1.inference_pb2 import GenerateRequest, TokenizeRequest
 
 _CONSTRAINTS = ("json_schema", "regex", "ebnf", "choices")
 _SAMPLING_FIELDS = (
+    *SAMPLING_OPTIONS,
     "max_new_tokens",
     "min_new_tokens",
     "stop_token_ids",
     "ignore_eos",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
 )
 
 
@@ -67,8 +62,8 @@ FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "tool_choice": ("chat.tool_choice", tool_choice_fields),
     "parallel_tool_calls": ("chat.single_tool_call", operator.not_),
     "separate_reasoning": ("chat.reasoning_in_text", operator.not_),
-    "image_data": ("media", lambda given: listed_media("image", given)),
-    "video_data": ("media", lambda given: listed_media("video", given)),
+    "image_data": ("media", lambda given: media_list_fields("image", given)),
+    "video_data": ("media", lambda given: media_list_fields("video", given)),
     "media_options": ("media_options_json", json_text),
     "model": ("model", _unchanged),
     "rid": ("request_id", _unchanged),
@@ -79,12 +74,12 @@ FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 
 
 def generate_request(prompt: Prompt, options: Mapping[str, Any], n: int = 1) -> GenerateRequest:
-    """`options` come from `merged`."""
-    with blaming("prompt"):
+    """`options` come from `merge_options`."""
+    with invalid_argument("prompt"):
         request = GenerateRequest(**_prompt_field(prompt))
     if len(constraints := [name for name in _CONSTRAINTS if name in options]) > 1:
         raise InvalidRequest(f"Set only one of {' and '.join(constraints)}.", constraints[1])
-    with blaming("n"):
+    with invalid_argument("n"):
         request.sampling.n = n
     for name, value in options.items():
         if name != "timeout":
@@ -102,7 +97,7 @@ def tokenize_request(prompt: Prompt, options: Mapping[str, Any]) -> TokenizeRequ
 
 
 def prompt_fields(request: GenerateRequest) -> dict[str, Any]:
-    """Those that the other calls have under the same names."""
+    """The prompt and its media, which the other calls' requests hold under the same names."""
     names = (str(request.WhichOneof("prompt")), "media", "media_options_json")
     return {name: getattr(request, name) for name in names}
 
@@ -129,7 +124,7 @@ def _set_option(request: GenerateRequest, name: str, value: Any) -> None:
     path, convert = FIELDS[name]
     if path.startswith("chat.") and not request.HasField("chat"):
         raise InvalidRequest(f"{name} needs a prompt of messages.", name)
-    with blaming(name):
+    with invalid_argument(name):
         if (nested := convert(value)) is not None:
             for field in reversed(path.split(".")):
                 nested = {field: nested}
@@ -137,7 +132,8 @@ def _set_option(request: GenerateRequest, name: str, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def blaming(name: str) -> Iterator[None]:
+def invalid_argument(name: str) -> Iterator[None]:
+    """Reports a value that cannot be converted as an `InvalidRequest` about `name`."""
     try:
         yield
     except (TypeError, ValueError) as error:

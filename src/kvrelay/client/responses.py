@@ -1,12 +1,15 @@
-"""Reads protobuf responses into plain results."""
+"""Converts protobuf responses to plain results, and gRPC statuses to errors."""
 
+import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import grpc
 from google.protobuf.json_format import MessageToDict
 
+from kvrelay import errors
 from kvrelay.client.results import (
     Completion,
     FinishReason,
@@ -20,7 +23,6 @@ from kvrelay.client.results import (
     Usage,
     Worker,
 )
-from kvrelay.errors import RequestError
 from kvrelay.v1 import admin_pb2, inference_pb2
 
 Result = TypeVar("Result")
@@ -32,6 +34,34 @@ _FINISH_REASONS: dict[int, FinishReason] = {
     inference_pb2.Finish.REASON_TOOL_CALLS: "tool_calls",
     inference_pb2.Finish.REASON_ABORT: "abort",
 }
+_ERRORS: dict[grpc.StatusCode, type[errors.RequestError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequest,
+    grpc.StatusCode.UNAUTHENTICATED: errors.Unauthorized,
+    grpc.StatusCode.NOT_FOUND: errors.NotFound,
+    grpc.StatusCode.FAILED_PRECONDITION: errors.Busy,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.Overloaded,
+    grpc.StatusCode.UNAVAILABLE: errors.Unavailable,
+    grpc.StatusCode.DEADLINE_EXCEEDED: errors.TimedOut,
+    grpc.StatusCode.ABORTED: errors.Aborted,
+    grpc.StatusCode.CANCELLED: errors.Aborted,
+}
+# gRPC itself refuses an oversized message, with the code of a full queue and this text.
+_OVERSIZED = "larger than max"
+
+
+@contextlib.contextmanager
+def statuses_as_errors() -> Iterator[None]:
+    """Turns a failed call back into the error that the server raised."""
+    try:
+        yield
+    except grpc.RpcError as failure:
+        kind = _ERRORS.get(failure.code(), errors.RequestError)
+        message = failure.details() or failure.code().name
+        if kind is errors.Overloaded and _OVERSIZED in message:
+            kind = errors.TooLarge
+        trailers: Any = failure.trailing_metadata() or ()
+        param = next((value for name, value in trailers if name == "kvrelay-param"), None)
+        raise kind(message, param) from None
 
 
 def read_part(response: inference_pb2.GenerateResponse) -> Completion:
@@ -56,6 +86,7 @@ def read_part(response: inference_pb2.GenerateResponse) -> Completion:
         hidden_states=read_rows(response.output_hidden_states),
         prompt_hidden_states=read_rows(response.prompt_hidden_states),
         weight_version=response.weight_version,
+        system_fingerprint=response.system_fingerprint,
     )
 
 
@@ -67,14 +98,16 @@ def read_rows(rows: Iterable[inference_pb2.Vector]) -> list[list[float]]:
     return [list(row.values) for row in rows]
 
 
-def whole_answers(parts: Iterable[Completion]) -> list[Completion]:
+def join_answers(parts: Iterable[Completion]) -> list[Completion]:
     """Joins all the parts of a stream, in the order of the answers' indexes."""
-    return [_joined(answer) for answer in _by_index(parts)]
+    return [_join_parts(answer) for answer in _by_index(parts)]
 
 
 def prompt_logprobs_of(answer: Completion) -> PromptLogprobs:
     if answer.prompt_logprobs is None:
-        raise RequestError("No prompt logprobs came back: logprob_start_len must be 0 or more.")
+        raise errors.RequestError(
+            "No prompt logprobs came back: logprob_start_len must be 0 or more."
+        )
     return answer.prompt_logprobs
 
 
@@ -85,6 +118,7 @@ def read_model_info(response: inference_pb2.GetModelInfoResponse) -> ModelInfo:
         eos_token_ids=list(response.eos_token_ids),
         labels=list(response.labels),
         adapters=dict(response.adapters),
+        weight_versions=dict(response.weight_versions),
     )
 
 
@@ -122,7 +156,7 @@ def _by_index(parts: Iterable[Part]) -> list[list[Part]]:
     return [groups[index] for index in sorted(groups)]
 
 
-def _joined(parts: list[Completion]) -> Completion:
+def _join_parts(parts: list[Completion]) -> Completion:
     calls = [
         dataclasses.replace(pieces[0], arguments="".join(piece.arguments for piece in pieces))
         for pieces in _by_index(piece for part in parts for piece in part.tool_calls)

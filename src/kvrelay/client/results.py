@@ -41,7 +41,7 @@ class Usage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Route:
-    """A request's way through the cluster."""
+    """Where and how a request ran."""
 
     decode_worker: str
     prefill_worker: str | None
@@ -84,6 +84,7 @@ class Completion:
     # With `return_prompt_hidden_states`, in answer 0: one for each prompt token but the last.
     prompt_hidden_states: list[list[float]] = field(default_factory=list)
     weight_version: str = ""
+    system_fingerprint: str = ""  # also covers the adapter, and the workers' rounding
 
     @property
     def message(self) -> dict[str, Any]:
@@ -97,8 +98,8 @@ class Completion:
             for call in self.tool_calls
         ]
         extras = {"reasoning_content": self.reasoning_content, "tool_calls": calls}
-        stated = {key: value for key, value in extras.items() if value}
-        return {"role": "assistant", "content": self.text, **stated}
+        given = {key: value for key, value in extras.items() if value}
+        return {"role": "assistant", "content": self.text, **given}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -107,6 +108,7 @@ class Embeddings:
     rid: str
     usage: Usage
     weight_version: str
+    system_fingerprint: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -122,6 +124,7 @@ class Classifications:
     rid: str
     usage: Usage
     weight_version: str
+    system_fingerprint: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -141,6 +144,7 @@ class ModelInfo:
     adapters: dict[str, str] = field(default_factory=dict)  # each one's path, by its name
     has_image_understanding: bool = False
     has_video_understanding: bool = False
+    weight_versions: dict[str, str] = field(default_factory=dict)  # all that serve, with paths
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -168,7 +172,11 @@ class Worker:
     pages: Pages
     prompt_rows: int  # run since it started, to fill the KV of known tokens
     decode_rows: int  # run since it started, each to sample a token
-    reason: str = ""  # why it is not ready, or lacks an adapter
+    reason: str = ""  # why it is not ready, or what is wrong with its weights or adapters
     weights_id: str = ""
     adapters: tuple[str, ...] = ()
     host_pages: int = 0
+    model_path: str = ""  # the hub name or folder that its weights came from
+    revision: str = ""
+    weight_version: str = ""
+    system_fingerprint: str = ""  # of its answers without an adapter

@@ -1,162 +1,140 @@
-"""Queues a step's work on one rank's device, and never waits for it. The same on CPU and GPU."""
+"""Runs steps and model updates in order, off the event loop, on every rank of a worker."""
 
+import asyncio
+import functools
+import logging
+import pickle
 import time
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import IO, Any, Protocol
 
-import torch
-from torch import Tensor
-
-from kvrelay.engine.buffers import StepBuffers, as_tensor, host_batch
-from kvrelay.engine.direct import DirectBatch
-from kvrelay.engine.leads import SplitStep
-from kvrelay.engine.pool import KvPool
-from kvrelay.engine.prompt_replays import PromptReplays
-from kvrelay.kernels.devices import uploaded
-from kvrelay.kernels.interface import Batch, Crossing, Kernels
+from kvrelay.core.sampling_params import SampledToken
+from kvrelay.core.step_arrays import STEP_ARRAYS
+from kvrelay.engine.model_runner import ModelRunner
+from kvrelay.engine.profiling import StepProfiler
+from kvrelay.errors import SetupError
+from kvrelay.kernels.devices import fence, use_device
 from kvrelay.models.decoder import Decoder
-from kvrelay.sampling.sampler import LastTokens, Samples, sample
-from kvrelay.scheduler.batching import SchedulerConfig
-from kvrelay.scheduler.step import Step
+from kvrelay.scheduler.step import ExtraInputs, Step
 
-_MOST_REPLAYED_ROWS = 256  # past this, launching kernels is a small part of a step
-_MOST_DIRECT_ROWS = 32
+log = logging.getLogger(__name__)
 
+_PIPED_ARRAYS = (*STEP_ARRAYS, "draw_rows")
 
-def replay_sizes(kernels: Kernels[Any], config: SchedulerConfig) -> list[int]:
-    """The sizes that decode steps are padded to and captured at, largest first."""
-    counts = range(1, min(config.max_running, _MOST_REPLAYED_ROWS) + 1)
-    return sorted({size for rows in counts if (size := kernels.replay_size(rows))}, reverse=True)
+_Collect = Callable[[], list[SampledToken]]
 
 
-class Executor:
-    """Every rank enqueues the same steps. Only rank 0 knows their draws, and samples."""
+class ModelUpdate(Protocol):
+    """A change that every rank makes between the same two steps. It must be picklable."""
 
-    def __init__(self, decoder: Decoder[Any], pool: KvPool, config: SchedulerConfig) -> None:
-        self.decoder = decoder
-        self.last_progress = time.monotonic()
-        self._kernels = decoder.kernels
-        self._pool = pool
-        self._config = config
-        self._shapes = decoder.attention_shapes(pool.page_size)
-        # By size, and by whether any row has an adapter. Each gives states and logits.
-        self._replays: dict[tuple[int | None, bool], Callable[[], tuple[Tensor, Tensor]]] = {}
-        is_alone = decoder.is_replayable and not decoder.collectives
-        self._is_on_host = self._kernels.replays_on_host and is_alone
-        self._direct: dict[int, DirectBatch] = {}  # by rows
-        self._prompt_replays = PromptReplays(decoder, pool.layers, self._note_progress)
-        self._last_draws: Tensor | None = None
+    def apply(self, decoder: Decoder[Any]) -> None: ...
 
-        sequences = self._kernels.replay_size(config.max_running) or config.max_running
-        longest_table = -(-decoder.spec.context_length // pool.page_size)
-        self._buffers = StepBuffers(
-            rows=config.chunk_rows + sequences,
-            sequences=sequences,
-            pages=config.max_running * longest_table,
-            device=self._kernels.device,
-        )
-        if decoder.axes:
-            decoder.axes.reserve(config.chunk_rows + sequences)
 
-    @torch.inference_mode()
-    def capture_decode_steps(self) -> None:
-        """The captured steps hold only padding, and write nothing."""
-        for size in replay_sizes(self._kernels, self._config):
-            self._replay(batch := self._load(Step(self._pool.page_size), size, replayed=True))
-            if self._is_on_host and size <= _MOST_DIRECT_ROWS:
-                self._direct[size] = DirectBatch(batch)
+class DeviceExecutor:
+    """Rank 0's side, and the step loop's `Executor`.
 
-    @torch.inference_mode()
-    def enqueue(self, step: Step, last: LastTokens = tuple) -> Samples | None:
-        self._note_progress()
-        states, logits = self._run_with_leads(step) if step.leads else self._run(step)
+    One thread queues steps on the device and another waits for them, so that step n + 1 is queued
+    before the tokens of step n reach the host. On a CPU, to queue a step is to run it.
+    """
 
-        # Either collective also keeps rank 0 from finishing before the others have their KV.
-        if collectives := self.decoder.collectives:
-            if logits is None:
-                collectives.join()
+    def __init__(self, model_runner: ModelRunner, followers: Sequence[IO[bytes]]) -> None:
+        """`followers` are pipes to the other ranks, each of which is in `run_follower`."""
+        self._model_runner = model_runner
+        self._followers = followers
+        self._device = model_runner.decoder.kernels.device
+        self._launcher = ThreadPoolExecutor(1, "launch", use_device, (self._device,))
+        self._collector = ThreadPoolExecutor(1, "collect", use_device, (self._device,))
+        self._last: _Collect = list
+        self.profiler = StepProfiler(self._launcher, self._device)
+
+    @property
+    def seconds_without_progress(self) -> float:
+        return time.monotonic() - self._model_runner.last_progress
+
+    def launch(self, step: Step) -> Future[list[SampledToken]]:
+        queued = self._launcher.submit(self._enqueue, step)
+        return self._collector.submit(lambda: queued.result()())
+
+    async def update_model(self, update: ModelUpdate) -> str:
+        """After the steps launched so far. Returns what went wrong, or an empty string."""
+
+        def apply() -> str:
+            if self._followers:
+                self._broadcast(Step(0), update)
+            return _apply_update(self._model_runner.decoder, update)
+
+        return await asyncio.wrap_future(self._launcher.submit(apply))
+
+    def _enqueue(self, step: Step) -> _Collect:
+        if self._followers:
+            self._broadcast(step, step.extras or None)
+        with self.profiler.step(len(step.tokens), len(step.draws)):
+            samples = self._model_runner.execute(step, self._last)
+            on_host = samples.downloaded() if samples else None
+            wait = fence(self._device)
+
+        @functools.cache  # the next step may need these tokens too
+        def collect() -> list[SampledToken]:
+            wait()
+            return on_host.to_list() if on_host else []
+
+        self._last = collect
+        return collect
+
+    def _broadcast(self, step: Step, attachment: ExtraInputs | ModelUpdate | None) -> None:
+        """A header, the arrays as they are, and the attachment, which is rare, as a pickle."""
+        arrays = [getattr(step, name) for name in _PIPED_ARRAYS]
+        pickled = b"" if attachment is None else pickle.dumps(attachment)
+        header = array("i", [step.max_rows, step.pooled_rows, len(pickled), *map(len, arrays)])
+        message = b"".join([header, *arrays, pickled])
+        for pipe in self._followers:
+            pipe.write(message)
+            pipe.flush()
+
+
+def run_follower(model_runner: ModelRunner, pipe: IO[bytes], page_size: int) -> None:
+    """The side of ranks 1 and up: do as rank 0 does, until its pipe closes."""
+    use_device(model_runner.decoder.kernels.device)
+    for work in _receive(pipe, page_size):
+        if isinstance(work, Step):
+            model_runner.execute(work)
+        else:
+            _apply_update(model_runner.decoder, work)
+
+
+def _receive(pipe: IO[bytes], page_size: int) -> Iterator[Step | ModelUpdate]:
+    def read(count: int) -> "array[int]":
+        values = array("i")
+        values.fromfile(pipe, count)
+        return values
+
+    try:
+        while True:
+            step = Step(page_size)
+            step.max_rows, step.pooled_rows, pickled, *lengths = read(3 + len(_PIPED_ARRAYS))
+            for name, length in zip(_PIPED_ARRAYS, lengths, strict=True):
+                setattr(step, name, read(length))
+            # Only this rank's parent process can write to the pipe.
+            attachment = pickle.loads(pipe.read(pickled)) if pickled else step.extras
+            if isinstance(attachment, ExtraInputs):
+                step.extras = attachment
+                yield step
             else:
-                logits = collectives.gather_logits(logits, self.decoder.spec.vocab_size)
-        if states is None or not step.draws:
-            return None
-        if logits is None:
-            samples = Samples.blank(len(step.draws), self._kernels.device)
-        else:
-            samples = sample(self._kernels, logits, step.draws, last)
-        self._last_draws = samples.tokens
-        return samples.with_states(states, step.draws)
+                yield attachment
+    except EOFError:
+        return
 
-    def _run_with_leads(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
-        split = SplitStep(step, self.decoder.adapters.slot_of, self._kernels.device)
-        if lead := split.lead():
-            self.decoder.store_lead(lead, self._pool.layers)
-        return self._run(split.text, split.crossing()) if split.text.tokens else (None, None)
 
-    def _run(
-        self, step: Step, crossing: Crossing | None = None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The hidden states of its draws, and this rank's logits if any draw needs them."""
-        rows, draws = len(step.tokens), len(step.draw_rows)
-        is_decode = rows == draws and step.most_rows == 1 and not (step.embeds or crossing)
-        is_plain = not (step.embeds or crossing or step.adapter_rows or step.placed_rows)
-        if is_decode and is_plain and (direct := self._direct.get(rows)):
-            direct.write(step, self._last_draws)
-            return self._replay(direct.batch)()
-        size = self._kernels.replay_size(rows) if is_decode else None
-        replayed = (size, False) in self._replays
-        batch = self._load(step, size - rows if replayed and size else 0, replayed)
-        if min(step.tokens) < 0:
-            self._settle(batch.tokens)
-        if step.placed_rows and self.decoder.axes:
-            arrays = step.placed_rows, step.placed_positions
-            placed, positions = (uploaded(as_tensor(each), self._kernels.device) for each in arrays)
-            self.decoder.axes.place(batch.positions, placed, positions.view(len(placed), -1))
-        if crossing:
-            batch = replace(batch, crossing=crossing)
-        if replayed:
-            padded_states, logits = self._replay(batch)()
-            return padded_states, logits[:draws]
-        draw_rows = uploaded(as_tensor(step.draw_rows), self._kernels.device)
-        # A prefill worker captures no decode steps, and its chunks draw nothing.
-        is_wanted = bool(self._replays) or not draws
-        if self._is_on_host and is_plain and is_wanted and rows <= _MOST_REPLAYED_ROWS:
-            states = self._prompt_replays.hidden_states(batch, draw_rows)
-        else:
-            states = self._states(batch, draw_rows)
-        if states is None or draws == step.pooled_rows:
-            return states, None
-        return states, self.decoder.logits(states)
-
-    def _replay(self, batch: Batch) -> Callable[[], tuple[Tensor, Tensor]]:
-        """Steps with adapters are captured on first use, since most workers never run one."""
-
-        def decode() -> tuple[Tensor, Tensor]:
-            states = self._states(batch, None)
-            assert states is not None
-            return states, self.decoder.logits(states)
-
-        key = len(batch.tokens), batch.adapters is not None
-        if key not in self._replays:
-            self._replays[key] = self._kernels.capture(decode)
-        return self._replays[key]
-
-    def _load(self, step: Step, padding: int, replayed: bool) -> Batch:
-        host = host_batch(step, padding, self.decoder.adapters.slot_of)
-        batch = self._buffers.write(host)
-        self._kernels.plan_attention(batch, host, self._shapes, replayed)
-        return batch
-
-    def _settle(self, tokens: Tensor) -> None:
-        """Fill in the tokens that the last step drew, without their passing through the host."""
-        if self._last_draws is not None:
-            drawn = self._last_draws[(~tokens).clamp(min=0)]
-            tokens.copy_(torch.where(tokens < 0, drawn, tokens))
-        if self.decoder.collectives:
-            self.decoder.collectives.copy_from_first(tokens)
-
-    def _states(self, batch: Batch, rows: Tensor | None) -> Tensor | None:
-        return self.decoder.hidden_states(batch, self._pool.layers, rows, self._note_progress)
-
-    def _note_progress(self) -> None:
-        self.last_progress = time.monotonic()
+def _apply_update(decoder: Decoder[Any], update: ModelUpdate) -> str:
+    """Returns once every rank has tried: with what went wrong, or else an empty string."""
+    problem = ""
+    try:
+        update.apply(decoder)
+    except Exception as error:  # the other ranks are waiting to hear, whatever it was
+        problem = str(error) if isinstance(error, SetupError) else repr(error)
+        log.warning("Changing the model failed: %s", problem)
+    if decoder.collectives and not decoder.collectives.min(int(not problem)):
+        return problem or "Another rank failed: see the worker's log."
+    return problem

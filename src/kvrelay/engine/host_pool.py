@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.engine.pool import KvPool
+from kvrelay.engine.memory_pool import KvPool
 from kvrelay.errors import SetupError
 from kvrelay.kernels.devices import beside_steps, fence, use_device
 from kvrelay.kernels.memory import mapped_bytes
@@ -26,7 +26,7 @@ class HostPool:
             ) from error
         if self._pages.is_cuda:
             self._pin()
-        # A thread each way, so that a stream which needs a page never waits behind a long restore.
+        # A thread each way, so that a decode that needs a page never waits behind a long restore.
         self._threads = {
             to_host: ThreadPoolExecutor(1, "host-tier", use_device, (self._pages.device,))
             for to_host in (True, False)

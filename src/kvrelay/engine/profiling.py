@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import gzip
 import logging
+import shutil
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from kvrelay.errors import Busy, InvalidRequest
+from kvrelay.process.heartbeat import hang_check_paused
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +39,7 @@ class StepProfiler:
         self._steps_left = 0
         self._trace = Path()
         self._writer = ThreadPoolExecutor(1, "trace")  # so that steps go on meanwhile
-        self._writing: Future[Path | None] | None = None
+        self._writing: Future[Path] | None = None
 
     async def start(self, trace: Path, steps: int, record_shapes: bool) -> None:
         """Record until `stop`, or for `steps` steps."""
@@ -43,7 +47,7 @@ class StepProfiler:
         await asyncio.wrap_future(self._thread.submit(self._start, trace, steps, record_shapes))
 
     async def stop(self) -> Path | None:
-        """The trace of the last `start`, if it was written and has not been asked for yet."""
+        """The trace of the last `start`, if it has not been asked for yet, or `InvalidRequest`."""
         await asyncio.wrap_future(self._thread.submit(self._finish))
         writing, self._writing = self._writing, None
         return await asyncio.wrap_future(writing) if writing else None
@@ -75,15 +79,26 @@ class StepProfiler:
     def _finish(self) -> None:
         recorded, self._profile = self._profile, None
         if recorded is not None:
-            recorded.stop()
+            with hang_check_paused():
+                recorded.stop()
             self._writing = self._writer.submit(_write, recorded, self._trace)
 
 
-def _write(recorded: profile, trace: Path) -> Path | None:
+def _write(recorded: profile, trace: Path) -> Path:
+    """Torch's own gzip goes through TMPDIR, and gives an empty trace if that is full."""
     try:
-        recorded.export_chrome_trace(str(trace))
+        with tempfile.TemporaryDirectory(prefix=".kvrelay-", dir=trace.parent) as folder:
+            plain, packed = Path(folder, "trace.json"), Path(folder, trace.name)
+            with hang_check_paused():
+                recorded.export_chrome_trace(str(plain))
+            if not plain.exists():  # the profiler's library only logs its failure
+                raise OSError("is the disk full?")
+            with plain.open("rb") as source, gzip.open(packed, "wb") as target:
+                shutil.copyfileobj(source, target)
+            packed.replace(trace)
     except (OSError, RuntimeError) as error:
-        log.warning("The profile could not be written: %s", error)
-        return None
+        problem = f"The profile could not be written to {str(trace.parent)!r}: {error}"
+        log.warning("%s", problem)
+        raise InvalidRequest(problem, "output_dir") from error
     log.info("Wrote the profile %r.", str(trace))
     return trace

@@ -1,21 +1,21 @@
-"""How many KV pages the flags, or else the memory, allow."""
+"""Sizes the KV pool: from the flags, or else from the memory left after a profiling step."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from kvrelay.engine.executor import Executor, replay_sizes
-from kvrelay.engine.pool import KvPool
+from kvrelay.config.settings import EngineSettings
+from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.engine.memory_pool import KvPool
+from kvrelay.engine.model_runner import ModelRunner, graph_batch_sizes
 from kvrelay.errors import SetupError
-from kvrelay.machine import usable_memory
 from kvrelay.models.decoder import Decoder
-from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.batching import SchedulerConfig
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.process.machine import usable_memory
+from kvrelay.scheduler.config import SchedulerConfig
+from kvrelay.scheduler.sequence import Kind, Sequence
 from kvrelay.scheduler.step import Step
-from kvrelay.settings import EngineSettings
 
 _CPU_POOL_SHARE = 0.1
 _GPU_STATIC_SHARE = 0.9
@@ -23,15 +23,15 @@ _GPU_STATIC_SHARE = 0.9
 # NCCL and fragmentation.
 _CONTEXT_BYTES = 1 << 30
 _SLACK_BYTES = 1 << 30
-_TOWER_BYTES = 2 << 30  # for a vision tower's activations: an allowance, and not a measurement
+_ENCODER_BYTES = 2 << 30  # for a vision encoder's activations: an allowance, and not a measurement
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryAvailable:
     """In bytes, for one rank."""
 
     share: float  # its part of the device's memory
-    most_pool: float  # more than this would not fit
+    max_pool: float  # more than this would not fit
     default_pool: float
 
 
@@ -41,45 +41,56 @@ def pool_pages(
     probe, weights = KvPool(decoder, 1, config.page_size), decoder.weights.size
     if decoder.kernels.device.type == "cpu":
         memory = usable_memory() / decoder.shard.ranks
-        room = Room(memory, memory - weights, memory * _CPU_POOL_SHARE)
+        available = MemoryAvailable(memory, memory - weights, memory * _CPU_POOL_SHARE)
+        if decoder.kernels.name == "cpu":
+            _run_trial_step(decoder, probe, config)
     else:
-        replays = (
+        uses_graphs = (
             decoder.spec.generates and decoder.is_replayable and not settings.disable_cuda_graph
         )
-        graphs = _replayed_logits_bytes(decoder, config) if replays else 0
-        room = _gpu_room(decoder, probe, config, gpu_sharers, graphs)
+        graphs = _graph_logits_bytes(decoder, config) if uses_graphs else 0
+        available = _profile_gpu_memory(decoder, probe, config, gpu_sharers, graphs)
 
     if settings.max_total_tokens is not None:
         pages = -(-settings.max_total_tokens // config.page_size)
-        if pages * probe.page_bytes > room.most_pool:
-            fit = max(0, int(room.most_pool // probe.page_bytes)) * config.page_size
+        if pages * probe.page_bytes > available.max_pool:
+            fit = max(0, int(available.max_pool // probe.page_bytes)) * config.page_size
             raise SetupError(f"Only {fit} tokens of KV fit in memory: lower --max-total-tokens.")
     else:
         fraction = settings.mem_fraction_static
-        wanted = room.default_pool if fraction is None else fraction * room.share - weights
-        pages = int(min(wanted, room.most_pool) // probe.page_bytes)
+        wanted = (
+            available.default_pool if fraction is None else fraction * available.share - weights
+        )
+        pages = int(min(wanted, available.max_pool) // probe.page_bytes)
         if pages < 1:
             raise SetupError(
-                f"{weights / 1e9:.1f} GB of weights leave no room for KV in {room.share / 1e9:.1f} "
-                "GB: raise --mem-fraction-static or --tp-size, or lower --chunked-prefill-size "
-                "or --max-loaded-loras."
+                f"{weights / 1e9:.1f} GB of weights leave no room for KV in "
+                f"{available.share / 1e9:.1f} GB: raise --mem-fraction-static or --tp-size, or "
+                "lower --chunked-prefill-size or --max-loaded-loras."
             )
-    return decoder.collectives.least(pages) if decoder.collectives else pages
+    return decoder.collectives.min(pages) if decoder.collectives else pages
 
 
-def _replayed_logits_bytes(decoder: Decoder[Any], config: SchedulerConfig) -> int:
+def _run_trial_step(decoder: Decoder[Any], probe: KvPool, config: SchedulerConfig) -> None:
+    """So that compiled kernels which crash do so at start-up, as on a GPU. The worker would
+    otherwise report ready, and die at each first request."""
+    one_row = replace(config, max_running=1, chunk_rows=1)
+    ModelRunner(decoder, probe, config).execute(largest_step(one_row, decoder.spec.context_length))
+
+
+def _graph_logits_bytes(decoder: Decoder[Any], config: SchedulerConfig) -> int:
     """Graphs share their scratch memory, but each keeps its own result. Adapters double them."""
-    rows = sum(replay_sizes(decoder.kernels, config)) * (2 if decoder.adapters.slots else 1)
+    rows = sum(graph_batch_sizes(decoder.kernels, config)) * (2 if decoder.adapters.slots else 1)
     width = len(decoder.shard.vocabulary(decoder.spec.vocab_size))
     return rows * width * decoder.kernels.activation_dtype.itemsize
 
 
-def _gpu_room(
+def _profile_gpu_memory(
     decoder: Decoder[Any], probe: KvPool, config: SchedulerConfig, sharers: int, graph_bytes: int
-) -> Room:
+) -> MemoryAvailable:
     device = decoder.kernels.device
     torch.cuda.reset_peak_memory_stats(device)
-    Executor(decoder, probe, config).enqueue(largest_step(config, decoder.spec.context_length))
+    ModelRunner(decoder, probe, config).execute(largest_step(config, decoder.spec.context_length))
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     # What is resident includes the adapters' slots.
@@ -89,9 +100,9 @@ def _gpu_room(
     # Workers that share a GPU start together, so each keeps to its share whatever is free now.
     share = total / sharers
     unused = min(share - _CONTEXT_BYTES - resident, free)
-    slack = _SLACK_BYTES + (_TOWER_BYTES if decoder.tower else 0)
-    most_pool = unused - (peak - resident) - graph_bytes - slack
-    return Room(share, most_pool, _GPU_STATIC_SHARE * share - decoder.weights.size)
+    slack = _SLACK_BYTES + (_ENCODER_BYTES if decoder.encoder else 0)
+    max_pool = unused - (peak - resident) - graph_bytes - slack
+    return MemoryAvailable(share, max_pool, _GPU_STATIC_SHARE * share - decoder.weights.size)
 
 
 def largest_step(config: SchedulerConfig, context_length: int) -> Step:
@@ -101,6 +112,6 @@ def largest_step(config: SchedulerConfig, context_length: int) -> Step:
     for _ in range(config.max_running):
         rows = max(1, min(prompt_rows, context_length))
         pages = array("i", [0]) * -(-rows // config.page_size)
-        step.add_chunk(Sequence([0] * rows, b"", sampling, pages=pages), rows)
+        step.add_chunk(Sequence(Kind.GENERATE, [0] * rows, sampling, pages=pages), rows)
         prompt_rows -= rows
     return step

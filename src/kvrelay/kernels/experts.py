@@ -1,30 +1,15 @@
 """What a back end provides for a mixture of experts. None of it waits for the device."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from kvrelay.kernels.interface import Activation
+from kvrelay.config.layer_specs import Activation, Routing
 from kvrelay.kernels.quantized import Matrix
 from kvrelay.kernels.stack import Stack
 
 Stacked = TypeVar("Stacked", bound=Stack)
-
-
-@dataclass(frozen=True)
-class Routing:
-    """How a row's router logits become its experts and their shares."""
-
-    top_k: int
-    sigmoid: bool = False  # scores each expert on its own, instead of by a softmax
-    normalize: bool = False  # the chosen scores are divided by their sum
-    scale: float = 1.0  # and then multiplied by this
-    groups: int = 1  # of consecutive experts
-    top_groups: int = 1  # experts are chosen within this many
-    group_leaders: int = 1  # a group ranks by the sum of its best one or two
-    soft_cap: float | None = None  # on the logits
 
 
 class Routes(NamedTuple):

@@ -4,19 +4,19 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from kvrelay.config.layer_specs import Activation
+from kvrelay.core.step_arrays import StepArrays
 from kvrelay.kernels.quantized import Matrix
 
 Weight = TypeVar("Weight")  # a back end's own form of a matrix and its bias
 Result = TypeVar("Result")
-Group = TypeVar("Group")
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Extension = TypeVar("Extension")
 
-NO_SLOT = -1
 NO_ADAPTER = -1
 LOW_RANK_ALIGNMENT = 16
 
@@ -28,38 +28,27 @@ class Embeds(NamedTuple):
     values: Tensor  # float32 [len(rows), hidden]
 
 
-class Crossing(NamedTuple):
-    """The rows that also attend to pictures. A step with these is never captured."""
+class CrossAttentionRows(NamedTuple):
+    """The rows that also attend to images. A step with these is never captured."""
 
     rows: Tensor
-    is_ahead: Tensor  # bool, for each of them: it comes before every picture
-    batch: "Batch"  # a sequence for each of them, over the pages of the pictures that it sees
+    is_ahead: Tensor  # bool, for each of them: it comes before every image
+    batch: "ForwardBatch"  # a sequence for each of them, over the pages of the images that it sees
 
 
-@dataclass(frozen=True, slots=True)
-class Batch:
-    """One ragged step. Each sequence has consecutive rows, which are its newest tokens.
+@dataclass(eq=False, slots=True)
+class ForwardBatch(StepArrays[Tensor]):
+    """One step's inputs as tensors. `StepArrays` declares and explains the index arrays."""
 
-    All tensors are int32. A padding sequence has one row, `NO_SLOT`, no pages and a KV length
-    of 0: it stores nothing and attends to nothing.
-    """
-
-    tokens: Tensor  # [rows]
-    positions: Tensor  # [rows] rotary positions
-    slots: Tensor  # [rows] where each row's KV goes: page * page_size + offset
-    row_starts: Tensor  # [sequences + 1]
-    kv_lengths: Tensor  # [sequences] tokens to attend to, this step's rows included
-    page_starts: Tensor  # [sequences + 1] each sequence's range of `pages`
-    pages: Tensor  # page tables, end to end; each just covers its KV length
-    most_rows: int  # of any one sequence
+    max_rows: int  # of any one sequence
     adapters: Tensor | None = None  # [rows] each row's adapter or `NO_ADAPTER`, if any has one
     embeds: Embeds | None = None
-    crossing: Crossing | None = None
+    crossing: CrossAttentionRows | None = None
     is_planned: bool = True  # it is the one that `plan_attention` was given
 
 
 class LowRank(NamedTuple):
-    """What each adapter adds to a linear layer, whose outputs may be several stacked parts.
+    """What each LoRA adapter adds to a linear layer, whose outputs may be several stacked parts.
 
     `table` is int32 `[adapter, part, 4]`: the rank (0 adds nothing), a start in that adapter's
     row of `values`, and the part's first output and width. From the start, a multiple of
@@ -68,7 +57,7 @@ class LowRank(NamedTuple):
 
     values: Tensor  # [adapter, items] of `activation_dtype`
     table: Tensor
-    most_rank: int
+    max_rank: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +101,7 @@ class Kernels(ABC, Generic[Weight]):
     name: str
     kv_layout = "token-major"
     rounds_activations = False  # to int8, under int8 weights
-    replays_on_host = False  # a capture needs no plan, and serves any step of the same sizes
+    graphs_run_on_host = False  # a graph needs no plan, and serves any step of the same sizes
     device: torch.device
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype
@@ -155,12 +144,15 @@ class Kernels(ABC, Generic[Weight]):
         """Norm, in place, a span of columns for each row of `gains`, end to end from `first`."""
 
     @abstractmethod
-    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         """Rotate queries and keys, write keys and values to their slots, return the queries.
 
         `rotary` is float32 `[position, width]`: cosines, then sines. Element i of a head pairs
         with element i + width / 2, and those past `width`, which may be 0, stay as they are.
-        Values past the range of `kv_dtype` saturate.
+        Values past the range of `kv_dtype` saturate. The `cpu` back end, whose activations have
+        more range than its float16 pool, instead makes attention to such a token NaN.
         """
 
     @abstractmethod
@@ -168,7 +160,7 @@ class Kernels(ABC, Generic[Weight]):
         self,
         queries: Tensor,
         kv: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None,
         soft_cap: float | None = None,
@@ -202,6 +194,10 @@ class Kernels(ABC, Generic[Weight]):
         """In place: multiply, then cap softly as `attention` does, then clamp to ±`limit`."""
 
     @abstractmethod
+    def scale_by_position(self, x: Tensor, factors: Tensor, positions: Tensor) -> None:
+        """In place: multiply each row by its position's entry of `factors`, which is float32."""
+
+    @abstractmethod
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         """Filter by top-k, then top-p, then min-p, keeping every tie, and draw."""
 
@@ -209,15 +205,15 @@ class Kernels(ABC, Generic[Weight]):
     def nucleus(self, logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
         """Float32 (logit - largest) / temperature, and -inf where `sample`'s top-p would cut."""
 
-    def group(self, make: Callable[["Kernels[Any]"], Group]) -> Group:
-        """Further kernels that only some models need, made once for this back end."""
-        if make not in self.groups:
-            self.groups[make] = make(self)
-        group: Group = self.groups[make]
-        return group
+    def extension(self, make: Callable[["Kernels[Any]"], Extension]) -> Extension:
+        """Kernels that only some models need (see extensions.py), made once for this back end."""
+        if make not in self._extensions:
+            self._extensions[make] = make(self)
+        extension: Extension = self._extensions[make]
+        return extension
 
     @functools.cached_property
-    def groups(self) -> dict[Callable[..., Any], Any]:
+    def _extensions(self) -> dict[Callable[..., Any], Any]:
         return {}
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
@@ -227,7 +223,11 @@ class Kernels(ABC, Generic[Weight]):
         logits.masked_fill_(bits == 0, -torch.inf)
 
     def plan_attention(
-        self, batch: Batch, host: Batch, shapes: Collection[AttentionShape], replayed: bool
+        self,
+        batch: ForwardBatch,
+        host: ForwardBatch,
+        shapes: Collection[AttentionShape],
+        replayed: bool,
     ) -> None:
         """Called once before each step, and never captured. It must not wait for the device.
 
@@ -239,12 +239,12 @@ class Kernels(ABC, Generic[Weight]):
         """Run torch code, such as a collective, on an activation so that `capture` includes it."""
         operation(x)
 
-    def replay_size(self, rows: int) -> int | None:
+    def graph_size(self, rows: int) -> int | None:
         """The rows to pad a decode step to for `capture`, or None to run it eagerly."""
         return None
 
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
-        """Return a cheaper `step` that repeats its kernel calls on the same buffers.
+        """Return a graph of `step`: a function that replays its kernel calls on the same buffers.
 
         `step` may be run here, so running it twice must be harmless. The result of a replay is
         valid until the next replay of any captured step.

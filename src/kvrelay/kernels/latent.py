@@ -1,4 +1,4 @@
-"""What a back end provides for latent attention, in absorbed form.
+"""What a back end provides for multi-head latent attention (MLA), in absorbed form.
 
 A token's entry in the pool is its normed latent (`rank` wide) and then one rotated key, shared by
 all heads: `kv` is `[page, 1, 1, token, rank + rotated]`, in that order on every back end. Queries
@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple
 from torch import Tensor
 
 from kvrelay.kernels.experts import Stacked
-from kvrelay.kernels.interface import AttentionShape, Batch
+from kvrelay.kernels.interface import AttentionShape, ForwardBatch
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class LatentKernels(ABC, Generic[Stacked]):
 
     @abstractmethod
     def rotate_and_store(
-        self, queries: Tensor, compressed: Tensor, how: Compression, kv: Tensor, batch: Batch
+        self, queries: Tensor, compressed: Tensor, how: Compression, kv: Tensor, batch: ForwardBatch
     ) -> Tensor:
         """Store each row of `compressed`, its latent RMS-normed and its key rotated.
 
@@ -48,7 +48,7 @@ class LatentKernels(ABC, Generic[Stacked]):
 
     @abstractmethod
     def attention(
-        self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: Batch, scale: float
+        self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: ForwardBatch, scale: float
     ) -> Tensor:
         """Causal. Queries are `absorbed` and `rotated` end to end, and values are the latents."""
 

@@ -2,39 +2,33 @@
 
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from kvrelay.config.settings import EngineSettings
 from kvrelay.errors import SetupError
 from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.interface import Kernels
-from kvrelay.kernels.reference import ReferenceKernels
-from kvrelay.settings import EngineSettings
+from kvrelay.kernels.reference.backend import ReferenceKernels
+from kvrelay.process.storage import StorageError
 
 log = logging.getLogger(__name__)
 
 _KV_DTYPES = {"auto": None, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What the model asks of a back end."""
-
-    dtype: torch.dtype
-    head_dim: int | None  # latent attention has none, and every back end serves it
-
-
-def select_kernels(settings: EngineSettings, needs: Needs, gpu: int) -> Kernels[Any]:
-    """`gpu` counts the visible GPUs round, and matters only where there is one."""
+def select_kernels(
+    settings: EngineSettings, dtype: torch.dtype, head_dim: int | None, gpu: int
+) -> Kernels[Any]:
+    """`gpu` is taken modulo the number of visible GPUs, if there are any. Latent attention has no
+    `head_dim`, and every back end serves it."""
     device = torch.device("cpu")
     if settings.backend != "cpu" and torch.cuda.is_available():
         device = torch.device("cuda", gpu % torch.cuda.device_count())
         torch.cuda.set_device(device)
     if settings.backend != "auto":
-        return _BACKENDS[settings.backend](settings, needs, device)
+        return _build(settings.backend, settings, dtype, head_dim, device)
 
     if device.type == "cpu":
         fastest_first = ["cpu"]
@@ -42,63 +36,51 @@ def select_kernels(settings: EngineSettings, needs: Needs, gpu: int) -> Kernels[
         fastest_first = ["triton"] if settings.deterministic else ["flashinfer", "triton"]
     for name in fastest_first:
         try:
-            return _BACKENDS[name](settings, needs, device)
+            return _build(name, settings, dtype, head_dim, device)
+        except StorageError:
+            raise
         except SetupError as error:
             if name == fastest_first[-1]:
                 log.warning("%s Until then, the much slower reference back end is used.", error)
             else:
                 log.info("%s Using Triton's attention instead.", error)
-    return _reference(settings, needs, device)
+    return _build("reference", settings, dtype, head_dim, device)
 
 
-def _reference(settings: EngineSettings, needs: Needs, device: torch.device) -> Kernels[Any]:
-    _refuse_deterministic(settings, "reference")
-    if settings.cpu_threads:
-        torch.set_num_threads(settings.cpu_threads)
-    return ReferenceKernels(needs.dtype, device, _KV_DTYPES[settings.kv_cache_dtype])
+def _build(
+    name: str,
+    settings: EngineSettings,
+    dtype: torch.dtype,
+    head_dim: int | None,
+    device: torch.device,
+) -> Kernels[Any]:
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if name in ("triton", "flashinfer") and device.type == "cpu" and not is_interpreted:
+        raise SetupError(f"The {name} back end needs an NVIDIA GPU: use --backend cpu here.")
+    if name in ("reference", "flashinfer") and settings.deterministic:
+        raise SetupError(f"The {name} back end cannot be --deterministic: use cpu or triton.")
 
-
-def _cpu(settings: EngineSettings, needs: Needs, device: torch.device) -> Kernels[Any]:
-    kernels = CpuKernels(needs.dtype, settings.cpu_threads, _KV_DTYPES[settings.kv_cache_dtype])
-    torch.set_num_threads(1)  # torch's own pool would spin on the cores that the kernels need
-    return kernels
-
-
-def _triton(settings: EngineSettings, needs: Needs, device: torch.device) -> Kernels[Any]:
-    _require_gpu("triton", device)
-    try:
-        from kvrelay.kernels.triton.backend import TritonKernels
-    except ImportError as error:
-        raise SetupError(f"Triton is missing ({error}): install the `gpu` extra.") from error
     kv_dtype = _KV_DTYPES[settings.kv_cache_dtype]
-    return TritonKernels(needs.dtype, device, settings.deterministic, kv_dtype)
-
-
-def _flashinfer(settings: EngineSettings, needs: Needs, device: torch.device) -> Kernels[Any]:
-    _require_gpu("flashinfer", device)
-    _refuse_deterministic(settings, "flashinfer")
+    if name == "reference":
+        if settings.cpu_threads:
+            torch.set_num_threads(settings.cpu_threads)
+        return ReferenceKernels(dtype, device, kv_dtype)
+    if name == "cpu":
+        kernels = CpuKernels(dtype, settings.cpu_threads, kv_dtype)
+        torch.set_num_threads(1)  # torch's own pool would spin on the cores that the kernels need
+        return kernels
+    if name == "triton":
+        try:
+            from kvrelay.kernels.triton.backend import TritonKernels
+        except ImportError as error:
+            raise SetupError(f"Triton is missing ({error}): install the `gpu` extra.") from error
+        return TritonKernels(dtype, device, settings.deterministic, kv_dtype)
+    assert name == "flashinfer"
     try:
-        from kvrelay.kernels.flashinfer.backend import FlashInferKernels, check_supported
+        from kvrelay.kernels.flashinfer.backend import FlashInferKernels
+        from kvrelay.kernels.flashinfer.requirements import check_supported
     except ImportError as error:
         raise SetupError(f"FlashInfer is missing ({error}): install the `gpu` extra.") from error
-    if needs.head_dim:
-        check_supported(needs.dtype, needs.head_dim)
-    return FlashInferKernels(needs.dtype, device, _KV_DTYPES[settings.kv_cache_dtype])
-
-
-_BACKENDS: dict[str, Callable[[EngineSettings, Needs, torch.device], Kernels[Any]]] = {
-    "reference": _reference,
-    "cpu": _cpu,
-    "triton": _triton,
-    "flashinfer": _flashinfer,
-}
-
-
-def _require_gpu(name: str, device: torch.device) -> None:
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise SetupError(f"The {name} back end needs an NVIDIA GPU: use --backend cpu here.")
-
-
-def _refuse_deterministic(settings: EngineSettings, name: str) -> None:
-    if settings.deterministic:
-        raise SetupError(f"The {name} back end cannot be --deterministic: use cpu or triton.")
+    if head_dim:
+        check_supported(dtype, head_dim)
+    return FlashInferKernels(dtype, device, kv_dtype)

@@ -1,10 +1,10 @@
-"""Deals this machine's GPUs out to its workers."""
+"""Assigns this machine's GPUs to its workers."""
 
 import os
 import subprocess
 from collections import Counter
 
-from kvrelay.settings import GpuSettings
+from kvrelay.config.settings import GpuSettings
 
 
 def visible_gpus() -> int:
@@ -18,13 +18,15 @@ def visible_gpus() -> int:
     return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
 
 
-def deal_gpus(ranks_of_workers: list[int], gpus: int) -> list[GpuSettings]:
-    """Each rank takes the next GPU, going round again when they run out."""
+def assign_gpus(ranks_of_workers: list[int], gpus: int) -> list[GpuSettings]:
+    """Each rank takes the next GPU, wrapping around when they run out."""
     if not gpus:
         return [GpuSettings() for _ in ranks_of_workers]
-    hands, dealt = [], 0
+    assignments, next_gpu = [], 0
     for ranks in ranks_of_workers:
-        hands.append([(dealt + rank) % gpus for rank in range(ranks)])
-        dealt += ranks
-    holders = Counter(gpu for hand in hands for gpu in hand)
-    return [GpuSettings(hand[0], max(holders[gpu] for gpu in hand)) for hand in hands]
+        assignments.append([(next_gpu + rank) % gpus for rank in range(ranks)])
+        next_gpu += ranks
+    sharers = Counter(gpu for assigned in assignments for gpu in assigned)
+    return [
+        GpuSettings(assigned[0], max(sharers[gpu] for gpu in assigned)) for assigned in assignments
+    ]

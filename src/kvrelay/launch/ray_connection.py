@@ -14,14 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import SetupError
-from kvrelay.machine import usable_cores
+from kvrelay.process.machine import usable_cores
+from kvrelay.process.scratch import scratch_folder
+from kvrelay.process.signals import DRAIN_SIGNALS, stop_signals_blocked
+from kvrelay.process.storage import reporting_disk_errors
 
 log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 10
-_OBJECT_STORE_BYTES = 80 << 20  # Ray's least: no data goes through it
-# Ray's sockets lie some 80 bytes below it, and a socket's path may have 107.
-_LONGEST_TEMP_FOLDER = 24
+_OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum: no data goes through it
+# Ray adds about 80 bytes to it for its sockets, whose paths are limited to 107.
+_LONGEST_TEMP_FOLDER = 22
 # Workers' log lines reach the launcher's output as they were written.
 _PLAIN_LOGS = {"RAY_DEDUP_LOGS": "0", "RAY_DISABLE_WORKER_LOG_PREFIX": "1"}
 
@@ -73,11 +76,13 @@ def connected(head: str | None, cpus: int) -> Iterator[dict[str, float]]:
             _initialize(stack, address=head)
         else:
             log.info("Starting a private Ray on this machine.")
-            is_short = len(tempfile.gettempdirb()) <= _LONGEST_TEMP_FOLDER
-            folder = tempfile.TemporaryDirectory(
-                prefix="kvrelay-", dir=None if is_short else "/tmp", ignore_cleanup_errors=True
-            )
-            _start_private(stack, Path(stack.enter_context(folder)), cpus)
+            with reporting_disk_errors():
+                is_short = len(tempfile.gettempdirb()) <= _LONGEST_TEMP_FOLDER
+            folder = stack.enter_context(scratch_folder(None if is_short else "/tmp"))
+            # Or Ray would take the workers down before they drain. It blocks SIGINT for its own
+            # processes, and this one must still get Ctrl-C during the slow start.
+            with stop_signals_blocked(DRAIN_SIGNALS):
+                _start_private(stack, folder, cpus)
         import ray
 
         yield ray.cluster_resources()
@@ -96,7 +101,7 @@ def _start_private(stack: contextlib.ExitStack, folder: Path, cpus: int) -> None
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             _node_ip_address="127.0.0.1",
-            _temp_dir=str(folder),
+            _temp_dir=str(folder / "r"),  # Ray opens it to every user, so not `folder` itself
         )
     finally:
         os.environ["HOME"] = home

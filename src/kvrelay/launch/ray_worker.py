@@ -12,65 +12,71 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from kvrelay.launch.ray_actor import Orders, Sighting, WorkerActor
-from kvrelay.launch.ray_demand import Bundle
+from kvrelay.launch.ray_actor import ActorConfig, ActorStatus, WorkerActor
+from kvrelay.launch.ray_resources import Bundle
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.5
-_MENTION_WAIT_SECONDS = 15
+_POLL_SECONDS = 0.5
+_WARN_AFTER_SECONDS = 15
 _RECREATE_SECONDS = 5
 
-# A call outlasts a restart, so one that fails means that Ray has given the actor up.
+# A call outlasts a restart, so one that fails means that Ray has given up on the actor.
 _Actor: Any = ray.remote(max_restarts=-1, max_task_retries=-1)(WorkerActor)
 
 
 class RayWorker:
     def __init__(
-        self, orders: Orders, bundle: Bundle, patience: float, on_move: Callable[[str], None]
+        self, config: ActorConfig, bundle: Bundle, timeout: float, on_move: Callable[[str], None]
     ) -> None:
-        self.service = orders.role
-        self._orders, self._bundle, self._on_move = orders, bundle, on_move
+        self.service = config.role
+        self._config, self._bundle, self._on_move = config, bundle, on_move
         self._group = ray.util.placement_group([bundle])
-        self._patience = patience
+        self._timeout = timeout
         self._address: str | None = None
         self._actor: Any = None
         self._call: Any = None
         self._called_at = self._due_at = time.monotonic()
-        self._has_mentioned_wait = False
+        self._has_warned = False
+        self._may_drain = False
 
     def ending(self) -> str | None:
-        """Never blocks: each time it makes a call to the actor, or sees whether one is answered."""
+        """Never blocks: it either polls the actor, or checks whether the last poll has returned."""
         now = time.monotonic()
+        may_drain, self._may_drain = self._may_drain, False
         if self._call is None:
             if now >= self._due_at:
                 self._actor = self._actor or self._new_actor()
-                self._call, self._called_at = self._actor.look.remote(), now
+                self._call, self._called_at = self._actor.poll.remote(may_drain), now
             return None
         if not ray.wait([self._call], timeout=0)[0]:
             return self._overdue(now - self._called_at)
-        call, self._call, self._has_mentioned_wait = self._call, None, False
+        call, self._call, self._has_warned = self._call, None, False
         try:
-            sighting: Sighting = ray.get(call)
+            status: ActorStatus = ray.get(call)
         except RayError as error:
             ray.kill(self._actor)
             self._actor, self._due_at = None, now + _RECREATE_SECONDS
             cause = str(error).strip().splitlines()[-1]
             hint = "" if self._address else " Every node needs this version of kvrelay."
             return f"Ray gave up on a {self.service} actor ({cause}).{hint}"
-        self._due_at = now + _LOOK_SECONDS
-        if sighting.address != self._address:
+        self._due_at = now + _POLL_SECONDS
+        if status.address != self._address:
             if self._address:
                 log.warning("The %s worker at %s has moved.", self.service, self._address)
-            self._address = sighting.address
-            self._on_move(sighting.address)
-        return sighting.ending
+            self._address = status.address
+            self._on_move(status.address)
+        return status.ending
 
     def plan_restart(self) -> None:
-        """Ray and the actor see to it."""
+        """Nothing to do here: Ray restarts the actor, and the actor restarts the worker."""
 
     def restart_if_due(self) -> None:
-        """Ray and the actor see to it."""
+        """Nothing to do here: Ray restarts the actor, and the actor restarts the worker."""
+
+    def drain_if_requested(self) -> None:
+        """The actor drains the worker, if the next `ending` polls it."""
+        self._may_drain = True
 
     def ask_to_stop(self) -> None:
         self._call = self._actor.stop.remote() if self._actor and self._address else None
@@ -85,17 +91,17 @@ class RayWorker:
             num_cpus=self._bundle["CPU"],
             num_gpus=self._bundle.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, 0),
-        ).remote(self._orders)
+        ).remote(self._config)
 
     def _overdue(self, seconds: float) -> str | None:
         """Only a first placement can time out. After it, the other workers are serving."""
         needs = " and ".join(f"{amount:g} {name}" for name, amount in self._bundle.items())
-        if self._address is None and seconds > self._patience:
+        if self._address is None and seconds > self._timeout:
             return (
                 f"Ray found no node with {needs} free for a {self.service} worker in "
-                f"{self._patience:g} s: add nodes, ask for fewer workers, or raise --ray-timeout."
+                f"{self._timeout:g} s: add nodes, ask for fewer workers, or raise --ray-timeout."
             )
-        if seconds > _MENTION_WAIT_SECONDS and not self._has_mentioned_wait:
+        if seconds > _WARN_AFTER_SECONDS and not self._has_warned:
             log.warning("A %s worker is waiting for a Ray node with %s.", self.service, needs)
-            self._has_mentioned_wait = True
+            self._has_warned = True
         return None

@@ -1,1 +1,1 @@
-"""The native decoder, the specs that describe each family, and checkpoint loading."""
+"""One decoder, and for each family a function from config.json to the spec that it runs."""

@@ -5,22 +5,25 @@ from typing import Any, Generic
 
 from torch import Tensor
 
-from kvrelay.kernels.interface import AttentionShape, Batch, Kernels, Weight
-from kvrelay.models.adapter_bank import AdapterBank
-from kvrelay.models.axes import AxisAngles
-from kvrelay.models.collectives import Collectives
-from kvrelay.models.layer import block_specs
-from kvrelay.models.sharding import Shard
-from kvrelay.models.spec import DecoderSpec
-from kvrelay.models.vision.tower import Tower
-from kvrelay.models.weights import TensorSource, check_weights, load_weights, overwrite_weights
+from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.distributed.collectives import Collectives
+from kvrelay.distributed.sharding import Shard
+from kvrelay.errors import SetupError
+from kvrelay.kernels.interface import AttentionShape, ForwardBatch, Kernels, Weight
+from kvrelay.layers.lora import AdapterBank
+from kvrelay.layers.rotary import MRope
+from kvrelay.loader.reader import TensorSource, WeightReader
+from kvrelay.loader.weight_loader import CheckingLoader, WeightLoader
+from kvrelay.models.vision.encoders.base import VisionEncoder
+from kvrelay.models.weights import DecoderWeights, head_is_tied
 
 
 class Decoder(Generic[Weight]):
-    """One rank's part of the model. `collectives` is None when that is all of it."""
+    """One rank's part of the model. `collectives` is None if there is only one rank."""
 
-    is_replayable = True
-    axes: AxisAngles | None = None
+    is_replayable = True  # its steps can be captured, as CUDA graphs or on the CPU
+    axes: MRope | None = None
+    encoder: VisionEncoder | None = None  # only rank 0 of a vision model has one
 
     def __init__(
         self,
@@ -35,48 +38,42 @@ class Decoder(Generic[Weight]):
         self.kernels = kernels
         self.shard = shard
         self.collectives = collectives
-        self.adapters = adapters or AdapterBank(spec, shard, kernels, slots=0, most_rank=0)
+        self.adapters = adapters or AdapterBank(spec, shard, kernels, slots=0, max_rank=0)
         self.load(source)
 
     def load(self, source: TensorSource) -> None:
-        spec, shard, bank = self.spec, self.shard, self.adapters
-        self.kv_heads = shard.kv_heads(spec.kv_heads)
-        self.kv_shape = block_specs(spec, 0)[0].kv_shape(spec)
-        self.weights = load_weights(
-            source, spec, shard, self.kernels, self.collectives, lambda name: bank.updates.get(name)
+        spec, bank, reader = self.spec, self.adapters, WeightReader(source, self.spec)
+        loader = WeightLoader(
+            reader, spec, self.shard, self.kernels, self.collectives, lambda n: bank.updates.get(n)
         )
-        self.axes = self.weights.axes
-
-    @property
-    def tower(self) -> Tower | None:
-        """Only rank 0 of a vision model has one."""
-        return self.weights.tower if self.spec.vision else None
+        self.weights = DecoderWeights[Weight](loader, head_is_tied(reader, spec))
+        self.axes, self.encoder = self.weights.axes, self.weights.encoder
 
     def check(self, source: TensorSource) -> None:
         """Raises `SetupError` if `overwrite` would, on any rank. Steps may go on meanwhile."""
-        check_weights(source, self.spec, self.weights, self.kernels)
+        reader = WeightReader(source, self.spec)
+        if self.weights.is_tied and not head_is_tied(reader, self.spec):
+            raise SetupError(
+                "Its lm_head differs from its embeddings, which the served model ties."
+            )
+        DecoderWeights(CheckingLoader(reader, self.spec, self.kernels), self.weights.is_tied)
 
     def overwrite(self, source: TensorSource) -> None:
-        overwrite_weights(self.weights, source, self.spec)
+        """In place: graphs stay valid, and no second copy is held. A failure leaves a mix."""
+        reader = WeightReader(source, self.spec)
+        try:
+            for reload in self.weights.reloads:
+                reload(reader)
+        finally:
+            source.release()
 
     def attention_shapes(self, page_size: int) -> list[AttentionShape]:
         blocks = (layer.attention for layer in self.weights.layers)
         return list(dict.fromkeys(shape for each in blocks for shape in each.shapes(page_size)))
 
-    def forward(
-        self,
-        batch: Batch,
-        kv_layers: Sequence[Tensor],
-        logit_rows: Tensor | None,
-        on_layer: Callable[[], None],
-    ) -> Tensor | None:
-        """`hidden_states`, and then their `logits`."""
-        states = self.hidden_states(batch, kv_layers, logit_rows, on_layer)
-        return None if states is None else self.logits(states)
-
     def hidden_states(
         self,
-        batch: Batch,
+        batch: ForwardBatch,
         kv_layers: Sequence[Tensor],
         rows: Tensor | None,
         on_layer: Callable[[], None],
@@ -98,8 +95,8 @@ class Decoder(Generic[Weight]):
         x = weights.final_norm(residual, update)
         return x if rows is None else x[rows]
 
-    def store_lead(self, batch: Batch, kv_layers: Sequence[Tensor]) -> None:
-        """The rows of `batch.embeds` become keys and values of cross-attention, and no more."""
+    def store_cross_prefix(self, batch: ForwardBatch, kv_layers: Sequence[Tensor]) -> None:
+        """The rows of `batch.embeds` become keys and values of the cross-attention layers."""
         assert batch.embeds
         x = batch.embeds.values.to(self.kernels.activation_dtype)
         for index in self.spec.cross_layers:
@@ -112,12 +109,13 @@ class Decoder(Generic[Weight]):
             self.kernels.rescale(logits, spec.logit_scale, spec.logit_soft_cap)
         return logits
 
-    def _embedded(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """The tokens, and any learned positions. As in transformers, `embeds` are not scaled."""
+    def _embedded(self, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
+        """The tokens, and any learned positions."""
         kernels, positions = self.kernels, self.weights.positions
         x = kernels.embed(self.weights.embedding, batch.tokens)
         if self.spec.embedding_scale != 1:
             kernels.rescale(x, self.spec.embedding_scale)
         if batch.embeds:
-            x[batch.embeds.rows] = batch.embeds.values.to(x.dtype)
+            scale = self.spec.embedding_scale if self.spec.scales_input_embeds else 1
+            x[batch.embeds.rows] = (batch.embeds.values * scale).to(x.dtype)
         return x, None if positions is None else kernels.embed(positions, batch.positions)

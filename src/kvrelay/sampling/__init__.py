@@ -1,1 +1,1 @@
-"""From logits to tokens."""
+"""From logits to tokens: the sampler, logits processors and constrained decoding."""

@@ -1,4 +1,4 @@
-"""Takes a token, and its logprobs, from each row of logits."""
+"""Samples a token, and its logprobs, from each row of logits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.core.draws import NO_TOKEN, Draw
+from kvrelay.core.sampling_params import Logprobs, LogprobScale, SampledToken, SamplingParams
 from kvrelay.kernels.devices import downloaded, uploaded
 from kvrelay.kernels.interface import Kernels, Sampled, SamplingBatch
-from kvrelay.sampling.draws import Draw
-from kvrelay.sampling.params import Logprobs, LogprobScale, SampledToken, SamplingParams
-from kvrelay.sampling.randomness import uniforms
-from kvrelay.sampling.shaping import Shaper, shape
+from kvrelay.sampling.logits_processor import LogitsProcessor, apply_processors
 
 LastTokens = Callable[[], Sequence[SampledToken]]  # of the step before; may wait for them
-Others = dict[int, tuple[Tensor, Tensor]]  # for the rows that asked: ids, and their logprobs
+_LogprobsByRow = dict[int, tuple[Tensor, Tensor]]  # token ids, and their logprobs
 
 _GREEDY = Draw(SamplingParams(1), 0)  # the cheapest way to a row's total
 _TINY = 1e-30  # keeps a temperature from 0 and from infinity in float32
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,14 +29,14 @@ class Samples:
 
     tokens: Tensor
     logprobs: Tensor
-    top: Others
-    asked: Others
+    top: _LogprobsByRow
+    asked: _LogprobsByRow
     state_rows: tuple[int, ...] = ()
     states: Tensor | None = None  # float32, for `state_rows`
 
     @classmethod
     def blank(cls, rows: int, device: torch.device) -> "Samples":
-        """For draws that are only after their hidden states."""
+        """For pooling, which wants only hidden states."""
         logprobs = torch.zeros(rows, device=device)
         return cls(logprobs.int(), logprobs, {}, {})
 
@@ -70,26 +70,29 @@ class Samples:
 
 
 def sample(
-    kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw], last: LastTokens = tuple
+    kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw], last: LastTokens
 ) -> Samples:
-    """Only a draw with a shaper waits for `last`, and by then its forward pass has been queued."""
-    given, shapers = _decide(draws, last)
-    free = [_GREEDY if row in given or row in shapers else draw for row, draw in enumerate(draws)]
-    tokens, logprobs, log_totals = _draw(kernels, logits, free)
+    """Only a logits processor waits for `last`, and by then the forward pass has been queued."""
+    given, processors = _classify_rows(draws, last)
+    plain = [
+        _GREEDY if row in given or row in processors else draw for row, draw in enumerate(draws)
+    ]
+    tokens, logprobs, log_totals = _draw(kernels, logits, plain)
 
     def indices(values: Any) -> Tensor:
-        return uploaded(torch.tensor(list(values), dtype=torch.int64), kernels.device)
+        return uploaded(torch.from_numpy(np.fromiter(values, np.int64)), kernels.device)
 
     if given:
         tokens[indices(given)] = indices(given.values()).int()
-    if shapers:
-        rows = indices(shapers)
-        shaped = logits.index_select(0, rows).float()  # a copy: logprobs are of the model's own
-        shape(kernels, shaped, list(shapers.values()))
-        drawn = _draw(kernels, shaped, [draws[row] for row in shapers])
+    late: list[int] = []
+    if processors:
+        rows = indices(processors)
+        processed = logits.index_select(0, rows).float()  # a copy: logprobs are of the model's own
+        late = apply_processors(kernels, processed, list(processors.values()))
+        drawn = _draw(kernels, processed, [draws[row] for row in processors])
         tokens[rows] = drawn.tokens
         log_totals[rows] += drawn.logprobs * 0  # NaN where nothing was left to draw
-    if given or shapers:
+    if given or processors:
         logprobs = logits.gather(1, tokens[:, None].long())[:, 0].float() - log_totals
 
     rescaled = {}
@@ -111,22 +114,26 @@ def sample(
             top[row] = logprobs_of(row, logits[row].topk(min(count, logits.shape[1])).indices)
         if draw.sampling.logprob_token_ids:
             asked[row] = logprobs_of(row, indices(draw.sampling.logprob_token_ids))
+    if late:
+        tokens[indices(processors)[indices(late)]] = NO_TOKEN
     return Samples(tokens, logprobs, top, asked)
 
 
-def _decide(draws: Sequence[Draw], last: LastTokens) -> tuple[dict[int, int], dict[int, Shaper]]:
-    """The rows whose token is already settled, and those whose logits need shaping."""
-    given, shapers = {}, {}
+def _classify_rows(
+    draws: Sequence[Draw], last: LastTokens
+) -> tuple[dict[int, int], dict[int, LogitsProcessor]]:
+    """The rows whose token is given or forced, and those that need their logits processor."""
+    given, processors = {}, {}
     for row, draw in enumerate(draws):
         token = draw.given
-        if isinstance(shaper := draw.shaper, Shaper):
+        if isinstance(logits_processor := draw.logits_processor, LogitsProcessor):
             newest = None if draw.follows is None else partial(_token_id, last, draw.follows)
-            shaper.catch_up(draw.position, newest)
-            if (token := shaper.forced(draw.position)) is None:
-                shapers[row] = shaper
+            logits_processor.catch_up(draw.position, newest)
+            if (token := logits_processor.forced(draw.position)) is None:
+                processors[row] = logits_processor
         if token is not None:
             given[row] = token
-    return given, shapers
+    return given, processors
 
 
 def _token_id(last: LastTokens, index: int) -> int:
@@ -141,11 +148,27 @@ def _draw(kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw]) -> Sampl
     columns[0] = [each.temperature for each in params]
     columns[1] = [each.top_p for each in params]
     columns[2] = [each.min_p for each in params]
-    columns[3] = uniforms([each.seed for each in params], [draw.position for draw in draws])
+    columns[3] = _uniforms([each.seed for each in params], [draw.position for draw in draws])
     counts = np.array([each.top_k for each in params], dtype=np.int32)
     temperature, top_p, min_p, uniform = uploaded(torch.from_numpy(columns), kernels.device)
     top_k = uploaded(torch.from_numpy(counts), kernels.device)
     return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, uniform))
+
+
+def _uniforms(seeds: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+    """float32 values in [0, 1): output `position` of SplitMix64, started from the mixed seed.
+
+    There is no generator state, so any worker can sample any token of any sequence.
+    """
+    steps = (np.array(positions, dtype=np.uint64) + 1) * _GOLDEN_GAMMA
+    top_bits = _mix(_mix(np.array(seeds, dtype=np.uint64)) + steps) >> 40
+    return np.asarray(top_bits / (1 << 24), dtype=np.float32)
+
+
+def _mix(words: np.ndarray) -> np.ndarray:
+    words = (words ^ words >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ words >> 27) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(words ^ words >> 31)
 
 
 @lru_cache(256)

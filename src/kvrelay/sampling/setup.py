@@ -1,21 +1,24 @@
-"""Turns a request's parameters into the helpers that its sequence carries."""
+"""Builds a sequence's logits processor and drafter from its sampling parameters."""
 
-import asyncio
-import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import numpy as np
+
+from kvrelay.config.settings import EngineSettings
+from kvrelay.core.draws import Drafter
+from kvrelay.core.sampling_params import SamplingParams
 from kvrelay.errors import InvalidRequest
-from kvrelay.sampling.draws import Drafter
-from kvrelay.sampling.ngram import NgramDrafter
-from kvrelay.sampling.params import SamplingParams
-from kvrelay.sampling.processors import load_processors
-from kvrelay.sampling.shaping import Shaper, needs_shaping
-from kvrelay.settings import EngineSettings
-
-if TYPE_CHECKING:
-    from kvrelay.sampling.grammars import GrammarCompiler
+from kvrelay.sampling.custom_processors import (
+    CustomLogitProcessor,
+    ProcessorThreads,
+    load_processors,
+)
+from kvrelay.sampling.grammar.compiler import GrammarCompiler
+from kvrelay.sampling.grammar.state import GrammarState
+from kvrelay.sampling.logits_processor import LogitsProcessor, needs_processing
+from kvrelay.sampling.penalties import TokenEdits
+from kvrelay.speculative.ngram import NgramDrafter
 
 
 class SamplingSetup:
@@ -24,47 +27,58 @@ class SamplingSetup:
         settings: EngineSettings,
         vocab_size: int,
         tokenizer_folder: Callable[[], Path],
-        hidden_size: int = 1,
+        hidden_size: int,
     ) -> None:
         self.speculates = settings.speculative_algorithm is not None
+        self.grammars = GrammarCompiler(tokenizer_folder, vocab_size)
         self._settings = settings
         self._vocab_size = vocab_size
         self._hidden_size = hidden_size
-        self._tokenizer_folder = tokenizer_folder
         self._processors = load_processors(settings.logit_processor or ())
+        self._processor_threads = ProcessorThreads()
 
-    async def helpers(
-        self,
-        params: SamplingParams,
-        tokens: list[int],
-        prompt_length: int,
-        input_embeds: bytes = b"",
-        lead: int = 0,
-    ) -> tuple[Shaper | None, Drafter | None]:
-        placeholders = lead + len(input_embeds) // (4 * self._hidden_size)
-        if not needs_shaping(params):
-            most = self._settings.speculative_num_draft_tokens
-            return None, NgramDrafter(most, placeholders) if self.speculates else None
-        processor = self._processors.get(params.processor.name) if params.processor else None
-        if params.processor and not processor:
+    async def check(self, params: SamplingParams) -> None:
+        """Refuse an unknown processor, or a grammar that does not compile. That may take long."""
+        if params.processor and params.processor.name not in self._processors:
             known = ", ".join(sorted(self._processors)) or "none"
             raise InvalidRequest(
                 f"There is no logit processor {params.processor.name!r:.100}: "
                 f"--logit-processor has registered {known}.",
                 "custom_logit_processor",
             )
-        grammar = None
         if params.grammar:
-            grammar = await self._grammars.start(params.grammar, params.stop_token_ids)
-        sizes = placeholders, lead, self._vocab_size
-        make = functools.partial(Shaper, params, tokens, prompt_length, grammar, processor, *sizes)
-        # One that has moved here first replays its whole output.
-        shaper = await asyncio.to_thread(make) if len(tokens) > prompt_length else make()
-        # A wrong guess would have to be taken out of the shaper again, so only sure ones are made.
-        return shaper, shaper if grammar and not self._settings.disable_jump_forward else None
+            await self.grammars.check(params.grammar)
 
-    @functools.cached_property
-    def _grammars(self) -> "GrammarCompiler":
-        from kvrelay.sampling.grammars import GrammarCompiler  # the engine runs without llguidance
+    def processor_and_drafter(
+        self,
+        params: SamplingParams,
+        tokens: list[int],
+        prompt_length: int,
+        input_embeds: bytes,
+        cross_prefix: int,  # leading tokens that are not the caller's
+    ) -> tuple[LogitsProcessor | None, Drafter | None]:
+        """For `params` that have passed `check`."""
+        placeholders = cross_prefix + len(input_embeds) // (4 * self._hidden_size)
+        if not needs_processing(params):
+            length = self._settings.speculative_num_draft_tokens
+            return None, NgramDrafter(length, tokens, placeholders) if self.speculates else None
+        edits = grammar = processor = None
+        if params.logit_bias or params.has_penalties:
+            edits = self._edits(params, tokens[placeholders:prompt_length])
+        if params.grammar:
+            stops = params.stop_token_ids
+            grammar = GrammarState(self.grammars, params.grammar, stops, prompt_length)
+        if call := params.processor:
+            function, prompt = self._processors[call.name], tokens[cross_prefix:prompt_length]
+            processor = CustomLogitProcessor(function, call, prompt, self._processor_threads)
+        logits_processor = LogitsProcessor(
+            params, tokens, prompt_length, self._vocab_size, edits, grammar, processor
+        )
+        # A processor cannot undo a rejected draft token, so only forced tokens are drafted.
+        jumps_forward = grammar and not self._settings.disable_jump_forward
+        return logits_processor, logits_processor if jumps_forward else None
 
-        return GrammarCompiler(self._tokenizer_folder, self._vocab_size)
+    def _edits(self, params: SamplingParams, prompt: list[int]) -> TokenEdits:
+        repeated = np.array(prompt if params.repetition_penalty != 1 else [], np.int64)
+        # A model may read tokens that it has no logits for.
+        return TokenEdits(params, repeated[repeated < self._vocab_size])

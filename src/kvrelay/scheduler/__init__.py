@@ -1,1 +1,4 @@
-"""Turns waiting and running sequences into steps."""
+"""Continuous batching with chunked prefill, prefix caching and preemption.
+
+Plain Python over integers: no torch, no clock and no I/O. Start at `scheduler.Scheduler`.
+"""

@@ -1,95 +1,113 @@
-"""Who waits, who holds pages, and when one becomes the other."""
+"""Moves sequences from the waiting queue to the running batch, preempting lower priorities."""
 
 import itertools
+import math
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable
 
-from kvrelay.cache.names import PageName
-from kvrelay.cache.pages import PageCache
-from kvrelay.scheduler.batching import SchedulerConfig
-from kvrelay.scheduler.paging import Needs, Paging
-from kvrelay.scheduler.priority import is_cache_pin, preempted_for, retraction_order
+from kvrelay.kv_cache.page_cache import PageCache
+from kvrelay.kv_cache.page_hash import PageHash
+from kvrelay.scheduler.config import SchedulerConfig
+from kvrelay.scheduler.kv_manager import KvCacheManager, PageNeeds
 from kvrelay.scheduler.queue import WaitingQueue
-from kvrelay.scheduler.sequence import Phase, Sequence
+from kvrelay.scheduler.sequence import Kind, Phase, Sequence
 
-MAX_SEATLESS = 1024  # cache pins beyond --max-running-requests
+MAX_SLOTLESS_PINS = 1024  # cache pins beyond --max-running-requests
+# One call of `admit` stops after this many: each costs the event loop time, even a shared one.
+MAX_ADMITTED_PAGES = 8192
 
 
-class Admission:
-    """A sequence gets a seat and all its pages, or nothing."""
+class Admitter:
+    """A sequence gets a running slot and all its pages, or nothing."""
 
     def __init__(
         self,
         config: SchedulerConfig,
         cache: PageCache,
-        paging: Paging,
+        kv_manager: KvCacheManager,
         retract: Callable[[Sequence], None],
     ) -> None:
         self.waiting = WaitingQueue(config.policy)
-        self.active: list[Sequence] = []  # pulling or running; by priority, then oldest first
-        self.is_preempting = False  # as soon as the steps in flight are committed
+        # Pulling or running: by precedence, then oldest first. The last is retracted first.
+        self.active: list[Sequence] = []
+        self.is_preempting = False  # it will retract as soon as the steps in flight are committed
         self._config = config
         self._cache = cache
-        self._paging = paging
+        self._kv_manager = kv_manager
         self._retract = retract
-        self._seatless: set[Sequence] = set()  # active, but never in a step
-        # So that no admission has to visit the active ones:
+        self._slotless_pins: set[Sequence] = set()  # active, but never in a step
+        # The rest is kept up to date, so that no admission has to visit the active sequences.
         self._serials = itertools.count()
-        self._ranks: dict[Sequence, tuple[float, int]] = {}  # the order of `active`
-        # A page for each stream to grow into, or admission would cause retraction.
+        self._sort_keys: dict[Sequence, tuple[float, int]] = {}
+        # A page for each generating sequence to grow into, or admission would cause retraction.
         self._spare_pages = 0
-        self._filler_of: dict[PageName, Sequence] = {}  # of the pages that each lacked at first
+        self._producer_of: dict[PageHash, Sequence] = {}  # who will compute an uncached page
 
     def admit(self) -> list[Sequence]:
-        self.is_preempting = False
-        if host := self._paging.host:
-            host.wanted = 0
-        given = self._paging.take_restored()
+        kv_manager, self.is_preempting = self._kv_manager, False
+        if kv_manager.host:
+            kv_manager.host.wanted = 0
+        given = kv_manager.take_restored()
         given += [pin for pin in list(self.waiting.cache_pins) if self._admit_pin(pin)]
-        while self.waiting and self._may_find_seat() and (sequence := self._next_waiting()):
-            needs = self._paging.needs(sequence)
-            if not (self._seat(sequence, needs) or self._preempt_for(sequence, needs)):
+        pages = 0
+        while self.waiting and self._may_find_slot() and (sequence := self._next_waiting()):
+            needs = kv_manager.needs(sequence)
+            if not (self._take_slot(sequence, needs) or self._preempt_for(sequence, needs)):
                 break  # smaller ones do not slip past, or this one might never fit
             given.append(sequence)
+            if (pages := pages + len(sequence.pages)) >= MAX_ADMITTED_PAGES:
+                break
 
         # A later one may have preempted an earlier one.
-        restoring = self._paging.restoring
+        restoring = kv_manager.restoring
         admitted = [each for each in dict.fromkeys(given) if each.pages and each not in restoring]
         for sequence in admitted:
-            if not sequence.would_rather_pull:
+            if not sequence.should_pull:
                 sequence.phase = Phase.RUNNING
         return admitted
 
-    def unseat(self, sequence: Sequence) -> None:
-        del self.active[
-            bisect_left(self.active, self._ranks[sequence], key=self._ranks.__getitem__)
-        ]
-        del self._ranks[sequence]
-        self._spare_pages -= sequence.sampling is not None
-        for name in sequence.names:
-            if self._filler_of.get(name) is sequence:
-                del self._filler_of[name]
-        self._seatless.discard(sequence)
+    def promote(self, sequence: Sequence) -> None:
+        """A surplus sequence becomes a regular one, and keeps its age."""
+        if sequence.phase is Phase.WAITING:
+            self.waiting.promote(sequence)
+        else:
+            serial = self._remove_active(sequence)
+            sequence.is_surplus = False
+            self._insert_active(sequence, serial)
+
+    def deactivate(self, sequence: Sequence) -> None:
+        """Free its running slot. Its pages are the caller's to free."""
+        self._remove_active(sequence)
+        self._spare_pages -= sequence.kind is Kind.GENERATE
+        for page_hash in sequence.page_hashes:
+            if self._producer_of.get(page_hash) is sequence:
+                del self._producer_of[page_hash]
+        self._slotless_pins.discard(sequence)
 
     @property
-    def _free_seats(self) -> int:
-        return self._config.max_running - len(self.active) + len(self._seatless)
+    def _free_slots(self) -> int:
+        return self._config.max_running - len(self.active) + len(self._slotless_pins)
 
-    def _may_find_seat(self) -> bool:
-        return self._free_seats > 0 or self._outranks_any(self.waiting.highest_priority)
+    def _may_find_slot(self) -> bool:
+        return self._free_slots > 0 or self._outranks_any(self.waiting.highest_precedence)
 
-    def _outranks_any(self, priority: int) -> bool:
-        lowest = next(itertools.filterfalse(is_cache_pin, reversed(self.active)), None)
-        return lowest is not None and lowest.priority < priority
+    def _outranks_any(self, precedence: int) -> bool:
+        for sequence in reversed(self.active):
+            if sequence.kind is not Kind.CACHE_PIN:
+                return sequence.precedence < precedence
+        return False
 
     def _next_waiting(self) -> Sequence | None:
-        """The best waiting sequence, passing over those that have something else to wait for."""
-        size, counts, paging = self._config.page_size, self._cache.counts(), self._paging
-        for sequence in self.waiting.in_order(paging.known):
-            known = paging.known(sequence)
-            lacks_a_page = known < paging.reusable(sequence)
-            filler = self._filler_of.get(sequence.names[known]) if lacks_a_page else None
-            is_coming = filler is not None and filler.filled // size == known
+        """The best waiting sequence, skipping those that have something else to wait for."""
+        size, counts, kv_manager = self._config.page_size, self._cache.counts(), self._kv_manager
+        for sequence in self.waiting.in_order(kv_manager.cached_pages):
+            # If a running sequence is about to compute its next page, it waits for that cache hit,
+            # unless the page ends with a row that waits for the other's grammar or client.
+            hit = kv_manager.cached_pages(sequence)
+            lacks_a_page = hit < kv_manager.reusable_pages(sequence)
+            other = self._producer_of.get(sequence.page_hashes[hit]) if lacks_a_page else None
+            is_coming = other and other.num_computed // size == hit < other.row_limit // size
             # A quarantine lasts as long as a peer stays frozen, and must not hold up the queue.
             can_fit = len(sequence.tokens) <= (counts.total - counts.quarantined) * size
             if can_fit and not is_coming:
@@ -97,40 +115,73 @@ class Admission:
         return None
 
     def _admit_pin(self, pin: Sequence) -> bool:
-        needs = self._paging.needs(pin)
-        if needs.fresh > len(needs.restorable) or len(self._seatless) == MAX_SEATLESS:
-            return self._seat(pin, needs)
+        """It needs a running slot only if some of its pages are gone, and must be computed."""
+        needs = self._kv_manager.needs(pin)
+        if needs.fresh > len(needs.restorable) or len(self._slotless_pins) == MAX_SLOTLESS_PINS:
+            return self._take_slot(pin, needs)
         if not self._activate(pin, needs, self._spare_pages if needs.fresh else 0):
             return False
-        self._seatless.add(pin)
+        self._slotless_pins.add(pin)
         return True
 
-    def _seat(self, sequence: Sequence, needs: Needs) -> bool:
-        return self._free_seats > 0 and self._activate(sequence, needs, self._spare_pages)
+    def _take_slot(self, sequence: Sequence, needs: PageNeeds) -> bool:
+        return self._free_slots > 0 and self._activate(sequence, needs, self._spare_pages)
 
-    def _preempt_for(self, sequence: Sequence, needs: Needs) -> bool:
-        if not self._outranks_any(sequence.priority):
+    def _preempt_for(self, sequence: Sequence, needs: PageNeeds) -> bool:
+        if not self._outranks_any(sequence.precedence):
             return False
-        seats = 1 - self._free_seats
-        pages = self._cache.shortfall(needs.matched, needs.fresh + self._spare_pages)
-        victims = preempted_for(
-            sequence.priority, self.active, self._cache, needs.matched, seats=seats, pages=pages
-        )
+        victims = self._choose_victims(sequence.precedence, needs)
         self.is_preempting = any(victim.steps_in_flight for victim in victims)
         if self.is_preempting or not victims:
             return False
         for victim in victims:
             self._retract(victim)
-        return self._seat(sequence, self._paging.needs(sequence))
+        return self._take_slot(sequence, self._kv_manager.needs(sequence))
 
-    def _activate(self, sequence: Sequence, needs: Needs, spare: int) -> bool:
-        if not self._paging.hold(sequence, needs, spare):
+    def _choose_victims(self, precedence: int, needs: PageNeeds) -> list[Sequence]:
+        """The lowest sequences to retract so that `needs` fit, or none if even all would not do.
+
+        Only generating sequences count: the others end soon, and a peer may be reading their pages.
+        """
+        cache, slots = self._cache, 1 - self._free_slots
+        pages = cache.shortfall(needs.matched, needs.fresh + self._spare_pages)
+        if slots <= 0 and pages <= 0:
+            return []
+        lower = [
+            each
+            for each in reversed(self.active)
+            if each.kind is Kind.GENERATE and each.precedence < precedence
+        ]
+        if len(lower) < slots or sum(len(each.pages) + 1 for each in lower) < pages:
+            return []
+        released, kept = Counter[int](), set(needs.matched)
+        for count, sequence in enumerate(lower, 1):
+            released.update(sequence.pages)
+            freed = (page for page in sequence.pages if cache.is_freed_by(page, released[page]))
+            pages -= 1 + sum(page not in kept for page in freed)  # 1 is its spare page
+            if count >= slots and pages <= 0:
+                return lower[:count]
+        return []
+
+    def _activate(self, sequence: Sequence, needs: PageNeeds, spare: int) -> bool:
+        if not self._kv_manager.allocate(sequence, needs, spare):
             return False
-        sequence.phase = Phase.PULLING  # and so in no step, at least until its pages are back
+        sequence.phase = Phase.PULLING  # and so in no step, at least until its pages are restored
         self.waiting.take(sequence)
-        self._ranks[sequence] = retraction_order(sequence), next(self._serials)
-        insort(self.active, sequence, key=self._ranks.__getitem__)
-        self._spare_pages += sequence.sampling is not None
-        lacking = sequence.names[sequence.filled // self._config.page_size :]
-        self._filler_of |= dict.fromkeys(lacking, sequence)
+        self._insert_active(sequence, next(self._serials))
+        self._spare_pages += sequence.kind is Kind.GENERATE
+        uncached = sequence.page_hashes[sequence.num_computed // self._config.page_size :]
+        self._producer_of |= dict.fromkeys(uncached, sequence)
         return True
+
+    def _insert_active(self, sequence: Sequence, serial: int) -> None:
+        order = math.inf if sequence.kind is Kind.CACHE_PIN else -sequence.precedence
+        self._sort_keys[sequence] = order, serial
+        insort(self.active, sequence, key=self._sort_keys.__getitem__)
+
+    def _remove_active(self, sequence: Sequence) -> int:
+        """Returns its serial number."""
+        key = self._sort_keys[sequence]
+        del self.active[bisect_left(self.active, key, key=self._sort_keys.__getitem__)]
+        del self._sort_keys[sequence]
+        return key[1]

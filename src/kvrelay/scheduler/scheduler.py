@@ -1,82 +1,72 @@
-"""Turns sequences into steps, and completed steps into tokens. No torch, no clock, no I/O."""
+"""Builds each step from the running sequences, and applies its results to them."""
 
 from collections.abc import Callable
 
-from kvrelay.cache.pages import PageCache
-from kvrelay.scheduler.admission import Admission
-from kvrelay.scheduler.batching import SchedulerConfig, build_step
-from kvrelay.scheduler.paging import Paging
-from kvrelay.scheduler.sequence import Phase, Sequence, wanting_decode_rows
+from kvrelay.core.draws import NO_TOKEN
+from kvrelay.kv_cache.page_cache import PageCache
+from kvrelay.scheduler.admission import Admitter
+from kvrelay.scheduler.config import SchedulerConfig
+from kvrelay.scheduler.kv_manager import KvCacheManager
+from kvrelay.scheduler.queue import FairShares
+from kvrelay.scheduler.sequence import Kind, Phase, Sequence, ready_to_decode
 from kvrelay.scheduler.step import Step
 
 
 class Scheduler:
-    """Call `admit` and `plan` to get a step, and `commit` steps in order as they complete.
+    """`submit` sequences, call `admit` and `schedule` to get a step, and `commit` steps in order.
 
-    One more step may be planned while one is in flight. A sequence keeps its pages until every
-    step that touches them is committed.
+    A second step may be scheduled while one is in flight. A sequence keeps its pages until every
+    step that touches them is committed. Preemption is by recomputation, and is called retraction,
+    as in SGLang: the sequence frees its pages and goes back to the front of the queue.
     """
 
     def __init__(self, config: SchedulerConfig, cache: PageCache) -> None:
         self.config = config
         self.cache = cache
-        self.paging = Paging(config, cache)
-        self._admission = Admission(config, cache, self.paging, self._retract)
-        self.waiting = self._admission.waiting
-        self.active = self._admission.active
+        self.kv_manager = KvCacheManager(config, cache)
+        self.shares = FairShares(config.max_running)
+        self._admitter = Admitter(config, cache, self.kv_manager, self._retract)
+        self.waiting = self._admitter.waiting
+        self.active = self._admitter.active
         self.steps_in_flight = 0
         self.retractions = 0
         self.on_retract: Callable[[Sequence], None] = lambda sequence: None
 
-    @property
-    def is_idle(self) -> bool:
-        is_copying = self.paging.host is not None and not self.paging.host.is_idle
-        return not (self.waiting or self.active or self.steps_in_flight or is_copying)
-
-    @property
-    def backlog_tokens(self) -> int:
-        """Tokens whose KV is still to be computed or pulled. It visits every sequence."""
-        unfilled = sum(max(0, each.prefix_length - each.filled) for each in self.active)
-        return unfilled + sum(map(self.paging.missing_tokens, self.waiting))
-
-    @property
-    def host_pages(self) -> int:
-        return self.paging.host.slots.named if self.paging.host else 0
-
-    def drop_cache(self) -> None:
-        """Forget every page that no sequence holds, in every tier."""
-        self.cache.evict_all()
-        if self.paging.host:
-            self.paging.host.slots.forget_all()
-
     def submit(self, sequence: Sequence) -> None:
-        self.paging.name(sequence)
+        sequence.choose_rope(self.config.long_rope_threshold)
+        self.kv_manager.hash_pages(sequence)
+        self.shares.add(sequence)
         self.waiting.append(sequence)
 
-    def end(self, sequence: Sequence) -> None:
-        """Finish or abort a sequence, in any phase."""
-        if sequence.phase is Phase.WAITING:
-            self.waiting.remove(sequence)
-        elif sequence.phase is not Phase.ENDED:
-            self._admission.unseat(sequence)
-            if not sequence.steps_in_flight:
-                self.paging.release(sequence)
-        sequence.phase = Phase.ENDED
-
     def admit(self) -> list[Sequence]:
-        """Give waiting sequences all the pages that their tokens need, while there is room.
+        """Give waiting sequences all the pages that their tokens need, while they fit.
 
         One with pages in the host tier is active at once, but is returned only when they are back.
         """
-        return self._admission.admit()
+        return self._admitter.admit()
 
-    def plan(self) -> Step | None:
-        if self._admission.is_preempting and self.steps_in_flight:
+    def schedule(self) -> Step | None:
+        """A row for every decoding sequence, with its draft tokens; then prefill chunks."""
+        if self._admitter.is_preempting and self.steps_in_flight:
             return None
-        decoding = self._decoding_with_pages()
+        decoding = self._allocate_decode_slots()
         if decoding is None:
             return None
-        step = build_step(self.config, self.cache, decoding, self.active)
+        config = self.config
+        step = Step(config.page_size, config.hidden_size)
+        prompts = [s for s in self.active if s.num_scheduled < len(s.tokens) and _is_prefilling(s)]
+        prompts = [s for s in prompts if s.num_scheduled < s.runnable_length]
+        budget = config.mixed_chunk_rows if decoding else config.chunk_rows
+        kept_for_prompts = budget - budget // 2 if prompts else 0
+        undrafted = []
+        for sequence in decoding:
+            if sequence.drafter and (draft := self._draft(sequence, budget - kept_for_prompts)):
+                step.add_draft(sequence, draft)
+                budget -= len(draft)
+            else:
+                undrafted.append(sequence)
+        step.add_decode_rows(undrafted)
+        _add_prefill_chunks(step, prompts, budget, min(budget, config.mixed_chunk_rows))
         if not step.sequences:
             return None
         self.steps_in_flight += 1
@@ -85,58 +75,135 @@ class Scheduler:
     def commit(self, step: Step, tokens: list[int]) -> list[int]:
         """Record a completed step and the token of each draw.
 
-        Returns, for each sequence of the step, how many of its draws it took.
+        Returns, for each sequence of the step, how many of its draws it accepted.
         """
         self.steps_in_flight -= 1
-        size, ended, taken = self.config.page_size, Phase.ENDED, []
+        size, ended, accepted = self.config.page_size, Phase.ENDED, []
         bounds = zip(step.kv_lengths, step.draw_starts, step.draw_starts[1:], strict=False)
         for sequence, (length, first, stop) in zip(step.sequences, bounds, strict=True):
             sequence.steps_in_flight -= 1
             is_live, draw = sequence.phase is not ended, first
-            while is_live and draw < stop:
-                is_live = sequence.take(tokens[draw])
+            while is_live and draw < stop and tokens[draw] != NO_TOKEN:
+                is_live = sequence.accept(tokens[draw])
                 draw += 1
-                if draw < stop and sequence.sampling and step.fed(draw) != tokens[draw - 1]:
-                    break  # a wrong guess, and every later row has seen it
-            taken.append(draw - first)
+                if (
+                    draw < stop
+                    and sequence.kind is Kind.GENERATE
+                    and step.input_token(draw) != tokens[draw - 1]
+                ):
+                    break  # a rejected draft token, which every later row has attended to
+            accepted.append(draw - first)
 
-            if is_live and stop - first == 1 == length - sequence.filled and length % size:
-                sequence.filled = length  # one plain row, as nearly always, that completes no page
+            if is_live and draw - first == 1 == length - sequence.num_computed and length % size:
+                sequence.num_computed = length  # the usual case: one row that completes no page
             else:
-                self._settle(sequence, length)
-        return taken
+                self._update_pages(sequence, length)
+            if length == sequence.rope_limit and is_live and len(sequence.tokens) > length:
+                self._restart_with_long_rope(sequence)
+        return accepted
+
+    def end(self, sequence: Sequence) -> None:
+        """Finish or abort a sequence, in any phase."""
+        if sequence.phase is Phase.ENDED:
+            return
+        if sequence.phase is Phase.WAITING:
+            self.waiting.remove(sequence)
+        else:
+            self._admitter.deactivate(sequence)
+            if not sequence.steps_in_flight:
+                self.kv_manager.free(sequence)
+        sequence.phase = Phase.ENDED
+        if promoted := self.shares.remove(sequence):
+            self._admitter.promote(promoted)
 
     def record_pull(self, sequence: Sequence, length: int) -> None:
-        """The KV of the first `length` tokens has arrived, and its holder has vouched for it."""
-        self.paging.fill(sequence, length)
-        sequence.planned = length
+        """The KV of the first `length` tokens has arrived, and its holder has confirmed it."""
+        self.kv_manager.mark_computed(sequence, length)
+        sequence.num_scheduled = length
 
     def start_running(self, sequence: Sequence) -> None:
         """Stop pulling, with no read under way. Steps compute whatever is still missing."""
         sequence.phase = Phase.RUNNING
 
     def requeue(self, sequence: Sequence) -> None:
-        """Take back the pages of a sequence that is in no step. Its full ones stay cached."""
-        self._admission.unseat(sequence)
-        self.paging.release(sequence)
+        """Free the pages of a sequence that is in no step. Its full ones stay cached."""
+        self._admitter.deactivate(sequence)
+        self.kv_manager.free(sequence)
         sequence.phase = Phase.WAITING
         self.waiting.put_first(sequence)
 
-    def _settle(self, sequence: Sequence, length: int) -> None:
-        """Bring its pages in line with its tokens, after a step that ran it up to `length`."""
-        self.paging.name(sequence)
-        # Rows past its accepted tokens were wrong guesses, or ran after it had ended.
-        self.paging.fill(sequence, min(length, sequence.prefix_length))
+    def drop_cache(self) -> None:
+        """Flush the prefix cache: evict every page that no sequence holds, in every tier."""
+        self.cache.evict_all()
+        if self.kv_manager.host:
+            self.kv_manager.host.slots.forget_all()
+
+    @property
+    def is_idle(self) -> bool:
+        is_copying = self.kv_manager.host is not None and not self.kv_manager.host.is_idle
+        return not (self.waiting or self.active or self.steps_in_flight or is_copying)
+
+    @property
+    def backlog_tokens(self) -> int:
+        """Tokens whose KV is still to be computed or pulled. It visits every sequence."""
+        active = sum(max(0, each.prefix_length - each.num_computed) for each in self.active)
+        return active + sum(map(self.kv_manager.uncached_tokens, self.waiting))
+
+    @property
+    def host_pages(self) -> int:
+        return self.kv_manager.host.slots.published if self.kv_manager.host else 0
+
+    def _allocate_decode_slots(self) -> list[Sequence] | None:
+        """The sequences to decode, each with a KV slot for its row. Retracts others if the pool is
+        full. None means that a step must be committed first."""
+        size = self.config.page_size
+        while True:
+            decoding = ready_to_decode(self.active)
+            if self.steps_in_flight and any(each.drafter for each in decoding):
+                return None  # a draft follows from the newest token, which is not known yet
+            full = [each for each in decoding if each.num_scheduled == len(each.pages) * size]
+            if len(full) <= self.cache.reclaimable:
+                ready = self.cache.available
+                for sequence in full[:ready]:
+                    sequence.pages.append(self.cache.allocate())
+                late = set(full[ready:])  # they wait until a page has been saved to the host tier
+                return [each for each in decoding if each not in late] if late else decoding
+            if self.steps_in_flight:
+                return None
+            self._retract(self.active[-1])  # even if it is pulling: decode never waits for prefill
+
+    def _draft(self, sequence: Sequence, max_rows: int) -> list[int]:
+        """Its draft tokens, as far as there are spare rows and pages. They retract nobody."""
+        assert sequence.drafter
+        cache, size, length = self.cache, self.config.page_size, len(sequence.tokens)
+        slots = min((len(sequence.pages) + cache.available) * size, sequence.rope_limit) - length
+        wanted = sequence.sampling.max_new_tokens - sequence.generated - 1
+        draft = sequence.drafter.propose(sequence.tokens, min(max_rows, slots, wanted))
+        while len(sequence.pages) * size < length + len(draft):
+            sequence.pages.append(cache.allocate())
+        return draft
+
+    def _update_pages(self, sequence: Sequence, length: int) -> None:
+        """After a step that ran it up to `length`: cache its full pages, and free unneeded ones."""
+        self.kv_manager.hash_pages(sequence)
+        # Rows past its accepted tokens were rejected drafts, or ran after it had ended.
+        self.kv_manager.mark_computed(sequence, min(length, sequence.prefix_length))
         if not sequence.steps_in_flight:
-            sequence.planned = sequence.filled
+            sequence.num_scheduled = sequence.num_computed
             needed = -(-len(sequence.tokens) // self.config.page_size)
-            if len(sequence.pages) > needed:  # for wrong guesses
+            if len(sequence.pages) > needed:  # they held rejected drafts
                 self.cache.release(sequence.pages[needed:], ())
                 del sequence.pages[needed:]
             if sequence.phase is Phase.ENDED:
-                self.paging.release(sequence)
+                self.kv_manager.free(sequence)
         if sequence.finish:
             self.end(sequence)
+
+    def _restart_with_long_rope(self, sequence: Sequence) -> None:
+        """It has outgrown the short table. No row was scheduled past that, so it is in no step."""
+        self.requeue(sequence)
+        sequence.choose_rope(self.config.long_rope_threshold)
+        self.kv_manager.hash_pages(sequence)
 
     def _retract(self, sequence: Sequence) -> None:
         sequence.retractions += 1
@@ -144,20 +211,29 @@ class Scheduler:
         self.requeue(sequence)
         self.on_retract(sequence)
 
-    def _decoding_with_pages(self) -> list[Sequence] | None:
-        """The sequences to decode, each with a slot for its row. None: commit a step first."""
-        size = self.config.page_size
-        while True:
-            decoding = wanting_decode_rows(self.active)
-            if self.steps_in_flight and any(each.drafter for each in decoding):
-                return None  # a draft follows from the newest token, which is not here yet
-            full = [each for each in decoding if each.planned == len(each.pages) * size]
-            if len(full) <= self.cache.reclaimable:
-                ready = self.cache.available
-                for sequence in full[:ready]:
-                    sequence.pages.append(self.cache.allocate())
-                late = set(full[ready:])  # they sit out until a page has been saved
-                return [each for each in decoding if each not in late] if late else decoding
-            if self.steps_in_flight:
-                return None
-            self._retract(self.active[-1])  # even if it is pulling: streams do not wait for prefill
+
+def _is_prefilling(sequence: Sequence) -> bool:
+    return sequence.num_scheduled < sequence.prefix_length and sequence.phase is Phase.RUNNING
+
+
+def _add_prefill_chunks(step: Step, prompts: list[Sequence], budget: int, scored_rows: int) -> None:
+    """Chunked prefill, oldest first. But half of the budget may go to prompts that fit in it
+    whole, so that a short prompt does not wait behind a long one."""
+    kept_for_oldest, longer = budget - budget // 2, []
+    for sequence in prompts:
+        rows = sequence.runnable_length - sequence.num_scheduled
+        if budget - rows >= kept_for_oldest and not sequence.reports_prompt:
+            step.add_chunk(sequence, rows)
+            budget -= rows
+        else:
+            longer.append(sequence)
+    for sequence in longer:
+        if not budget:
+            break
+        rows = min(budget, sequence.runnable_length - sequence.num_scheduled)
+        if sequence.reports_prompt:
+            unscored = max(0, sequence.reusable_length - sequence.num_scheduled)
+            rows = min(rows, unscored + scored_rows - step.scored_rows)
+        if rows:
+            step.add_chunk(sequence, rows)
+            budget -= rows

@@ -1,98 +1,153 @@
-"""A sequence is its tokens. Everything else here can be rebuilt from them."""
+"""One request as the scheduler sees it. Its state can be rebuilt from its tokens."""
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 
-from kvrelay.cache.names import PageName
-from kvrelay.media.layout import MediaLayout
-from kvrelay.sampling.draws import Drafter
-from kvrelay.sampling.params import FinishReason, SamplingParams
+from kvrelay.core.draws import Drafter
+from kvrelay.core.media_layout import MediaLayout
+from kvrelay.core.sampling_params import FinishReason, SamplingParams
+from kvrelay.kv_cache.page_hash import PageHash, long_rope_root
+
+NO_LIMIT = 2**30 - 1  # past any context length, and still a small integer to Python
+
+
+class Kind(Enum):
+    """What a sequence is for. Only `GENERATE` ends by itself: the others keep their pages until
+    their owner ends them."""
+
+    GENERATE = auto()  # samples new tokens
+    PREFILL = auto()  # only computes KV, for a decode worker to pull
+    SCORE = auto()  # reports the logprobs of its own tokens
+    POOL = auto()  # reports the hidden states of its own tokens, and needs no logits
+    # Keeps cached pages in place while a peer reads them. It computes nothing, so it skips the
+    # queue and needs no running slot. It is the first to be retracted.
+    CACHE_PIN = auto()
 
 
 class Phase(Enum):
     WAITING = auto()  # holds no page
-    PULLING = auto()  # holds all its pages, which a peer's KV is filling
+    PULLING = auto()  # holds all its pages, which a peer or the host tier is filling
     RUNNING = auto()  # holds all its pages, which steps are filling
     ENDED = auto()
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    tokens: list[int]
-    root: PageName
-    # None only fills the KV of `tokens`, and then keeps the pages until it is ended.
-    sampling: SamplingParams | None
-    # When admitted with at least this many tokens missing, pull them instead of computing them.
-    pull_threshold: int | None = None
-    generated: int = 0  # how many of `tokens` are output
-    shaper: object = None  # for its draws
-    drafter: Drafter | None = None
-    # Without `sampling`: which logprobs to report of its own tokens, from `next_to_score` on.
-    scoring: SamplingParams | None = None
-    next_to_score: int = 0
+_GENERATE = Kind.GENERATE  # for per-token code: a global is quicker to look up than a member
+_NO_SAMPLING = SamplingParams(max_new_tokens=0)
 
+
+@dataclass(eq=False, slots=True, repr=False)  # a traceback must not log a prompt
+class Sequence:
+    kind: Kind
+    tokens: list[int]  # the prompt, then the output so far
+    # `SCORE` and `POOL` use only the fields that say what to report. `PREFILL` and pins use none.
+    sampling: SamplingParams = _NO_SAMPLING
+    _: KW_ONLY
+
+    # What its KV depends on, besides its tokens.
+    root: PageHash = b""  # parent of its first page hash: covers weights, tenant, adapter, embeds
+    adapter: str = ""  # the content hash of a loaded LoRA adapter
+    input_embeds: bytes = b""  # float32 rows that replace the embeddings of its first tokens
+    media: MediaLayout | None = None
+    omitted_tokens: int = 0  # follow `tokens` elsewhere, and count towards the long rope threshold
+
+    # How to schedule it.
+    priority: int = 0  # higher goes first
+    batch_id: int = 0  # shared by the sequences of one call; 0 if it is the only one
+    is_resumed: bool = False  # it failed over from another worker
+    pull_threshold: int | None = None  # with this many tokens uncached, pull KV and do not compute
+
+    # Its output.
+    generated: int = 0  # how many of `tokens` are output
+    finish: FinishReason | None = None
+    next_to_score: int = 0  # `SCORE` and `POOL`: the next position to report
+    logits_processor: object = None  # opaque here, and passed on to the sampler
+    drafter: Drafter | None = None
+
+    # Set by the engine, to keep it out of steps until its inputs are ready.
+    row_limit: int = NO_LIMIT  # rows from here on wait for a grammar, a processor or the client
+    encoder_outputs: dict[bytes, memoryview] = field(default_factory=dict)  # float32, by digest
+
+    # The scheduler's own state.
     phase: Phase = Phase.WAITING
-    names: list[PageName] = field(default_factory=list)  # of the full pages of `tokens`
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
-    filled: int = 0  # tokens whose KV is complete
-    planned: int = 0  # `filled`, plus the rows of the steps in flight
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # its page table
+    page_hashes: list[PageHash] = field(default_factory=list)  # of the full pages of `tokens`
+    num_computed: int = 0  # tokens whose KV is complete
+    num_scheduled: int = 0  # `num_computed`, plus its rows in the steps in flight
     steps_in_flight: int = 0
     draw_index: int = 0  # its place among the draws of the last step that sampled for it
-    finish: FinishReason | None = None
+    is_surplus: bool = False  # beyond its call's fair share
     overtaken: int = 0  # times that a later arrival was admitted first
     retractions: int = 0
+    position_offset: int = 0  # where its rope table begins: 0 for the short one
+    rope_limit: int = NO_LIMIT  # the longest length that this table is right for
 
-    adapter: str = ""  # the content hash of a loaded LoRA adapter
-    # float32 rows that replace the embeddings of its first tokens. `root` covers them.
-    input_embeds: bytes = b""
-    priority: int = 0  # higher goes first
-    is_resumed: bool = False  # it lost its last worker, and must not be turned away
-    # With `scoring`: its draws are for their hidden states alone, and its last row has one too.
-    is_pooled: bool = False
-    media: MediaLayout | None = None
-    # The tower's float32 rows, by digest. No step takes a row whose item is not here yet.
-    features: dict[bytes, memoryview] = field(default_factory=dict)
+    @property
+    def reports_prompt(self) -> bool:
+        """Whether it gives a result for each position from `next_to_score` on."""
+        return self.kind is Kind.SCORE or self.kind is Kind.POOL
+
+    @property
+    def must_be_accepted(self) -> bool:
+        """It continues work that the cluster has accepted, so a full queue does not refuse it."""
+        return self.is_resumed or self.kind is Kind.CACHE_PIN
+
+    @property
+    def precedence(self) -> int:
+        """Higher goes first: by priority, and among equals those that are not surplus."""
+        return 2 * self.priority - self.is_surplus
 
     @property
     def prefix_length(self) -> int:
-        """Tokens whose KV can come from elsewhere. Sampling needs the last one run as a row."""
-        return len(self.tokens) - (self.sampling is not None)
+        """Tokens whose KV can come from elsewhere. To sample, the last token must be run here."""
+        return len(self.tokens) - (self.kind is _GENERATE)
 
     @property
     def reusable_length(self) -> int:
         """Tokens whose KV can come from the cache. A logprob needs the row before its token."""
-        return self.next_to_score - 1 if self.scoring else self.prefix_length
+        return self.next_to_score - 1 if self.reports_prompt else self.prefix_length
 
     @property
-    def unplanned_prefix(self) -> int:
-        return max(0, self.prefix_length - self.planned)
+    def missing_tokens(self) -> int:
+        """Tokens of its prefix that are neither computed nor scheduled."""
+        return max(0, self.prefix_length - self.num_scheduled)
 
     @property
     def runnable_length(self) -> int:
-        """Tokens before the first that still waits for the tower."""
+        """Tokens before the first that waits for the vision encoder or for `row_limit`."""
         if self.media:
-            for run in self.media.runs_within(self.planned, len(self.tokens)):
-                if run.digest not in self.features:
+            for run in self.media.runs_within(self.num_scheduled, len(self.tokens)):
+                if run.digest not in self.encoder_outputs:
                     return run.start
-        return len(self.tokens)
+        return min(len(self.tokens), self.row_limit)
 
     @property
     def lacks_media(self) -> bool:
-        return bool(self.media and any(self.media.runs_within(self.planned, self.prefix_length)))
+        media = self.media
+        return bool(media and any(media.runs_within(self.num_scheduled, self.prefix_length)))
 
     @property
-    def would_rather_pull(self) -> bool:
-        """A few rows of an image cost a whole run of the tower, which is not for decode to do."""
+    def should_pull(self) -> bool:
+        """Even a few rows of an image cost a run of the vision encoder, which is prefill's job."""
         threshold = self.pull_threshold
-        return threshold is not None and (self.unplanned_prefix >= threshold or self.lacks_media)
+        return threshold is not None and (self.missing_tokens >= threshold or self.lacks_media)
 
-    def take(self, token: int) -> bool:
-        """Take the token of its next draw. Returns whether it wants more."""
-        sampling = self.sampling
-        if sampling is None:
+    def choose_rope(self, threshold: int) -> None:
+        """Choose the short or long rope table for its length. Only while it holds no page."""
+        if not threshold or self.position_offset:
+            return
+        if len(self.tokens) + self.omitted_tokens <= threshold:
+            self.rope_limit = threshold
+        else:
+            self.position_offset, self.rope_limit = threshold, NO_LIMIT
+            self.root, self.page_hashes = long_rope_root(self.root), []
+
+    def accept(self, token: int) -> bool:
+        """Record the token of its next draw. Returns whether it wants more."""
+        if self.kind is not _GENERATE:
             self.next_to_score += 1
             return True
+        sampling = self.sampling
         self.tokens.append(token)
         self.generated += 1
         if token in sampling.stop_token_ids:
@@ -102,15 +157,19 @@ class Sequence:
         return self.finish is None
 
 
-def wanting_decode_rows(sequences: list[Sequence]) -> list[Sequence]:
-    """Those whose next row samples. That row's token may still be being drawn itself."""
+def ready_to_decode(sequences: list[Sequence]) -> list[Sequence]:
+    """Those whose next row samples. With overlap, that row's input token may not be known yet."""
     running = Phase.RUNNING
     return [
         each
         for each in sequences
-        if each.sampling is not None
+        if each.kind is _GENERATE
         and each.phase is running
-        # The middle is its draws in flight, and is negative while it is still in its prompt.
-        and 0 <= each.planned + 1 - len(each.tokens) < each.sampling.max_new_tokens - each.generated
+        # The middle term is its draws in flight, and is negative while it is still in its prompt.
+        and 0
+        <= each.num_scheduled + 1 - len(each.tokens)
+        < each.sampling.max_new_tokens - each.generated
+        and each.num_scheduled < each.rope_limit
+        and each.num_scheduled < each.row_limit
         and (each.media is None or each.runnable_length == len(each.tokens))
     ]

@@ -34,7 +34,7 @@ def fingerprint(secret: str) -> str:
 
 
 class KeyRing:
-    """Secrets, to check a caller's against in a time that says nothing about them."""
+    """A set of secrets with a constant-time membership test."""
 
     def __init__(self, secrets: Iterable[str | None]) -> None:
         self._fingerprints = [fingerprint(secret) for secret in secrets if secret]

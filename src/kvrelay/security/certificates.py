@@ -1,5 +1,6 @@
-"""Reads and checks PEM files, so that a mistake is one line at the start and not a dead link."""
+"""Reads and checks PEM files, so that a mistake is reported at start-up, in one line."""
 
+import codecs
 import contextlib
 import ssl
 from dataclasses import dataclass, field
@@ -79,6 +80,7 @@ def demand_certificate(context: ssl.SSLContext, trusted: bytes) -> None:
 
 def _read(flag: str, path: str) -> bytes:
     try:
-        return Path(path).read_bytes()
+        # OpenSSL skips a byte-order mark, but gRPC does not. A joined bundle may hold several.
+        return Path(path).read_bytes().replace(codecs.BOM_UTF8, b"")
     except OSError as error:
         raise SetupError(f"Cannot read {flag} {path}: {error.strerror}.") from None

@@ -1,1 +1,1 @@
-"""Spans and timings. Only `otlp` needs OpenTelemetry, and nothing here needs prometheus-client."""
+"""Tracing and logs. Only `otlp` needs OpenTelemetry, and nothing here needs prometheus-client."""

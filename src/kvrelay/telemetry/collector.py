@@ -4,8 +4,8 @@ import logging
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
+from kvrelay.config.settings import LogSettings
 from kvrelay.errors import SetupError
-from kvrelay.settings import LogSettings
 from kvrelay.telemetry.spans import install_tracer
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def start_tracing(service: str, settings: LogSettings) -> None:
     try:
         from kvrelay.telemetry.otlp import OtlpTracer
 
-        install_tracer(OtlpTracer(f"kvrelay-{service}", collector, settings.trace_sample_ratio))
+        install_tracer(OtlpTracer(f"kvrelay-{service}", *collector, settings.trace_sample_ratio))
     except ImportError as error:
         raise SetupError(
             "--otlp-traces-endpoint needs OpenTelemetry: `pip install 'kvrelay[tracing]'`."

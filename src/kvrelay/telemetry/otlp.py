@@ -12,7 +12,6 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from kvrelay.telemetry.collector import Collector
 from kvrelay.telemetry.spans import Attribute, Carrier, Span, Tracer
 
 _CLOSE_SECONDS = 2.0
@@ -59,7 +58,7 @@ class _RecordedSpan(Span):
 class OtlpTracer(Tracer):
     """Its provider is not the global one, so no library adds spans of its own."""
 
-    def __init__(self, service: str, collector: Collector, sample_ratio: float) -> None:
+    def __init__(self, service: str, protocol: str, target: str, sample_ratio: float) -> None:
         # It would log, word for word, every malformed `tracestate` that a caller sends.
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         named = {} if os.environ.get("OTEL_SERVICE_NAME") else {"service.name": service}
@@ -67,7 +66,9 @@ class OtlpTracer(Tracer):
             ParentBasedTraceIdRatio(sample_ratio), Resource.create(named), shutdown_on_exit=False
         )
         # It sends from a thread, and drops spans when its queue is full.
-        sender = BatchSpanProcessor(_exporter(collector), schedule_delay_millis=_BATCH_MILLISECONDS)
+        sender = BatchSpanProcessor(
+            _exporter(protocol, target), schedule_delay_millis=_BATCH_MILLISECONDS
+        )
         self._provider.add_span_processor(sender)
         self._source = self._provider.get_tracer("kvrelay")
 
@@ -92,11 +93,11 @@ def _named(attributes: dict[str, Attribute]) -> dict[str, Attribute]:
     return {f"kvrelay.{name}": value for name, value in attributes.items()}
 
 
-def _exporter(collector: Collector) -> SpanExporter:
-    if collector.protocol == "http":
+def _exporter(protocol: str, target: str) -> SpanExporter:
+    if protocol == "http":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-        return over_http.OTLPSpanExporter(collector.target)
+        return over_http.OTLPSpanExporter(target)
     from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-    return over_grpc.OTLPSpanExporter(collector.target, insecure=collector.protocol == "grpc")
+    return over_grpc.OTLPSpanExporter(target, insecure=protocol == "grpc")

@@ -1,4 +1,4 @@
-"""The seam for tracing: whose request the current task works for, and the spans of that work.
+"""The tracing interface: which request the current task works for, and the spans of that work.
 
 A plain `Span` records nothing and only carries the request's id, for log lines.
 """
@@ -23,7 +23,7 @@ class Span:
         return ""
 
     def carrier(self) -> Carrier:
-        """For another process to hang its spans under this one."""
+        """For another process to make its spans children of this one."""
         return {}
 
     def child(self, name: str, request_id: str = "", **attributes: Attribute) -> "Span":
@@ -41,7 +41,7 @@ class Span:
 
 
 class Tracer:
-    """This one is off. `otlp.OtlpTracer` exports."""
+    """Records nothing. `otlp.OtlpTracer` is the one that exports."""
 
     def begin(self, name: str, caller: Carrier) -> Span:
         """The first span of a request, under its caller's if it has one."""
@@ -52,11 +52,11 @@ class Tracer:
         return Span(request_id)
 
     def close(self) -> None:
-        """Send what has ended, for a short while at most."""
+        """Flushes the spans that have ended, with a short timeout."""
 
 
-_NOBODY = Span()
-_current: ContextVar[Span] = ContextVar("span", default=_NOBODY)
+_NO_SPAN = Span()
+_current: ContextVar[Span] = ContextVar("span", default=_NO_SPAN)
 _tracer = Tracer()
 
 
@@ -74,9 +74,9 @@ def install_tracer(new: Tracer) -> None:
 
 
 @contextlib.contextmanager
-def spanned(name: str, request_id: str = "", **attributes: Attribute) -> Iterator[Span]:
-    """The block as a child of the current span."""
-    span = current_span().child(name, request_id, **attributes)
+def spanned(name: str, **attributes: Attribute) -> Iterator[Span]:
+    """Records the block as a child of the current span."""
+    span = current_span().child(name, "", **attributes)
     try:
         yield span
     except Exception as error:

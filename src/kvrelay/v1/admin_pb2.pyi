@@ -17,7 +17,7 @@ class ListWorkersResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "address", "pid", "state", "backend", "transport", "running", "waiting", "pages", "prompt_rows", "decode_rows", "reason", "weights_id", "adapters", "host_pages")
+    __slots__ = ("id", "role", "address", "pid", "state", "backend", "transport", "running", "waiting", "pages", "prompt_rows", "decode_rows", "reason", "weights_id", "adapters", "host_pages", "model_path", "revision", "weight_version", "system_fingerprint")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ROLE_UNSPECIFIED: _ClassVar[WorkerInfo.Role]
@@ -67,6 +67,10 @@ class WorkerInfo(_message.Message):
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     HOST_PAGES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: WorkerInfo.Role
     address: str
@@ -83,7 +87,11 @@ class WorkerInfo(_message.Message):
     weights_id: str
     adapters: _containers.RepeatedScalarFieldContainer[str]
     host_pages: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[WorkerInfo.Role, str]] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[_Union[WorkerInfo.State, str]] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[WorkerInfo.Pages, _Mapping]] = ..., prompt_rows: _Optional[int] = ..., decode_rows: _Optional[int] = ..., reason: _Optional[str] = ..., weights_id: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., host_pages: _Optional[int] = ...) -> None: ...
+    model_path: str
+    revision: str
+    weight_version: str
+    system_fingerprint: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[_Union[WorkerInfo.Role, str]] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[_Union[WorkerInfo.State, str]] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[WorkerInfo.Pages, _Mapping]] = ..., prompt_rows: _Optional[int] = ..., decode_rows: _Optional[int] = ..., reason: _Optional[str] = ..., weights_id: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., host_pages: _Optional[int] = ..., model_path: _Optional[str] = ..., revision: _Optional[str] = ..., weight_version: _Optional[str] = ..., system_fingerprint: _Optional[str] = ...) -> None: ...
 
 class FlushCacheRequest(_message.Message):
     __slots__ = ()

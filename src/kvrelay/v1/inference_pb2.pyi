@@ -259,7 +259,7 @@ class LogprobOptions(_message.Message):
     def __init__(self, top: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_start: _Optional[int] = ..., temperature_scaled: bool = ..., top_p_normalized: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("request_id", "index", "text", "output_ids", "output_logprobs", "finish", "usage", "route", "prompt_logprobs", "reasoning_content", "tool_calls", "output_hidden_states", "prompt_hidden_states", "weight_version")
+    __slots__ = ("request_id", "index", "text", "output_ids", "output_logprobs", "finish", "usage", "route", "prompt_logprobs", "reasoning_content", "tool_calls", "output_hidden_states", "prompt_hidden_states", "weight_version", "system_fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -274,6 +274,7 @@ class GenerateResponse(_message.Message):
     OUTPUT_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     index: int
     text: str
@@ -288,7 +289,8 @@ class GenerateResponse(_message.Message):
     output_hidden_states: _containers.RepeatedCompositeFieldContainer[Vector]
     prompt_hidden_states: _containers.RepeatedCompositeFieldContainer[Vector]
     weight_version: str
-    def __init__(self, request_id: _Optional[str] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., output_ids: _Optional[_Iterable[int]] = ..., output_logprobs: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., route: _Optional[_Union[RouteInfo, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[PromptLogprobs, _Mapping]] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCallDelta, _Mapping]]] = ..., output_hidden_states: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., prompt_hidden_states: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    system_fingerprint: str
+    def __init__(self, request_id: _Optional[str] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., output_ids: _Optional[_Iterable[int]] = ..., output_logprobs: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., route: _Optional[_Union[RouteInfo, _Mapping]] = ..., prompt_logprobs: _Optional[_Union[PromptLogprobs, _Mapping]] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCallDelta, _Mapping]]] = ..., output_hidden_states: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., prompt_hidden_states: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., weight_version: _Optional[str] = ..., system_fingerprint: _Optional[str] = ...) -> None: ...
 
 class ToolCallDelta(_message.Message):
     __slots__ = ("index", "id", "name", "arguments_json")
@@ -417,16 +419,18 @@ class EmbedRequest(_message.Message):
     def __init__(self, inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., priority: _Optional[int] = ..., dimensions: _Optional[int] = ...) -> None: ...
 
 class EmbedResponse(_message.Message):
-    __slots__ = ("request_id", "embeddings", "usage", "weight_version")
+    __slots__ = ("request_id", "embeddings", "usage", "weight_version", "system_fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     embeddings: _containers.RepeatedCompositeFieldContainer[Vector]
     usage: Usage
     weight_version: str
-    def __init__(self, request_id: _Optional[str] = ..., embeddings: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    system_fingerprint: str
+    def __init__(self, request_id: _Optional[str] = ..., embeddings: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., weight_version: _Optional[str] = ..., system_fingerprint: _Optional[str] = ...) -> None: ...
 
 class ClassifyRequest(_message.Message):
     __slots__ = ("inputs", "model", "request_id", "cache_salt", "adapter", "priority")
@@ -445,16 +449,18 @@ class ClassifyRequest(_message.Message):
     def __init__(self, inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class ClassifyResponse(_message.Message):
-    __slots__ = ("request_id", "results", "usage", "weight_version")
+    __slots__ = ("request_id", "results", "usage", "weight_version", "system_fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     results: _containers.RepeatedCompositeFieldContainer[Classification]
     usage: Usage
     weight_version: str
-    def __init__(self, request_id: _Optional[str] = ..., results: _Optional[_Iterable[_Union[Classification, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    system_fingerprint: str
+    def __init__(self, request_id: _Optional[str] = ..., results: _Optional[_Iterable[_Union[Classification, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., weight_version: _Optional[str] = ..., system_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Classification(_message.Message):
     __slots__ = ("scores", "probabilities", "label")
@@ -517,8 +523,15 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("served_model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "max_total_tokens", "eos_token_ids", "has_chat_template", "is_generation", "weight_version", "hidden_size", "labels", "adapters", "has_image_understanding", "has_video_understanding")
+    __slots__ = ("served_model_name", "model_path", "tokenizer_path", "vocab_size", "context_length", "max_total_tokens", "eos_token_ids", "has_chat_template", "is_generation", "weight_version", "hidden_size", "labels", "adapters", "has_image_understanding", "has_video_understanding", "weight_versions")
     class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class WeightVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -540,6 +553,7 @@ class GetModelInfoResponse(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     HAS_IMAGE_UNDERSTANDING_FIELD_NUMBER: _ClassVar[int]
     HAS_VIDEO_UNDERSTANDING_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     served_model_name: str
     model_path: str
     tokenizer_path: str
@@ -555,7 +569,8 @@ class GetModelInfoResponse(_message.Message):
     adapters: _containers.ScalarMap[str, str]
     has_image_understanding: bool
     has_video_understanding: bool
-    def __init__(self, served_model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., is_generation: bool = ..., weight_version: _Optional[str] = ..., hidden_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., has_image_understanding: bool = ..., has_video_understanding: bool = ...) -> None: ...
+    weight_versions: _containers.ScalarMap[str, str]
+    def __init__(self, served_model_name: _Optional[str] = ..., model_path: _Optional[str] = ..., tokenizer_path: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., is_generation: bool = ..., weight_version: _Optional[str] = ..., hidden_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., has_image_understanding: bool = ..., has_video_understanding: bool = ..., weight_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class GetServerInfoRequest(_message.Message):
     __slots__ = ()

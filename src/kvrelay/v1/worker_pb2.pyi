@@ -6,29 +6,47 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WatchRequest(_message.Message):
+    __slots__ = ("watch_id", "protocol_version")
+    WATCH_ID_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    watch_id: int
+    protocol_version: int
+    def __init__(self, watch_id: _Optional[int] = ..., protocol_version: _Optional[int] = ...) -> None: ...
+
+class SetRefusalRequest(_message.Message):
+    __slots__ = ("watch_id", "reason")
+    WATCH_ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    watch_id: int
+    reason: str
+    def __init__(self, watch_id: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class SetRefusalResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class WatchResponse(_message.Message):
-    __slots__ = ("description", "status", "stored_names", "evicted_names", "standing", "aborts", "wanted_media")
+    __slots__ = ("description", "status", "stored_hashes", "evicted_hashes", "applied", "aborts", "wanted_media", "protocol_version")
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
-    STORED_NAMES_FIELD_NUMBER: _ClassVar[int]
-    EVICTED_NAMES_FIELD_NUMBER: _ClassVar[int]
-    STANDING_FIELD_NUMBER: _ClassVar[int]
+    STORED_HASHES_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_HASHES_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
     ABORTS_FIELD_NUMBER: _ClassVar[int]
     WANTED_MEDIA_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     description: WorkerDescription
     status: WorkerStatus
-    stored_names: bytes
-    evicted_names: bytes
-    standing: Standing
+    stored_hashes: bytes
+    evicted_hashes: bytes
+    applied: AppliedState
     aborts: _containers.RepeatedCompositeFieldContainer[AbortOrder]
     wanted_media: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, description: _Optional[_Union[WorkerDescription, _Mapping]] = ..., status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stored_names: _Optional[bytes] = ..., evicted_names: _Optional[bytes] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[AbortOrder, _Mapping]]] = ..., wanted_media: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    protocol_version: int
+    def __init__(self, description: _Optional[_Union[WorkerDescription, _Mapping]] = ..., status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stored_hashes: _Optional[bytes] = ..., evicted_hashes: _Optional[bytes] = ..., applied: _Optional[_Union[AppliedState, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[AbortOrder, _Mapping]]] = ..., wanted_media: _Optional[_Iterable[bytes]] = ..., protocol_version: _Optional[int] = ...) -> None: ...
 
-class FleetRecord(_message.Message):
-    __slots__ = ("epoch", "tiebreak", "weights", "adapters")
+class DesiredState(_message.Message):
+    __slots__ = ("epoch", "tiebreak", "weights", "adapters", "labels")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -40,23 +58,35 @@ class FleetRecord(_message.Message):
     TIEBREAK_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     tiebreak: int
     weights: WeightsSource
     adapters: _containers.MessageMap[str, AdapterSource]
-    def __init__(self, epoch: _Optional[int] = ..., tiebreak: _Optional[int] = ..., weights: _Optional[_Union[WeightsSource, _Mapping]] = ..., adapters: _Optional[_Mapping[str, AdapterSource]] = ...) -> None: ...
+    labels: _containers.RepeatedCompositeFieldContainer[WeightsLabel]
+    def __init__(self, epoch: _Optional[int] = ..., tiebreak: _Optional[int] = ..., weights: _Optional[_Union[WeightsSource, _Mapping]] = ..., adapters: _Optional[_Mapping[str, AdapterSource]] = ..., labels: _Optional[_Iterable[_Union[WeightsLabel, _Mapping]]] = ...) -> None: ...
+
+class WeightsLabel(_message.Message):
+    __slots__ = ("version", "weights_id")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    weights_id: str
+    def __init__(self, version: _Optional[str] = ..., weights_id: _Optional[str] = ...) -> None: ...
 
 class WeightsSource(_message.Message):
-    __slots__ = ("path", "revision", "id", "version")
+    __slots__ = ("path", "revision", "id", "version", "replaces")
     PATH_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
     path: str
     revision: str
     id: str
     version: str
-    def __init__(self, path: _Optional[str] = ..., revision: _Optional[str] = ..., id: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+    replaces: _containers.RepeatedCompositeFieldContainer[WeightsSource]
+    def __init__(self, path: _Optional[str] = ..., revision: _Optional[str] = ..., id: _Optional[str] = ..., version: _Optional[str] = ..., replaces: _Optional[_Iterable[_Union[WeightsSource, _Mapping]]] = ...) -> None: ...
 
 class AdapterSource(_message.Message):
     __slots__ = ("path", "id")
@@ -66,21 +96,21 @@ class AdapterSource(_message.Message):
     id: str
     def __init__(self, path: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
-class Standing(_message.Message):
-    __slots__ = ("record", "is_applying", "has_stale_weights", "adapters", "problem", "is_draining")
-    RECORD_FIELD_NUMBER: _ClassVar[int]
+class AppliedState(_message.Message):
+    __slots__ = ("desired", "is_applying", "has_stale_weights", "adapters", "problem", "is_draining")
+    DESIRED_FIELD_NUMBER: _ClassVar[int]
     IS_APPLYING_FIELD_NUMBER: _ClassVar[int]
     HAS_STALE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     IS_DRAINING_FIELD_NUMBER: _ClassVar[int]
-    record: FleetRecord
+    desired: DesiredState
     is_applying: bool
     has_stale_weights: bool
     adapters: _containers.RepeatedScalarFieldContainer[str]
     problem: str
     is_draining: bool
-    def __init__(self, record: _Optional[_Union[FleetRecord, _Mapping]] = ..., is_applying: bool = ..., has_stale_weights: bool = ..., adapters: _Optional[_Iterable[str]] = ..., problem: _Optional[str] = ..., is_draining: bool = ...) -> None: ...
+    def __init__(self, desired: _Optional[_Union[DesiredState, _Mapping]] = ..., is_applying: bool = ..., has_stale_weights: bool = ..., adapters: _Optional[_Iterable[str]] = ..., problem: _Optional[str] = ..., is_draining: bool = ...) -> None: ...
 
 class ProposeRequest(_message.Message):
     __slots__ = ("epoch", "weights", "adapter", "earlier_weights")
@@ -100,13 +130,13 @@ class ProposeResponse(_message.Message):
     id: str
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
-class AdoptRequest(_message.Message):
-    __slots__ = ("record",)
-    RECORD_FIELD_NUMBER: _ClassVar[int]
-    record: FleetRecord
-    def __init__(self, record: _Optional[_Union[FleetRecord, _Mapping]] = ...) -> None: ...
+class SetDesiredStateRequest(_message.Message):
+    __slots__ = ("desired",)
+    DESIRED_FIELD_NUMBER: _ClassVar[int]
+    desired: DesiredState
+    def __init__(self, desired: _Optional[_Union[DesiredState, _Mapping]] = ...) -> None: ...
 
-class AdoptResponse(_message.Message):
+class SetDesiredStateResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -120,18 +150,18 @@ class AbortOrder(_message.Message):
     request_id: str
     def __init__(self, nonce: _Optional[int] = ..., tenant: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
-class SpreadAbortRequest(_message.Message):
+class BroadcastAbortRequest(_message.Message):
     __slots__ = ("order",)
     ORDER_FIELD_NUMBER: _ClassVar[int]
     order: AbortOrder
     def __init__(self, order: _Optional[_Union[AbortOrder, _Mapping]] = ...) -> None: ...
 
-class SpreadAbortResponse(_message.Message):
+class BroadcastAbortResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class RunTerms(_message.Message):
-    __slots__ = ("weights_id", "adapter_id", "input_embeds", "priority", "request_id", "trace_context", "most_queue_seconds", "media")
+class RunContext(_message.Message):
+    __slots__ = ("weights_id", "adapter_id", "input_embeds", "priority", "request_id", "trace_context", "max_queue_seconds", "media", "batch_id")
     class TraceContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -145,33 +175,35 @@ class RunTerms(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
-    MOST_QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
+    BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     weights_id: str
     adapter_id: str
     input_embeds: bytes
     priority: int
     request_id: str
     trace_context: _containers.ScalarMap[str, str]
-    most_queue_seconds: float
+    max_queue_seconds: float
     media: MediaLayout
-    def __init__(self, weights_id: _Optional[str] = ..., adapter_id: _Optional[str] = ..., input_embeds: _Optional[bytes] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., most_queue_seconds: _Optional[float] = ..., media: _Optional[_Union[MediaLayout, _Mapping]] = ...) -> None: ...
+    batch_id: int
+    def __init__(self, weights_id: _Optional[str] = ..., adapter_id: _Optional[str] = ..., input_embeds: _Optional[bytes] = ..., priority: _Optional[int] = ..., request_id: _Optional[str] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., max_queue_seconds: _Optional[float] = ..., media: _Optional[_Union[MediaLayout, _Mapping]] = ..., batch_id: _Optional[int] = ...) -> None: ...
 
 class MediaLayout(_message.Message):
-    __slots__ = ("runs", "first_placed", "positions", "next_position", "lead", "views")
+    __slots__ = ("runs", "first_placed", "positions", "next_position", "cross_prefix", "views")
     RUNS_FIELD_NUMBER: _ClassVar[int]
     FIRST_PLACED_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     NEXT_POSITION_FIELD_NUMBER: _ClassVar[int]
-    LEAD_FIELD_NUMBER: _ClassVar[int]
+    CROSS_PREFIX_FIELD_NUMBER: _ClassVar[int]
     VIEWS_FIELD_NUMBER: _ClassVar[int]
     runs: _containers.RepeatedCompositeFieldContainer[MediaRun]
     first_placed: int
     positions: bytes
     next_position: int
-    lead: int
+    cross_prefix: int
     views: _containers.RepeatedCompositeFieldContainer[MediaView]
-    def __init__(self, runs: _Optional[_Iterable[_Union[MediaRun, _Mapping]]] = ..., first_placed: _Optional[int] = ..., positions: _Optional[bytes] = ..., next_position: _Optional[int] = ..., lead: _Optional[int] = ..., views: _Optional[_Iterable[_Union[MediaView, _Mapping]]] = ...) -> None: ...
+    def __init__(self, runs: _Optional[_Iterable[_Union[MediaRun, _Mapping]]] = ..., first_placed: _Optional[int] = ..., positions: _Optional[bytes] = ..., next_position: _Optional[int] = ..., cross_prefix: _Optional[int] = ..., views: _Optional[_Iterable[_Union[MediaView, _Mapping]]] = ...) -> None: ...
 
 class MediaView(_message.Message):
     __slots__ = ("token", "first", "stop", "is_ahead")
@@ -210,7 +242,7 @@ class UploadResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerDescription(_message.Message):
-    __slots__ = ("id", "role", "pid", "advertised_address", "backend", "transport", "weights_id", "page_format", "vocab_size", "context_length", "pool_tokens", "page_size", "architecture", "tokenizer_id", "hidden_size", "cannot_generate", "labels", "max_running", "max_queued", "model_id", "input_vocab_size")
+    __slots__ = ("id", "role", "pid", "advertised_address", "backend", "transport", "weights_id", "page_format", "vocab_size", "context_length", "pool_tokens", "page_size", "architecture", "tokenizer_id", "hidden_size", "cannot_generate", "labels", "max_running", "max_queued", "model_id", "input_vocab_size", "model_flags", "startup_weights", "loaded_weights", "numerics", "long_rope_threshold", "rope_length")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -232,6 +264,12 @@ class WorkerDescription(_message.Message):
     MAX_QUEUED_FIELD_NUMBER: _ClassVar[int]
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     INPUT_VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FLAGS_FIELD_NUMBER: _ClassVar[int]
+    STARTUP_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    NUMERICS_FIELD_NUMBER: _ClassVar[int]
+    LONG_ROPE_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    ROPE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     pid: int
@@ -253,10 +291,28 @@ class WorkerDescription(_message.Message):
     max_queued: int
     model_id: str
     input_vocab_size: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., advertised_address: _Optional[str] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., weights_id: _Optional[str] = ..., page_format: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., page_size: _Optional[int] = ..., architecture: _Optional[str] = ..., tokenizer_id: _Optional[str] = ..., hidden_size: _Optional[int] = ..., cannot_generate: bool = ..., labels: _Optional[int] = ..., max_running: _Optional[int] = ..., max_queued: _Optional[int] = ..., model_id: _Optional[str] = ..., input_vocab_size: _Optional[int] = ...) -> None: ...
+    model_flags: ModelFlags
+    startup_weights: WeightsSource
+    loaded_weights: WeightsSource
+    numerics: str
+    long_rope_threshold: int
+    rope_length: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., advertised_address: _Optional[str] = ..., backend: _Optional[str] = ..., transport: _Optional[str] = ..., weights_id: _Optional[str] = ..., page_format: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., page_size: _Optional[int] = ..., architecture: _Optional[str] = ..., tokenizer_id: _Optional[str] = ..., hidden_size: _Optional[int] = ..., cannot_generate: bool = ..., labels: _Optional[int] = ..., max_running: _Optional[int] = ..., max_queued: _Optional[int] = ..., model_id: _Optional[str] = ..., input_vocab_size: _Optional[int] = ..., model_flags: _Optional[_Union[ModelFlags, _Mapping]] = ..., startup_weights: _Optional[_Union[WeightsSource, _Mapping]] = ..., loaded_weights: _Optional[_Union[WeightsSource, _Mapping]] = ..., numerics: _Optional[str] = ..., long_rope_threshold: _Optional[int] = ..., rope_length: _Optional[int] = ...) -> None: ...
+
+class ModelFlags(_message.Message):
+    __slots__ = ("dummy_weights", "overrides", "is_embedding", "language_model_only")
+    DUMMY_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    OVERRIDES_FIELD_NUMBER: _ClassVar[int]
+    IS_EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    LANGUAGE_MODEL_ONLY_FIELD_NUMBER: _ClassVar[int]
+    dummy_weights: bool
+    overrides: str
+    is_embedding: bool
+    language_model_only: bool
+    def __init__(self, dummy_weights: bool = ..., overrides: _Optional[str] = ..., is_embedding: bool = ..., language_model_only: bool = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("running", "waiting", "pages", "prompt_rows", "decode_rows", "backlog_tokens", "lowest_priority", "host_pages")
+    __slots__ = ("running", "waiting", "pages", "prompt_rows", "decode_rows", "backlog_tokens", "lowest_priority", "host_pages", "surplus_waiting")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -265,6 +321,7 @@ class WorkerStatus(_message.Message):
     BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOWEST_PRIORITY_FIELD_NUMBER: _ClassVar[int]
     HOST_PAGES_FIELD_NUMBER: _ClassVar[int]
+    SURPLUS_WAITING_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     pages: PageCounts
@@ -273,7 +330,8 @@ class WorkerStatus(_message.Message):
     backlog_tokens: int
     lowest_priority: int
     host_pages: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_rows: _Optional[int] = ..., decode_rows: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., lowest_priority: _Optional[int] = ..., host_pages: _Optional[int] = ...) -> None: ...
+    surplus_waiting: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., prompt_rows: _Optional[int] = ..., decode_rows: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., lowest_priority: _Optional[int] = ..., host_pages: _Optional[int] = ..., surplus_waiting: _Optional[int] = ...) -> None: ...
 
 class PageCounts(_message.Message):
     __slots__ = ("total", "free", "cached", "in_use", "quarantined")
@@ -332,16 +390,16 @@ class EndTraceResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "terms", "source")
+    __slots__ = ("tokens", "cache_salt", "context", "source")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
-    terms: RunTerms
-    source: PageSource
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., terms: _Optional[_Union[RunTerms, _Mapping]] = ..., source: _Optional[_Union[PageSource, _Mapping]] = ...) -> None: ...
+    context: RunContext
+    source: KvSource
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., context: _Optional[_Union[RunContext, _Mapping]] = ..., source: _Optional[_Union[KvSource, _Mapping]] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
     __slots__ = ("ticket",)
@@ -350,14 +408,14 @@ class PrefillResponse(_message.Message):
     def __init__(self, ticket: _Optional[str] = ...) -> None: ...
 
 class OfferRequest(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "terms")
+    __slots__ = ("tokens", "cache_salt", "context")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
-    terms: RunTerms
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., terms: _Optional[_Union[RunTerms, _Mapping]] = ...) -> None: ...
+    context: RunContext
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., context: _Optional[_Union[RunContext, _Mapping]] = ...) -> None: ...
 
 class OfferResponse(_message.Message):
     __slots__ = ("ticket", "length")
@@ -368,16 +426,16 @@ class OfferResponse(_message.Message):
     def __init__(self, ticket: _Optional[str] = ..., length: _Optional[int] = ...) -> None: ...
 
 class PoolRequest(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "terms", "classify")
+    __slots__ = ("tokens", "cache_salt", "context", "classify")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     CLASSIFY_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
-    terms: RunTerms
+    context: RunContext
     classify: bool
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., terms: _Optional[_Union[RunTerms, _Mapping]] = ..., classify: bool = ...) -> None: ...
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., context: _Optional[_Union[RunContext, _Mapping]] = ..., classify: bool = ...) -> None: ...
 
 class PoolResponse(_message.Message):
     __slots__ = ("vector", "cached_tokens")
@@ -396,13 +454,13 @@ class DistributionScale(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "start", "top_logprobs", "logprob_token_ids", "terms", "logprob_scale", "hidden_states")
+    __slots__ = ("tokens", "cache_salt", "start", "top_logprobs", "logprob_token_ids", "context", "logprob_scale", "hidden_states")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_SCALE_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -410,10 +468,10 @@ class ScoreRequest(_message.Message):
     start: int
     top_logprobs: int
     logprob_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    terms: RunTerms
+    context: RunContext
     logprob_scale: DistributionScale
     hidden_states: bool
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., terms: _Optional[_Union[RunTerms, _Mapping]] = ..., logprob_scale: _Optional[_Union[DistributionScale, _Mapping]] = ..., hidden_states: bool = ...) -> None: ...
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., context: _Optional[_Union[RunContext, _Mapping]] = ..., logprob_scale: _Optional[_Union[DistributionScale, _Mapping]] = ..., hidden_states: bool = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("tokens", "cached_tokens")
@@ -431,30 +489,30 @@ class DecodeRequest(_message.Message):
     ABORT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     start: SequenceStart
-    source: PageSource
+    source: KvSource
     abort: SequenceAbort
-    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[_Union[SequenceStart, _Mapping]] = ..., source: _Optional[_Union[PageSource, _Mapping]] = ..., abort: _Optional[_Union[SequenceAbort, _Mapping]] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[_Union[SequenceStart, _Mapping]] = ..., source: _Optional[_Union[KvSource, _Mapping]] = ..., abort: _Optional[_Union[SequenceAbort, _Mapping]] = ...) -> None: ...
 
 class SequenceStart(_message.Message):
-    __slots__ = ("tokens", "sampling", "cache_salt", "pull_threshold", "generated", "terms", "is_resumed")
+    __slots__ = ("tokens", "sampling", "cache_salt", "pull_threshold", "generated", "context", "is_resumed")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PULL_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     GENERATED_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     IS_RESUMED_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampling: TokenSampling
     cache_salt: str
     pull_threshold: int
     generated: int
-    terms: RunTerms
+    context: RunContext
     is_resumed: bool
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., pull_threshold: _Optional[int] = ..., generated: _Optional[int] = ..., terms: _Optional[_Union[RunTerms, _Mapping]] = ..., is_resumed: bool = ...) -> None: ...
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., pull_threshold: _Optional[int] = ..., generated: _Optional[int] = ..., context: _Optional[_Union[RunContext, _Mapping]] = ..., is_resumed: bool = ...) -> None: ...
 
 class TokenSampling(_message.Message):
-    __slots__ = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "top_logprobs", "logprob_token_ids", "min_new_tokens", "logit_bias", "penalties", "processor", "processor_parameters", "grammar_kind", "grammar", "logprob_scale", "hidden_states")
+    __slots__ = ("max_new_tokens", "seed", "stop_token_ids", "top_logprobs", "logprob_token_ids", "min_new_tokens", "logit_bias", "processor", "processor_parameters", "grammar_kind", "grammar", "logprob_scale", "hidden_states", "temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -463,54 +521,48 @@ class TokenSampling(_message.Message):
         value: float
         def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
-    TOP_K_FIELD_NUMBER: _ClassVar[int]
-    TOP_P_FIELD_NUMBER: _ClassVar[int]
-    MIN_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MIN_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
-    PENALTIES_FIELD_NUMBER: _ClassVar[int]
     PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     PROCESSOR_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_KIND_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_SCALE_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     max_new_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
     seed: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: int
     logprob_token_ids: _containers.RepeatedScalarFieldContainer[int]
     min_new_tokens: int
     logit_bias: _containers.ScalarMap[int, float]
-    penalties: TokenPenalties
     processor: str
     processor_parameters: str
     grammar_kind: str
     grammar: str
     logprob_scale: DistributionScale
     hidden_states: bool
-    def __init__(self, max_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., penalties: _Optional[_Union[TokenPenalties, _Mapping]] = ..., processor: _Optional[str] = ..., processor_parameters: _Optional[str] = ..., grammar_kind: _Optional[str] = ..., grammar: _Optional[str] = ..., logprob_scale: _Optional[_Union[DistributionScale, _Mapping]] = ..., hidden_states: bool = ...) -> None: ...
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    frequency_penalty: float
+    presence_penalty: float
+    repetition_penalty: float
+    def __init__(self, max_new_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., processor: _Optional[str] = ..., processor_parameters: _Optional[str] = ..., grammar_kind: _Optional[str] = ..., grammar: _Optional[str] = ..., logprob_scale: _Optional[_Union[DistributionScale, _Mapping]] = ..., hidden_states: bool = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ...) -> None: ...
 
-class TokenPenalties(_message.Message):
-    __slots__ = ("frequency", "presence", "repetition")
-    FREQUENCY_FIELD_NUMBER: _ClassVar[int]
-    PRESENCE_FIELD_NUMBER: _ClassVar[int]
-    REPETITION_FIELD_NUMBER: _ClassVar[int]
-    frequency: float
-    presence: float
-    repetition: float
-    def __init__(self, frequency: _Optional[float] = ..., presence: _Optional[float] = ..., repetition: _Optional[float] = ...) -> None: ...
-
-class PageSource(_message.Message):
+class KvSource(_message.Message):
     __slots__ = ("worker_id", "address", "ticket", "miss_number", "length")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -535,18 +587,18 @@ class DecodeResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[SequenceEvent, _Mapping]]] = ...) -> None: ...
 
 class SequenceEvent(_message.Message):
-    __slots__ = ("sequence", "token", "miss", "history", "failure")
+    __slots__ = ("sequence", "token", "miss", "stats", "failure")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     MISS_FIELD_NUMBER: _ClassVar[int]
-    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     token: SequenceToken
     miss: SequenceMiss
-    history: SequenceHistory
+    stats: SequenceStats
     failure: SequenceFailure
-    def __init__(self, sequence: _Optional[int] = ..., token: _Optional[_Union[SequenceToken, _Mapping]] = ..., miss: _Optional[_Union[SequenceMiss, _Mapping]] = ..., history: _Optional[_Union[SequenceHistory, _Mapping]] = ..., failure: _Optional[_Union[SequenceFailure, _Mapping]] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., token: _Optional[_Union[SequenceToken, _Mapping]] = ..., miss: _Optional[_Union[SequenceMiss, _Mapping]] = ..., stats: _Optional[_Union[SequenceStats, _Mapping]] = ..., failure: _Optional[_Union[SequenceFailure, _Mapping]] = ...) -> None: ...
 
 class SequenceToken(_message.Message):
     __slots__ = ("id", "logprob", "top_ids", "top_logprobs", "finish_reason", "asked_ids", "asked_logprobs", "hidden_state")
@@ -582,7 +634,7 @@ class SequenceMiss(_message.Message):
     lacks_media: bool
     def __init__(self, length: _Optional[int] = ..., missing: _Optional[int] = ..., failed_worker_id: _Optional[str] = ..., number: _Optional[int] = ..., lacks_media: bool = ...) -> None: ...
 
-class SequenceHistory(_message.Message):
+class SequenceStats(_message.Message):
     __slots__ = ("prefill_worker_id", "cached_tokens", "transferred_tokens", "retractions", "queue_seconds", "pull_seconds", "verify_steps")
     PREFILL_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -621,16 +673,18 @@ class LeaseRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[LeaseOpen, _Mapping]] = ..., wait: _Optional[_Union[LeaseWait, _Mapping]] = ..., confirm: _Optional[_Union[LeaseConfirm, _Mapping]] = ...) -> None: ...
 
 class LeaseOpen(_message.Message):
-    __slots__ = ("ticket", "content_name", "first_page", "wants_shards")
+    __slots__ = ("ticket", "content_hash", "first_page", "wants_shards", "protocol_version")
     TICKET_FIELD_NUMBER: _ClassVar[int]
-    CONTENT_NAME_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_HASH_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     WANTS_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ticket: str
-    content_name: bytes
+    content_hash: bytes
     first_page: int
     wants_shards: bool
-    def __init__(self, ticket: _Optional[str] = ..., content_name: _Optional[bytes] = ..., first_page: _Optional[int] = ..., wants_shards: bool = ...) -> None: ...
+    protocol_version: int
+    def __init__(self, ticket: _Optional[str] = ..., content_hash: _Optional[bytes] = ..., first_page: _Optional[int] = ..., wants_shards: bool = ..., protocol_version: _Optional[int] = ...) -> None: ...
 
 class LeaseWait(_message.Message):
     __slots__ = ()

@@ -45,15 +45,20 @@ class WorkerStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.ProposeRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ProposeResponse.FromString,
                 )
-        self.Adopt = channel.unary_unary(
-                '/kvrelay.v1.Worker/Adopt',
-                request_serializer=kvrelay_dot_v1_dot_worker__pb2.AdoptRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.AdoptResponse.FromString,
+        self.SetDesiredState = channel.unary_unary(
+                '/kvrelay.v1.Worker/SetDesiredState',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.SetDesiredStateRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.SetDesiredStateResponse.FromString,
                 )
-        self.SpreadAbort = channel.unary_unary(
-                '/kvrelay.v1.Worker/SpreadAbort',
-                request_serializer=kvrelay_dot_v1_dot_worker__pb2.SpreadAbortRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.SpreadAbortResponse.FromString,
+        self.BroadcastAbort = channel.unary_unary(
+                '/kvrelay.v1.Worker/BroadcastAbort',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.BroadcastAbortRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.BroadcastAbortResponse.FromString,
+                )
+        self.SetRefusal = channel.unary_unary(
+                '/kvrelay.v1.Worker/SetRefusal',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.SetRefusalRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.SetRefusalResponse.FromString,
                 )
 
 
@@ -62,8 +67,9 @@ class WorkerServicer(object):
     """
 
     def Watch(self, request, context):
-        """The worker's description, status and page names, and then what changes. It is also a
-        heartbeat, for as long as the engine makes progress.
+        """The worker's description, status and page hashes, and then what changes. It is also a
+        heartbeat, for as long as the engine makes progress. A router makes no other call until this
+        one has answered. FAILED_PRECONDITION if the router has another protocol version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,22 +104,29 @@ class WorkerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Propose(self, request, context):
-        """Checks the files of a change to the fleet's record, and answers once. While the call is open,
+        """Checks the files of a change to the desired state, and answers once. While the call is open,
         the worker refuses other proposals with FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Adopt(self, request, context):
-        """Takes a record if it is newer than the worker's own, and starts to apply it.
+    def SetDesiredState(self, request, context):
+        """Takes a desired state if it is newer than the worker's own, and starts to apply it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def SpreadAbort(self, request, context):
+    def BroadcastAbort(self, request, context):
         """Passes an abort on to every router that watches this worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetRefusal(self, request, context):
+        """Tells the worker whether a router that watches it could ever use it. It is ready only if so.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -152,15 +165,20 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.ProposeRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.ProposeResponse.SerializeToString,
             ),
-            'Adopt': grpc.unary_unary_rpc_method_handler(
-                    servicer.Adopt,
-                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.AdoptRequest.FromString,
-                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.AdoptResponse.SerializeToString,
+            'SetDesiredState': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetDesiredState,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.SetDesiredStateRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.SetDesiredStateResponse.SerializeToString,
             ),
-            'SpreadAbort': grpc.unary_unary_rpc_method_handler(
-                    servicer.SpreadAbort,
-                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.SpreadAbortRequest.FromString,
-                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.SpreadAbortResponse.SerializeToString,
+            'BroadcastAbort': grpc.unary_unary_rpc_method_handler(
+                    servicer.BroadcastAbort,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.BroadcastAbortRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.BroadcastAbortResponse.SerializeToString,
+            ),
+            'SetRefusal': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRefusal,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.SetRefusalRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.SetRefusalResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -276,7 +294,7 @@ class Worker(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Adopt(request,
+    def SetDesiredState(request,
             target,
             options=(),
             channel_credentials=None,
@@ -286,14 +304,14 @@ class Worker(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Worker/Adopt',
-            kvrelay_dot_v1_dot_worker__pb2.AdoptRequest.SerializeToString,
-            kvrelay_dot_v1_dot_worker__pb2.AdoptResponse.FromString,
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Worker/SetDesiredState',
+            kvrelay_dot_v1_dot_worker__pb2.SetDesiredStateRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.SetDesiredStateResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def SpreadAbort(request,
+    def BroadcastAbort(request,
             target,
             options=(),
             channel_credentials=None,
@@ -303,9 +321,26 @@ class Worker(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Worker/SpreadAbort',
-            kvrelay_dot_v1_dot_worker__pb2.SpreadAbortRequest.SerializeToString,
-            kvrelay_dot_v1_dot_worker__pb2.SpreadAbortResponse.FromString,
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Worker/BroadcastAbort',
+            kvrelay_dot_v1_dot_worker__pb2.BroadcastAbortRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.BroadcastAbortResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SetRefusal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Worker/SetRefusal',
+            kvrelay_dot_v1_dot_worker__pb2.SetRefusalRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.SetRefusalResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -607,8 +642,8 @@ class PrefixCache(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
 
-class PageLenderStub(object):
-    """Lends KV pages to other workers.
+class KvTransferStub(object):
+    """Lets other workers pull KV pages.
     """
 
     def __init__(self, channel):
@@ -618,19 +653,19 @@ class PageLenderStub(object):
             channel: A grpc.Channel.
         """
         self.Lease = channel.stream_stream(
-                '/kvrelay.v1.PageLender/Lease',
+                '/kvrelay.v1.KvTransfer/Lease',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.LeaseRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.LeaseResponse.FromString,
                 )
         self.ReadPages = channel.unary_stream(
-                '/kvrelay.v1.PageLender/ReadPages',
+                '/kvrelay.v1.KvTransfer/ReadPages',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.ReadPagesRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ReadPagesResponse.FromString,
                 )
 
 
-class PageLenderServicer(object):
-    """Lends KV pages to other workers.
+class KvTransferServicer(object):
+    """Lets other workers pull KV pages.
     """
 
     def Lease(self, request_iterator, context):
@@ -648,7 +683,7 @@ class PageLenderServicer(object):
         raise NotImplementedError('Method not implemented!')
 
 
-def add_PageLenderServicer_to_server(servicer, server):
+def add_KvTransferServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Lease': grpc.stream_stream_rpc_method_handler(
                     servicer.Lease,
@@ -662,13 +697,13 @@ def add_PageLenderServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'kvrelay.v1.PageLender', rpc_method_handlers)
+            'kvrelay.v1.KvTransfer', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
 
 
  # This class is part of an EXPERIMENTAL API.
-class PageLender(object):
-    """Lends KV pages to other workers.
+class KvTransfer(object):
+    """Lets other workers pull KV pages.
     """
 
     @staticmethod
@@ -682,7 +717,7 @@ class PageLender(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_stream(request_iterator, target, '/kvrelay.v1.PageLender/Lease',
+        return grpc.experimental.stream_stream(request_iterator, target, '/kvrelay.v1.KvTransfer/Lease',
             kvrelay_dot_v1_dot_worker__pb2.LeaseRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.LeaseResponse.FromString,
             options, channel_credentials,
@@ -699,14 +734,14 @@ class PageLender(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/kvrelay.v1.PageLender/ReadPages',
+        return grpc.experimental.unary_stream(request, target, '/kvrelay.v1.KvTransfer/ReadPages',
             kvrelay_dot_v1_dot_worker__pb2.ReadPagesRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.ReadPagesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
 
-class MediaIntakeStub(object):
+class MediaUploadStub(object):
     """Takes the images and video that a worker has asked for in its heartbeats.
     """
 
@@ -717,13 +752,13 @@ class MediaIntakeStub(object):
             channel: A grpc.Channel.
         """
         self.Upload = channel.stream_unary(
-                '/kvrelay.v1.MediaIntake/Upload',
+                '/kvrelay.v1.MediaUpload/Upload',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.UploadRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.UploadResponse.FromString,
                 )
 
 
-class MediaIntakeServicer(object):
+class MediaUploadServicer(object):
     """Takes the images and video that a worker has asked for in its heartbeats.
     """
 
@@ -735,7 +770,7 @@ class MediaIntakeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
 
-def add_MediaIntakeServicer_to_server(servicer, server):
+def add_MediaUploadServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Upload': grpc.stream_unary_rpc_method_handler(
                     servicer.Upload,
@@ -744,12 +779,12 @@ def add_MediaIntakeServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'kvrelay.v1.MediaIntake', rpc_method_handlers)
+            'kvrelay.v1.MediaUpload', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
 
 
  # This class is part of an EXPERIMENTAL API.
-class MediaIntake(object):
+class MediaUpload(object):
     """Takes the images and video that a worker has asked for in its heartbeats.
     """
 
@@ -764,7 +799,7 @@ class MediaIntake(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_unary(request_iterator, target, '/kvrelay.v1.MediaIntake/Upload',
+        return grpc.experimental.stream_unary(request_iterator, target, '/kvrelay.v1.MediaUpload/Upload',
             kvrelay_dot_v1_dot_worker__pb2.UploadRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.UploadResponse.FromString,
             options, channel_credentials,

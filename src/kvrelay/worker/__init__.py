@@ -1,1 +1,1 @@
-"""The gRPC host that the prefill and decode services share."""
+"""The gRPC server and services that prefill and decode workers share."""

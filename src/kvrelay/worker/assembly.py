@@ -9,87 +9,105 @@ from dataclasses import replace
 
 import grpc
 
-from kvrelay.engine.assembly import Blueprint, LoadedEngine, load_engine
-from kvrelay.engine.features import Features
-from kvrelay.identity import architecture_of, tokenizer_id
-from kvrelay.settings import TransferSettings
-from kvrelay.transfer.lender import Lender
-from kvrelay.transfer.nixl_transport import start_nixl
-from kvrelay.transfer.puller import Puller
-from kvrelay.transfer.rdma import enforce_rdma
-from kvrelay.transfer.shards import LocalShard, Shard
+from kvrelay.config.rope import length_in_effect
+from kvrelay.config.settings import TransferSettings
+from kvrelay.engine.assembly import EngineConfig, LoadedEngine, load_engine
+from kvrelay.engine.encoder_runner import EncoderRunner
+from kvrelay.kv_transfer.leases import LeaseManager
+from kvrelay.kv_transfer.nixl_transport import start_nixl
+from kvrelay.kv_transfer.puller import Puller
+from kvrelay.kv_transfer.rank_pool import LocalRankPool, RankPool
+from kvrelay.kv_transfer.rdma import enforce_rdma
+from kvrelay.kv_transfer.ucx import LOOPBACK, UcxNetwork
+from kvrelay.rpc.identity import architecture_of, model_flags, tokenizer_id
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1 import worker_pb2_grpc as stubs
-from kvrelay.worker.control import Control
+from kvrelay.worker.context import Role, WorkerContext
+from kvrelay.worker.control import WorkerService
 from kvrelay.worker.followers import started_followers
 from kvrelay.worker.host_cache import attach_host_tier
-from kvrelay.worker.offers import Offers
-from kvrelay.worker.parts import Role, Worker
-from kvrelay.worker.record import RecordKeeper
-from kvrelay.worker.scoring import Scorer
-from kvrelay.worker.watch import Newsdesk
+from kvrelay.worker.prefix_cache import PrefixCacheService
+from kvrelay.worker.reconciler import Reconciler
+from kvrelay.worker.scoring import ScorerService
+from kvrelay.worker.status import StatusPublisher
 
 
 @contextlib.asynccontextmanager
 async def assembled_worker(
     role: Role,
-    blueprint: Blueprint,
+    engine_config: EngineConfig,
     transfer: TransferSettings,
     server: grpc.aio.Server,
     address: str,
-) -> AsyncIterator[Worker]:
+    network: UcxNetwork = LOOPBACK,
+) -> AsyncIterator[WorkerContext]:
     """The caller starts and stops `server`, and awaits `worker.run()`."""
     transfer = enforce_rdma(transfer)
-    settings = replace(blueprint.settings, tp_size=blueprint.settings.ranks_of(role.name))
+    settings = replace(engine_config.settings, tp_size=engine_config.settings.ranks_of(role.name))
     if not role.decodes:
         settings = replace(settings, disable_cuda_graph=True)
-    blueprint = replace(blueprint, settings=settings)
+    engine_config = replace(engine_config, settings=settings)
     worker_id = f"{role.name}-{secrets.token_hex(4)}"
 
-    with started_followers(worker_id, blueprint, transfer) as followers:
-        meeting = followers[0].orders.meeting if followers else None
+    with started_followers(worker_id, engine_config, transfer, network) as followers:
+        rendezvous = followers[0].config.rendezvous if followers else None
         pipes = [follower.steps for follower in followers]
-        engine = await asyncio.to_thread(load_engine, blueprint, meeting, pipes)
-        nixl = start_nixl(transfer.transport, worker_id, engine.pool)
-        shards: list[Shard] = [LocalShard(0, engine.pool, nixl, nixl_only=transfer.require_rdma)]
+        engine = await asyncio.to_thread(load_engine, engine_config, rendezvous, pipes)
+        nixl = start_nixl(transfer.transport, worker_id, engine.pool, network)
+        shards: list[RankPool] = [
+            LocalRankPool(0, engine.pool, nixl, nixl_only=transfer.require_rdma)
+        ]
         shards += [await follower.shard() for follower in followers]
 
         await attach_host_tier(engine, shards, settings.host_cache_gb)
-        keeper = RecordKeeper(engine, blueprint.folder)
-        await keeper.load_own_adapters(settings.lora_paths or ())
+        reconciler = Reconciler(engine, engine_config)
+        await reconciler.load_startup_adapters(settings.lora_paths or ())
 
-        description = await asyncio.to_thread(_describe, engine, blueprint)
+        description = await asyncio.to_thread(_describe, engine, engine_config)
         description.id, description.role = worker_id, role.name
+        description.startup_weights.CopyFrom(reconciler.startup_weights)
         description.transport = "nixl" if nixl else "grpc"
-        lender, puller = Lender(engine, shards), Puller(engine, shards)
-        news = Newsdesk(description, engine, keeper)
-        features = None
-        if engine.decoder.tower:
+        leases = LeaseManager(engine.loop, shards)
+        puller = Puller(engine.loop, engine.page_bytes, shards)
+        status = StatusPublisher(description, engine, reconciler)
+        encoder = None
+        if engine.decoder.encoder:
             cache_bytes = settings.vision_cache_mb << 20
-            features = Features(engine.loop, engine.decoder, news.intake.fetch, cache_bytes)
-            engine.loop.before_planning = features.supply
-        worker = Worker(
-            description, address, engine, lender, puller, keeper, news, features=features
+            encoder = EncoderRunner(engine.loop, engine.decoder, status.uploads.fetch, cache_bytes)
+            engine.loop.before_planning = encoder.supply
+        worker = WorkerContext(
+            description, address, engine, leases, puller, reconciler, status, encoder=encoder
         )
-        stubs.add_MediaIntakeServicer_to_server(news.intake, server)
-        stubs.add_WorkerServicer_to_server(Control(worker), server)
-        stubs.add_PageLenderServicer_to_server(worker.lender, server)
-        stubs.add_PrefixCacheServicer_to_server(Offers(worker), server)
-        stubs.add_ScorerServicer_to_server(Scorer(worker), server)
+        stubs.add_MediaUploadServicer_to_server(status.uploads, server)
+        stubs.add_WorkerServicer_to_server(WorkerService(worker), server)
+        stubs.add_KvTransferServicer_to_server(worker.leases, server)
+        stubs.add_PrefixCacheServicer_to_server(PrefixCacheService(worker), server)
+        stubs.add_ScorerServicer_to_server(ScorerService(worker), server)
         role.register(worker, server)
         yield worker
 
 
-def _describe(engine: LoadedEngine, blueprint: Blueprint) -> pb.WorkerDescription:
-    limits = engine.loop.limits
+def _describe(engine: LoadedEngine, engine_config: EngineConfig) -> pb.WorkerDescription:
+    limits, spec = engine.loop.limits, engine.decoder.spec
     return pb.WorkerDescription(
         pid=os.getpid(),
         backend=engine.backend,
         weights_id=engine.weights_id,
         page_format=engine.page_format,
         model_id=engine.model_id,
-        architecture=architecture_of(blueprint.folder),
-        tokenizer_id=tokenizer_id(blueprint.tokenizer_folder()),
+        architecture=architecture_of(engine_config.folder, engine_config.overrides),
+        model_flags=model_flags(
+            engine_config.folder,
+            engine_config.overrides,
+            dummy_weights=engine_config.dummy_weights,
+            is_embedding=engine_config.is_embedding,
+            language_model_only=engine_config.language_model_only,
+        ),
+        rope_length=spec.context_length
+        if length_in_effect(spec.rotary, spec.context_length)
+        else 0,
+        numerics=engine.numerics,
+        tokenizer_id=tokenizer_id(engine_config.tokenizer_folder()),
         vocab_size=limits.vocab_size,
         input_vocab_size=limits.input_vocab_size,
         hidden_size=limits.hidden_size,
@@ -100,4 +118,5 @@ def _describe(engine: LoadedEngine, blueprint: Blueprint) -> pb.WorkerDescriptio
         page_size=engine.pool.page_size,
         max_running=engine.loop.scheduler.config.max_running,
         max_queued=limits.max_queued,
+        long_rope_threshold=engine.loop.scheduler.config.long_rope_threshold,
     )

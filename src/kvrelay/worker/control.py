@@ -1,43 +1,49 @@
-"""The Worker service: status, the fleet's record, flushing and profiling."""
+"""The Worker service: status, the desired state, flushing and profiling."""
 
 import asyncio
+import logging
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import grpc
 
-from kvrelay.errors import RequestError
+from kvrelay.rpc.convert import Context, refusals_as_status
+from kvrelay.rpc.protocol import PROPOSAL_SECONDS, PROTOCOL_VERSION, version_mismatch
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import WorkerServicer
-from kvrelay.wire import PROPOSAL_SECONDS, status_code
-from kvrelay.worker.parts import Worker
+from kvrelay.worker.context import WorkerContext
 
-Context = grpc.aio.ServicerContext[Any, Any]
+log = logging.getLogger(__name__)
 
 # A request that a client has just seen end may still have an abort or a step on its way.
 _SETTLE_SECONDS = 2.0
 _SETTLE_POLL_SECONDS = 0.01
-_MESSAGE_END = 300  # characters; gRPC drops a status of over 8 KiB, and may spend 12 bytes on each
 
 
-class Control(WorkerServicer):
-    def __init__(self, worker: Worker) -> None:
+class WorkerService(WorkerServicer):
+    def __init__(self, worker: WorkerContext) -> None:
         self._description = worker.description
         self._loop = worker.engine.loop
         self._profiler = worker.engine.profiler
-        self._keeper = worker.keeper
-        self._news = worker.news
-        self._features = worker.features
+        self._reconciler = worker.reconciler
+        self._status = worker.status
+        self._encoder = worker.encoder
+        self._refused_versions: set[int] = set()  # each is logged once, since routers retry
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
-        await self._news.report(context.write)
+        if (version := request.protocol_version) != PROTOCOL_VERSION:
+            reason = version_mismatch(worker=PROTOCOL_VERSION, router=version)
+            if version not in self._refused_versions:
+                self._refused_versions.add(version)
+                log.warning("Refusing a router: %s.", reason)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
+        await self._status.report(request.watch_id, context.write)
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
-        return pb.GetStatusResponse(status=self._news.status())
+        return pb.GetStatusResponse(status=self._status.status())
 
     async def DropCache(
         self, request: pb.DropCacheRequest, context: Context
@@ -49,44 +55,47 @@ class Control(WorkerServicer):
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "Requests are running.")
             await asyncio.sleep(_SETTLE_POLL_SECONDS)
         scheduler.drop_cache()
-        if self._features:
-            self._features.cache.clear()
+        if self._encoder:
+            self._encoder.cache.clear()
         return pb.DropCacheResponse()
 
     async def BeginTrace(
         self, request: pb.BeginTraceRequest, context: Context
     ) -> pb.BeginTraceResponse:
         name = f"{self._description.id}-{time.time():.3f}.trace.json.gz"
-        trace = Path(request.output_dir or tempfile.gettempdir(), name)
         try:
+            trace = Path(request.output_dir or tempfile.gettempdir(), name)
+        except FileNotFoundError as error:  # no temporary folder can be written
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"Give an output_dir: {error}")
+        async with refusals_as_status(context):
             await self._profiler.start(trace, request.num_steps, request.record_shapes)
-        except RequestError as error:
-            await context.abort(status_code(error), error.message)
         return pb.BeginTraceResponse()
 
     async def EndTrace(self, request: pb.EndTraceRequest, context: Context) -> pb.EndTraceResponse:
-        return pb.EndTraceResponse(path=str(await self._profiler.stop() or ""))
+        async with refusals_as_status(context):
+            trace = await self._profiler.stop()
+        return pb.EndTraceResponse(path=str(trace or ""))
 
     async def Propose(self, request: pb.ProposeRequest, context: Context) -> None:
-        try:
-            with self._keeper.reserved_for(request.epoch):
-                await context.write(pb.ProposeResponse(id=await self._keeper.check(request)))
+        async with refusals_as_status(context):
+            with self._reconciler.reserved_for(request.epoch):
+                await context.write(pb.ProposeResponse(id=await self._reconciler.check(request)))
                 await asyncio.sleep(PROPOSAL_SECONDS)  # the router hangs up once it has decided
-        except RequestError as error:
-            await context.abort(status_code(error), _shortened(error.message))
 
-    async def Adopt(self, request: pb.AdoptRequest, context: Context) -> pb.AdoptResponse:
-        self._keeper.adopt(request.record)
-        return pb.AdoptResponse()
+    async def SetDesiredState(
+        self, request: pb.SetDesiredStateRequest, context: Context
+    ) -> pb.SetDesiredStateResponse:
+        self._reconciler.adopt(request.desired)
+        return pb.SetDesiredStateResponse()
 
-    async def SpreadAbort(
-        self, request: pb.SpreadAbortRequest, context: Context
-    ) -> pb.SpreadAbortResponse:
-        self._news.spread(request.order)
-        return pb.SpreadAbortResponse()
+    async def BroadcastAbort(
+        self, request: pb.BroadcastAbortRequest, context: Context
+    ) -> pb.BroadcastAbortResponse:
+        self._status.broadcast_abort(request.order)
+        return pb.BroadcastAbortResponse()
 
-
-def _shortened(message: str) -> str:
-    if len(message) <= 2 * _MESSAGE_END:
-        return message
-    return f"{message[:_MESSAGE_END]}…{message[-_MESSAGE_END:]}"
+    async def SetRefusal(
+        self, request: pb.SetRefusalRequest, context: Context
+    ) -> pb.SetRefusalResponse:
+        self._status.set_refusal(request.watch_id, request.reason)
+        return pb.SetRefusalResponse()

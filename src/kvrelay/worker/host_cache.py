@@ -1,4 +1,4 @@
-"""Gives a worker its host tier: the books on the step loop, and the memory on every rank."""
+"""Gives a worker its host tier: its accounting in the step loop, and the memory on every rank."""
 
 import asyncio
 import logging
@@ -6,18 +6,20 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvrelay.cache.host_tier import Copy
 from kvrelay.engine.assembly import LoadedEngine
 from kvrelay.errors import SetupError
-from kvrelay.machine import usable_memory
-from kvrelay.transfer.shards import Shard
+from kvrelay.kv_cache.host_tier import Copy
+from kvrelay.kv_transfer.rank_pool import RankPool
+from kvrelay.process.machine import usable_memory
 
 log = logging.getLogger(__name__)
 
-_SAVE_BYTES = 16 << 20  # of one rank, in one copy: the most that a stream waits behind for a page
+_SAVE_BYTES = 16 << 20  # of one rank, in one copy: bounds how long a load waits behind a save
 
 
-async def attach_host_tier(engine: LoadedEngine, shards: Sequence[Shard], gigabytes: float) -> None:
+async def attach_host_tier(
+    engine: LoadedEngine, shards: Sequence[RankPool], gigabytes: float
+) -> None:
     """Before the first request. `gigabytes` is for all the ranks together."""
     if not gigabytes:
         return
@@ -30,21 +32,21 @@ async def attach_host_tier(engine: LoadedEngine, shards: Sequence[Shard], gigaby
                 *(s.copy_pages(copy.to_host, copy.pages, copy.slots) for s in shards)
             )
 
-    most_per_save = max(1, _SAVE_BYTES // engine.pool.page_bytes)
-    engine.loop.add_host_tier(slots, most_per_save, copy_on_every_rank)
+    max_per_save = max(1, _SAVE_BYTES // engine.pool.page_bytes)
+    engine.loop.add_host_tier(slots, max_per_save, copy_on_every_rank)
     log.info("The host tier holds %d tokens.", slots * engine.pool.page_size)
 
 
-def _slots(engine: LoadedEngine, shards: Sequence[Shard], gigabytes: float) -> int:
+def _slots(engine: LoadedEngine, shards: Sequence[RankPool], gigabytes: float) -> int:
     if not engine.loop.scheduler.config.reuse_prefixes:
         raise SetupError("--host-cache-gb extends the prefix cache: drop --disable-radix-cache.")
     pool = engine.pool
     page_bytes = pool.head_bytes * sum(shard.description.heads for shard in shards)
     # A pool in host memory is taken only as it is used, and is not yet resident.
     pool_bytes = 0 if pool.raw.is_cuda else pool.pages * page_bytes
-    room = max(0, usable_memory() - pool_bytes - _resident_bytes() * len(shards))
-    if not gigabytes * 1e9 <= room:
-        raise SetupError(f"Only {room / 1e9:.1f} GB of memory is left: lower --host-cache-gb.")
+    available = max(0, usable_memory() - pool_bytes - _resident_bytes() * len(shards))
+    if not gigabytes * 1e9 <= available:
+        raise SetupError(f"Only {available / 1e9:.1f} GB of memory is left: lower --host-cache-gb.")
     if gigabytes * 1e9 < page_bytes:
         raise SetupError(f"One page takes {page_bytes / 1e9:.2g} GB: raise --host-cache-gb.")
     return int(gigabytes * 1e9 // page_bytes)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import TypeVar
 
 import grpc
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -16,13 +16,18 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from kvrelay.engine.features import TowerCounters
-from kvrelay.security.metrics_port import MetricsPort
-from kvrelay.telemetry.timeline import STAGE_BUCKETS
-from kvrelay.v1.metrics_pb2_grpc import add_WorkerMetricsServicer_to_server
-from kvrelay.wire import SILENCE_SECONDS
-from kvrelay.worker.metrics_service import MetricsService
-from kvrelay.worker.parts import Worker
+from kvrelay.engine.encoder_runner import EncoderCounters
+from kvrelay.rpc.convert import Context
+from kvrelay.rpc.protocol import SILENCE_SECONDS
+from kvrelay.telemetry.prometheus import Collected
+from kvrelay.v1 import metrics_pb2 as pb
+from kvrelay.v1 import worker_pb2
+from kvrelay.v1.metrics_pb2_grpc import WorkerMetricsServicer, add_WorkerMetricsServicer_to_server
+from kvrelay.worker.context import WorkerContext
+from kvrelay.worker.metrics_port import MetricsPort
+from kvrelay.worker.timeline import STAGE_BUCKETS
+
+_HEADER_LINES = 2  # HELP and TYPE
 
 _T = TypeVar("_T")
 _Values = float | tuple[str, Mapping[str, float]]  # or a label's name, and a value for each
@@ -31,7 +36,7 @@ _Values = float | tuple[str, Mapping[str, float]]  # or a label's name, and a va
 class _WorkerCollector(Collector):
     """It walks the scheduler's queues, so call it on the worker's event loop."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
         self._scheduler = worker.engine.loop.scheduler
         self._counters = worker.engine.loop.counters
@@ -41,7 +46,7 @@ class _WorkerCollector(Collector):
         yield from self._work()
         yield from self._memory()
         yield from self._transfers()
-        yield from self._tower()
+        yield from self._encoder()
         yield self._stages()
 
     def _load(self) -> Iterator[Metric]:
@@ -52,7 +57,7 @@ class _WorkerCollector(Collector):
             "waiting": self._worker.engine.loop.limits.max_queued,
         }
         yield _gauge("sequences", "Sequences.", ("state", sequences))
-        yield _gauge("sequences_limit", "The most sequences that it takes.", ("state", limits))
+        yield _gauge("sequences_limit", "The limits on sequences.", ("state", limits))
         yield _gauge(
             "queued_prompt_tokens", "Tokens still to compute or pull.", scheduler.backlog_tokens
         )
@@ -63,21 +68,31 @@ class _WorkerCollector(Collector):
         yield _counter("rows", "Rows run through the model.", ("kind", rows))
         yield _counter("steps", "Forward passes.", counters.steps)
         yield _counter("busy_seconds", "Time with a step under way.", counters.busy_seconds)
-        yield _counter("draft_tokens", "Tokens guessed or forced ahead.", counters.draft_tokens)
-        yield _counter("accepted_draft_tokens", "Those kept.", counters.accepted_draft_tokens)
+        yield _counter(
+            "draft_tokens",
+            "Draft tokens, speculated or forced by a grammar.",
+            counters.draft_tokens,
+        )
+        yield _counter(
+            "accepted_draft_tokens",
+            "Draft tokens that were accepted.",
+            counters.accepted_draft_tokens,
+        )
 
     def _memory(self) -> Iterator[Metric]:
         scheduler = self._scheduler
         pages = scheduler.cache.counts()._asdict()
         usage = (pages["in_use"] + pages["quarantined"]) / pages.pop("total")
-        hits = scheduler.paging.hit_tokens | {"peer": self._worker.puller.counters.peer_hit_tokens}
+        hits = scheduler.kv_manager.hit_tokens | {
+            "peer": self._worker.puller.counters.peer_hit_tokens
+        }
         yield _gauge("pages", "KV pages.", ("state", pages))
         yield _gauge("kv_usage_ratio", "Share of the pages that cannot be evicted.", usage)
         yield _counter("cache_hit_tokens", "Tokens found in a cache.", ("tier", hits))
         yield _counter(
             "retractions", "Sequences sent back to wait for memory.", scheduler.retractions
         )
-        if host := scheduler.paging.host:
+        if host := scheduler.kv_manager.host:
             cached = scheduler.host_pages
             slots = {"cached": cached, "free": host.slots.total - cached}
             yield _gauge("host_pages", "The host tier's pages.", ("state", slots))
@@ -90,17 +105,21 @@ class _WorkerCollector(Collector):
         yield _counter("transfer_seconds", "Time spent in those reads.", pulls.read_seconds)
         yield _counter("transfer_failures", "Pulls that failed.", pulls.failures)
 
-    def _tower(self) -> Iterator[Metric]:
-        features, intake = self._worker.features, self._worker.news.intake
-        tower = features.counters if features else TowerCounters()
-        items = {"tower": tower.runs, "cache": tower.cache_hits}
-        yield _counter("vision_items", "Images and videos turned into rows.", ("source", items))
-        yield _counter("vision_seconds", "Time spent in the vision tower.", tower.seconds)
-        yield _counter("vision_input_bytes", "Tensors received for it.", intake.received_bytes)
+    def _encoder(self) -> Iterator[Metric]:
+        runner, uploads = self._worker.encoder, self._worker.status.uploads
+        encoder = runner.counters if runner else EncoderCounters()
+        items = {"tower": encoder.runs, "cache": encoder.cache_hits}
+        yield _counter(
+            "vision_items", "Images and videos turned into embeddings.", ("source", items)
+        )
+        yield _counter("vision_seconds", "Time spent in the vision encoder.", encoder.seconds)
+        yield _counter("vision_input_bytes", "Tensors received for it.", uploads.received_bytes)
 
     def _stages(self) -> Metric:
         family = HistogramMetricFamily(
-            "kvrelay_stage_duration_seconds", "A sequence's stay in one stage.", labels=["stage"]
+            "kvrelay_stage_duration_seconds",
+            "Time that a sequence spent in one stage.",
+            labels=["stage"],
         )
         bounds = [*map(floatToGoString, STAGE_BUCKETS), "+Inf"]
         for stage, durations in self._worker.stage_durations.items():
@@ -132,6 +151,29 @@ def _family(
     return family
 
 
+class MetricsService(WorkerMetricsServicer):
+    """The worker's series as text, labelled for a router to pass on."""
+
+    def __init__(self, description: worker_pb2.WorkerDescription, collector: Collector) -> None:
+        self._labels = {"worker": description.id, "role": description.role}
+        # The router has a process too, and keeps the plain names for its own.
+        self._collectors = collector, ProcessCollector(namespace="kvrelay_worker", registry=None)
+
+    async def ReadMetrics(
+        self, request: pb.ReadMetricsRequest, context: Context
+    ) -> pb.ReadMetricsResponse:
+        metrics = (metric for each in self._collectors for metric in each.collect())
+        return pb.ReadMetricsResponse(metrics=[self._as_text(metric) for metric in metrics])
+
+    def _as_text(self, metric: Metric) -> pb.MetricText:
+        metric.samples = [
+            sample._replace(labels=sample.labels | self._labels) for sample in metric.samples
+        ]
+        lines = generate_latest(Collected(lambda: [metric])).splitlines(keepends=True)
+        header, samples = lines[:_HEADER_LINES], lines[_HEADER_LINES:]
+        return pb.MetricText(name=metric.name, header=b"".join(header), samples=b"".join(samples))
+
+
 def _read_on(loop: asyncio.AbstractEventLoop, read: Callable[[], _T]) -> _T:
     """From another thread. Raises TimeoutError if the loop is stuck."""
 
@@ -141,27 +183,18 @@ def _read_on(loop: asyncio.AbstractEventLoop, read: Callable[[], _T]) -> _T:
     return asyncio.run_coroutine_threadsafe(run(), loop).result(SILENCE_SECONDS)
 
 
-class _FromAnotherThread(Collector):
-    def __init__(self, collector: Collector) -> None:
-        self._collector = collector
-        self._loop = asyncio.get_running_loop()
-
-    def collect(self) -> list[Metric]:
-        return _read_on(self._loop, lambda: list(self._collector.collect()))
-
-
-def offer_metrics(worker: Worker, server: grpc.aio.Server) -> None:
-    """To routers."""
+def offer_metrics(worker: WorkerContext, server: grpc.aio.Server) -> None:
+    """Adds the service through which routers read the metrics."""
     service = MetricsService(worker.description, _WorkerCollector(worker))
     add_WorkerMetricsServicer_to_server(service, server)
 
 
 def serve_metrics(
-    worker: Worker, host: str, port: int, is_ready: Callable[[], bool] = lambda: True
+    worker: WorkerContext, host: str, port: int, is_ready: Callable[[], bool]
 ) -> None:
-    """To Prometheus itself. Call it on the worker's event loop."""
+    """Opens the port that Prometheus scrapes. Call it on the worker's event loop."""
+    loop, collector = asyncio.get_running_loop(), _WorkerCollector(worker)
     registry = CollectorRegistry()
-    registry.register(_FromAnotherThread(_WorkerCollector(worker)))
+    registry.register(Collected(lambda: _read_on(loop, lambda: list(collector.collect()))))
     ProcessCollector(namespace="kvrelay", registry=registry)
-    loop = asyncio.get_running_loop()
     MetricsPort(host, port, registry, lambda: _read_on(loop, is_ready))

@@ -1,7 +1,6 @@
 """The program of ranks 1 and up: run rank 0's steps, and move this rank's heads of its pages."""
 
 import asyncio
-import functools
 import gc
 import os
 import sys
@@ -10,58 +9,60 @@ from pathlib import Path
 
 import grpc
 
-from kvrelay.engine.assembly import Blueprint, LoadedRank, load_rank
-from kvrelay.engine.changes import make_change
-from kvrelay.engine.step_pipe import read_steps
+from kvrelay.config.settings import (
+    EngineSettings,
+    GpuSettings,
+    LogSettings,
+    TransferSettings,
+    handed_over,
+)
+from kvrelay.engine.assembly import EngineConfig, load_rank
+from kvrelay.engine.executor import run_follower
 from kvrelay.errors import SetupError
-from kvrelay.kernels.devices import use_device
-from kvrelay.launch.lifetime import die_with_parent
-from kvrelay.logs import configure_logging
-from kvrelay.settings import EngineSettings, GpuSettings, LogSettings, TransferSettings, handed_over
-from kvrelay.transfer.nixl_transport import start_nixl
-from kvrelay.transfer.remote_shard import ShardService
-from kvrelay.transfer.shards import LocalShard
+from kvrelay.kv_transfer.nixl_transport import start_nixl
+from kvrelay.kv_transfer.rank_pool import LocalRankPool
+from kvrelay.kv_transfer.remote_rank import RankService
+from kvrelay.kv_transfer.ucx import UcxNetwork
+from kvrelay.process.signals import die_with_parent
+from kvrelay.process.storage import reporting_disk_errors
+from kvrelay.telemetry.logs import configure_logging
 from kvrelay.v1.rank_pb2_grpc import add_RankServicer_to_server
-from kvrelay.worker.followers import RankOrders
+from kvrelay.worker.followers import RankConfig
 
 
-def run_steps(rank: LoadedRank) -> None:
-    use_device(rank.executor.decoder.kernels.device)
-    on_change = functools.partial(make_change, rank.executor.decoder)
-    for step in read_steps(sys.stdin.buffer, rank.pool.page_size, on_change):
-        rank.executor.enqueue(step)
-
-
-async def follow(orders: RankOrders) -> None:
+async def follow(config: RankConfig) -> None:
     settings, gpus = handed_over(EngineSettings), handed_over(GpuSettings)
-    blueprint = Blueprint(
-        Path(orders.model_folder),
+    engine_config = EngineConfig(
+        Path(config.model_folder),
         settings,
         gpus,
-        orders.dummy_weights,
-        overrides=orders.overrides,
-        is_embedding=orders.is_embedding,
+        config.dummy_weights,
+        overrides=config.overrides,
+        is_embedding=config.is_embedding,
+        language_model_only=config.language_model_only,
     )
-    rank = load_rank(blueprint, orders.rank, orders.meeting)
-    name = f"{orders.worker_id}.{orders.rank}"
-    nixl = start_nixl(handed_over(TransferSettings).transport, name, rank.pool)
+    rank = load_rank(engine_config, config.rank, config.rendezvous)
+    name = f"{config.worker_id}.{config.rank}"
+    transport = handed_over(TransferSettings).transport
+    nixl = start_nixl(transport, name, rank.pool, handed_over(UcxNetwork))
 
     server = grpc.aio.server()
-    add_RankServicer_to_server(ShardService(LocalShard(orders.rank, rank.pool, nixl)), server)
-    server.add_insecure_port(orders.address)
+    add_RankServicer_to_server(RankService(LocalRankPool(config.rank, rank.pool, nixl)), server)
+    server.add_insecure_port(config.address)
     await server.start()
     gc.freeze()
-    await asyncio.to_thread(run_steps, rank)
+    await asyncio.to_thread(run_follower, rank.model_runner, sys.stdin.buffer, rank.pool.page_size)
 
 
 def main() -> None:
-    orders = handed_over(RankOrders)
-    die_with_parent(orders.leader_pid)
-    configure_logging(f"rank {orders.rank}", handed_over(LogSettings))
+    config = handed_over(RankConfig)
+    die_with_parent(config.leader_pid)
+    configure_logging(f"rank {config.rank}", handed_over(LogSettings))
     try:
-        asyncio.new_event_loop().run_until_complete(follow(orders))
+        with reporting_disk_errors():
+            asyncio.new_event_loop().run_until_complete(follow(config))
     except SetupError as error:
-        print(f"kvrelay: rank {orders.rank}: {error}", file=sys.stderr, flush=True)
+        print(f"kvrelay: rank {config.rank}: {error}", file=sys.stderr, flush=True)
     except Exception:
         traceback.print_exc()
     os._exit(1)  # without waiting for threads that may be inside a transfer

@@ -1,96 +1,88 @@
-"""The Scorer service: a prompt's own logprobs, or the prompt as one vector. Either role will do."""
+"""The Scorer service: a prompt's logprobs, or its pooled vector. Both roles offer it."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
 
-import grpc
 import numpy as np
 
-from kvrelay.engine.loop import Observer
+from kvrelay.config.pooling import POOLINGS, unsupported_pooling
+from kvrelay.core.sampling_params import SampledToken, SamplingParams
+from kvrelay.engine.step_loop import Observer
 from kvrelay.errors import InvalidRequest, RequestError
-from kvrelay.models.pooling import POOLINGS, scores, unsupported_pooling
-from kvrelay.sampling.params import SampledToken, SamplingParams
-from kvrelay.scheduler.sequence import Sequence
-from kvrelay.telemetry.timeline import Timeline
+from kvrelay.layers.pooler import scores
+from kvrelay.rpc.convert import Context, decode_scale, refusals_as_status, write_token
+from kvrelay.scheduler.sequence import Kind, Sequence
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import ScorerServicer
-from kvrelay.wire import decode_scale, status_code, write_token
-from kvrelay.worker.parts import Worker
-from kvrelay.worker.shedding import shed_if_unbegun
+from kvrelay.worker.context import WorkerContext
+from kvrelay.worker.timeline import Timeline
 
 _STATES = SamplingParams(max_new_tokens=0, hidden_states=True)
 
 
-class _Scores(Observer):
+class _ScoreCollector(Observer):
     def __init__(self, sequence: Sequence, timeline: Timeline) -> None:
         # At most an entry for each token of the prompt.
-        self._news: asyncio.Queue[list[SampledToken] | RequestError] = asyncio.Queue()
+        self._results: asyncio.Queue[list[SampledToken] | RequestError] = asyncio.Queue()
         self.cached_tokens: int | None = None
         self._sequence = sequence
         self._timeline = timeline
-        self._left = len(sequence.tokens) + sequence.is_pooled - sequence.next_to_score
+        self._left = len(sequence.tokens) + (sequence.kind is Kind.POOL) - sequence.next_to_score
 
     async def steps(self) -> AsyncIterator[list[SampledToken]]:
         while self._left:
-            news = await self._news.get()
-            if isinstance(news, RequestError):
-                raise news
-            self._left -= len(news)
-            yield news
+            result = await self._results.get()
+            if isinstance(result, RequestError):
+                raise result
+            self._left -= len(result)
+            yield result
 
     def admitted(self) -> None:
-        self._timeline.look()
+        self._timeline.update()
         if self.cached_tokens is None:
-            self.cached_tokens = self._sequence.filled
+            self.cached_tokens = self._sequence.num_computed
 
     def sampled(self, tokens: list[SampledToken]) -> None:
-        self._news.put_nowait(tokens)
+        self._results.put_nowait(tokens)
 
     def failed(self, error: RequestError) -> None:
-        self._news.put_nowait(error)
+        self._results.put_nowait(error)
 
 
-class Scorer(ScorerServicer):
-    def __init__(self, worker: Worker) -> None:
+def _scored_sequence(request: pb.ScoreRequest) -> Sequence:
+    wanted = SamplingParams(
+        max_new_tokens=0,
+        top_logprobs=request.top_logprobs,
+        logprob_token_ids=tuple(request.logprob_token_ids),
+        logprob_scale=decode_scale(request),
+        hidden_states=request.hidden_states,
+    )
+    return Sequence(Kind.SCORE, list(request.tokens), wanted, next_to_score=request.start)
+
+
+class ScorerService(ScorerServicer):
+    def __init__(self, worker: WorkerContext) -> None:
         self._worker = worker
 
-    async def Score(
-        self, request: pb.ScoreRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> None:
-        wanted = SamplingParams(
-            max_new_tokens=0,
-            top_logprobs=request.top_logprobs,
-            logprob_token_ids=tuple(request.logprob_token_ids),
-            logprob_scale=decode_scale(request),
-            hidden_states=request.hidden_states,
-        )
-        sequence = Sequence(
-            list(request.tokens), b"", None, scoring=wanted, next_to_score=request.start
-        )
-        try:
-            with self._submitted(sequence, request) as observer:
-                async for tokens in observer.steps():
-                    response = pb.ScoreResponse(cached_tokens=observer.cached_tokens)
-                    for token in tokens:
-                        write_token(response.tokens.add(), token)
-                    await context.write(response)
-        except RequestError as error:
-            await context.abort(status_code(error), error.message)
+    async def Score(self, request: pb.ScoreRequest, context: Context) -> None:
+        async with refusals_as_status(context), contextlib.AsyncExitStack() as held:
+            async with self._worker.throttle.turn(request.ByteSize()):
+                sequence = _scored_sequence(request)
+                observer = held.enter_context(self._submitted(sequence, request))
+            async for tokens in observer.steps():
+                response = pb.ScoreResponse(cached_tokens=observer.cached_tokens)
+                for token in tokens:
+                    write_token(response.tokens.add(), token)
+                await context.write(response)
 
-    async def Pool(
-        self, request: pb.PoolRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> pb.PoolResponse:
-        try:
-            return await self._pool(request)
-        except RequestError as error:
-            await context.abort(status_code(error), error.message)
-
-    async def _pool(self, request: pb.PoolRequest) -> pb.PoolResponse:
-        decoder, sequence = self._worker.engine.decoder, self._pooled_sequence(request)
+    async def Pool(self, request: pb.PoolRequest, context: Context) -> pb.PoolResponse:
+        decoder = self._worker.engine.decoder
         total, rows = np.zeros(decoder.spec.hidden_size), 0
-        with self._submitted(sequence, request) as observer:
+        async with refusals_as_status(context), contextlib.AsyncExitStack() as held:
+            async with self._worker.throttle.turn(request.ByteSize()):
+                sequence = self._pooled_sequence(request)
+                observer = held.enter_context(self._submitted(sequence, request))
             async for tokens in observer.steps():
                 for token in tokens:  # one by one, so that the sum does not depend on the chunks
                     total += np.frombuffer(token.hidden_state, np.float32)
@@ -98,8 +90,8 @@ class Scorer(ScorerServicer):
             vector = (total / rows).astype(np.float32)
             if request.classify:  # while it is still submitted, so the weights stay the same
                 vector = await asyncio.to_thread(scores, decoder.weights.score, vector)
-        if not np.isfinite(vector).all():
-            raise RequestError("The hidden states are not finite.")
+            if not np.isfinite(vector).all():
+                raise RequestError("The hidden states are not finite.")
         return pb.PoolResponse(vector=vector.tobytes(), cached_tokens=observer.cached_tokens)
 
     def _pooled_sequence(self, request: pb.PoolRequest) -> Sequence:
@@ -108,25 +100,32 @@ class Scorer(ScorerServicer):
             if spec.score is None:
                 raise InvalidRequest("This model has no score head.")
             # As in transformers, the last token that is not padding is the one scored.
-            padding = None if request.terms.input_embeds else spec.score.pad_token
+            padding = None if request.context.input_embeds else spec.score.pad_token
             while len(tokens) > 1 and tokens[-1] == padding:
                 tokens.pop()
         elif spec.pooling not in POOLINGS:
             raise InvalidRequest(unsupported_pooling(spec.pooling))
         is_mean = spec.pooling == "mean" and not request.classify
-        first = request.terms.media.lead + 1 if is_mean else len(tokens)
-        return Sequence(tokens, b"", None, scoring=_STATES, next_to_score=first, is_pooled=True)
+        first = request.context.media.cross_prefix + 1 if is_mean else len(tokens)
+        return Sequence(
+            Kind.POOL,
+            tokens,
+            _STATES,
+            next_to_score=first,
+            omitted_tokens=len(request.tokens) - len(tokens),
+        )
 
     @contextlib.contextmanager
     def _submitted(
         self, sequence: Sequence, request: pb.ScoreRequest | pb.PoolRequest
-    ) -> Iterator[_Scores]:
-        with self._worker.timeline(sequence, request.terms) as timeline:
-            observer = _Scores(sequence, timeline)
-            self._worker.submit(sequence, request.cache_salt, request.terms, observer)
-            loop, patience = self._worker.engine.loop, request.terms.most_queue_seconds
+    ) -> Iterator[_ScoreCollector]:
+        with self._worker.timeline(sequence, request.context) as timeline:
+            observer = _ScoreCollector(sequence, timeline)
+            self._worker.submit(sequence, request.cache_salt, request.context, observer)
             try:
-                with shed_if_unbegun(loop, sequence, observer, patience, self._worker.features):
+                with self._worker.queue_timeout(
+                    sequence, observer, request.context.max_queue_seconds
+                ):
                     yield observer
             finally:
-                loop.end(sequence)
+                self._worker.engine.loop.end(sequence)

@@ -5,7 +5,7 @@ import torch
 
 from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.experts import Experts, Routes
-from kvrelay.kernels.groups import expert_kernels
+from kvrelay.kernels.extensions import expert_kernels
 from tests.kernels import expert_checks, latent_checks
 from tests.kernels.cpu.test_cpu_kernels import BUILDS
 from tests.kernels.expert_checks import MIXTURES, ROUTINGS, stacked
@@ -35,7 +35,7 @@ def test_experts_that_no_row_chose_are_not_read():
         for unchosen in (0, 1, 3):
             stack.described[unchosen].panels = None
     routes = Routes(torch.tensor([[2]], dtype=torch.int32), torch.ones(1, 1))
-    mixed = cpu.group(expert_kernels).mix(
+    mixed = cpu.extension(expert_kernels).mix(
         torch.ones(1, 3), routes, Experts(gate_up, down, 0, "relu")
     )
     assert mixed.tolist() == [[18.0] * 3]

@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from kvrelay.core.step_arrays import NO_SLOT
 from kvrelay.kernels.cpu.backend import CpuKernels
-from kvrelay.kernels.interface import NO_SLOT, Batch, SamplingBatch
+from kvrelay.kernels.interface import ForwardBatch, SamplingBatch
 from tests.kernels.low_rank import random_low_rank
 from tests.kernels.oracle import oracle_type
 
@@ -44,7 +45,7 @@ def ints(values):
 def batch_of(spans, tables, page_size):
     """Each span is the range of positions that a sequence runs in this step."""
     pairs = [(table, at) for span, table in zip(spans, tables, strict=True) for at in span]
-    return Batch(
+    return ForwardBatch(
         tokens=ints(0 for _ in pairs),
         positions=ints(at for _, at in pairs),
         slots=ints(table[at // page_size] * page_size + at % page_size for table, at in pairs),
@@ -52,7 +53,7 @@ def batch_of(spans, tables, page_size):
         kv_lengths=ints(span.stop for span in spans),
         page_starts=ints(itertools.accumulate(map(len, tables), initial=0)),
         pages=ints(itertools.chain(*tables)),
-        most_rows=max(map(len, spans)),
+        max_rows=max(map(len, spans)),
     )
 
 
@@ -193,10 +194,20 @@ def test_a_padding_row_stores_nothing_and_sees_nothing(cpu):
     assert not cpu.attention(queries, kv, batch, 1.0, None).any()
 
 
-def test_values_past_the_range_of_the_pool_stay_finite(cpu):
-    case = Attention([3], **ATTENTION_SHAPES[0])
-    case.qkv[0] *= 1e6
-    assert case.run(cpu, case.layer(cpu), {0: range(3)}).isfinite().all()
+@pytest.mark.parametrize("number", [-1e6, torch.nan])
+@pytest.mark.parametrize("column", [75, 110], ids=["key", "value"])
+def test_what_float16_cannot_hold_is_nan_from_its_token_on(cpu, column, number):
+    """An 8-bit pool saturates, e4m3 even for NaN, and a float32 one has the range."""
+    case = Attention([6], heads=1, kv_heads=1, dim=40, page_size=16, rotated=0.5)
+    before = case.run(cpu, case.layer(cpu), {0: range(3)})
+    case.qkv[0][3, column] = number
+    attended = case.run(cpu, case.layer(cpu), {0: range(6)})
+    assert torch.equal(attended[:3], before)
+    keeps_nan = number is torch.nan and cpu.kv_dtype != torch.float8_e4m3fn
+    if cpu.kv_dtype == torch.float16 or keeps_nan:
+        assert attended[3:].isnan().all()
+    else:
+        assert attended[3:].isfinite().all()
 
 
 def test_every_half_is_stored_as_torch_rounds_it(cpu):

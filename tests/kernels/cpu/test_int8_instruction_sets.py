@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvrelay.kernels.cpu.build import FLAGS, SOURCES
-from kvrelay.models.quantization.at_load import quantize
+from kvrelay.loader.quantization.at_load import quantize
 from tests.kernels.quantized_matrices import butterflies, int8_product
 
 ROWS, INPUTS, OUTPUTS = 11, 192, 64  # as in int8_main.c

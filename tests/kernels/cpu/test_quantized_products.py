@@ -6,7 +6,7 @@ import torch
 from kvrelay.errors import SetupError
 from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.quantized import dense
-from kvrelay.models.quantization.at_load import quantize
+from kvrelay.loader.quantization.at_load import quantize
 from tests.kernels.quantized_matrices import KINDS, WIDENED, int8_product, random_quantized
 
 BUILDS = {

@@ -1,10 +1,11 @@
 """Steps as a runner presents them: in static device buffers, with a copy on the host."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import torch
 
-from kvrelay.kernels.interface import AttentionShape, Batch
+from kvrelay.core.step_arrays import STEP_ARRAYS
+from kvrelay.kernels.interface import AttentionShape
 from tests.kernels.triton.steps import Shape
 
 CPU = torch.device("cpu")
@@ -17,9 +18,8 @@ def attention_shape(shape=SMALL, window=None, soft_cap=None):
 
 class StaticBuffers:
     def __init__(self, device=CPU):
-        names = [field.name for field in fields(Batch) if field.type is torch.Tensor]
         self._buffers = {
-            name: torch.zeros(1024, dtype=torch.int32, device=device) for name in names
+            name: torch.zeros(1024, dtype=torch.int32, device=device) for name in STEP_ARRAYS
         }
 
     def load(self, host):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvrelay.kernels.flashinfer.backend import FlashInferKernels
-from kvrelay.kernels.reference import ReferenceKernels
+from kvrelay.kernels.reference.backend import ReferenceKernels
 from tests.kernels.flashinfer.static_steps import CPU, SMALL, StaticBuffers, attention_shape
 from tests.kernels.triton.steps import (
     PADDING,
@@ -86,7 +86,7 @@ def test_graphs_captured_on_padding_follow_each_new_plan(stream, shape, kv_dtype
             assert_close(output, attend(REFERENCE, queries[: len(lengths)], pool, batch, layer))
 
 
-def test_a_replay_size_may_come_in_other_buffers(stream):
+def test_a_graph_size_may_come_in_other_buffers(stream):
     kernels = FlashInferKernels(HALF, CPU)
     layer = attention_shape()
     queries = random_rows(1, SMALL.heads * SMALL.dim, HALF, CPU)

@@ -1,6 +1,8 @@
 import asyncio
 import statistics
 
+import pytest
+
 from tests.support.engines import generate, running_engine
 from tests.support.families import CASES, Case
 from tests.support.in_process import in_process_cluster
@@ -28,6 +30,7 @@ async def test_a_tiny_model_generates_like_transformers(stream, tmp_path):
     assert len(errors) == 12 and max(errors) < 0.15 and statistics.mean(errors) < 0.02
 
 
+@pytest.mark.slow
 async def test_alibi_attends_on_triton(stream, tmp_path):
     case, prompt = CASES["baichuan2, alibi"], random_tokens(20, seed=0)
     small = {

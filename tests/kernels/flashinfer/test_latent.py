@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from kvrelay.engine.buffers import StepBuffers
+from kvrelay.engine.input_buffers import StepBuffers
+from kvrelay.kernels.extensions import latent_kernels
 from kvrelay.kernels.flashinfer import latent
 from kvrelay.kernels.flashinfer.backend import FlashInferKernels
-from kvrelay.kernels.groups import latent_kernels
 from tests.kernels import latent_checks
 from tests.kernels.expert_checks import REFERENCE
 from tests.kernels.flashinfer import latent_stand_in
@@ -38,7 +38,7 @@ def test_a_recorded_launch_follows_plans_that_are_queued_ahead_of_it(stream):
     queries = [torch.randn(2, SIZES.heads * width).half() for width in (512, 64)]
     batch = StepBuffers(2, 2, 8, CPU).write(first)
     kernels.plan_attention(batch, first, [shape], replayed=True)
-    output = kernels.group(latent_kernels).attention(*queries, pool.kv, batch, shape.scale)
+    output = kernels.extension(latent_kernels).attention(*queries, pool.kv, batch, shape.scale)
     [replay] = stream.launched
 
     stream.held = True
@@ -47,7 +47,7 @@ def test_a_recorded_launch_follows_plans_that_are_queued_ahead_of_it(stream):
     kernels.plan_attention(batch, first, [shape], replayed=True)
     stream.submit(replay)
     stream.release()
-    reference = REFERENCE.group(latent_kernels)
+    reference = REFERENCE.extension(latent_kernels)
     expected = reference.attention(*(x.float() for x in queries), pool.kv, first, shape.scale)
     assert_close(output, expected)
 
@@ -58,7 +58,7 @@ def test_a_recorded_launch_follows_plans_that_are_queued_ahead_of_it(stream):
     ids=["other sizes", "an fp8 pool", "more than its planner holds"],
 )
 def test_triton_serves_what_it_cannot(stream, monkeypatch, sizes, kv_dtype, work_items):
-    monkeypatch.setattr(latent, "MOST_WORK_ITEMS", work_items)
+    monkeypatch.setattr(latent, "MAX_WORK_ITEMS", work_items)
     latent_checks.check_attention(FlashInferKernels(torch.float16, CPU, kv_dtype), sizes, 34)
     assert not stream.launched
 

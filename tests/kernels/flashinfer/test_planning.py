@@ -89,7 +89,7 @@ def test_a_plan_leaves_those_of_queued_steps_intact(stream, plans, replayed):
     assert run_three_steps_ahead() == pinned_buffers
 
 
-def test_replay_sizes_share_their_workspaces(stream, plans):
+def test_graph_sizes_share_their_workspaces(stream, plans):
     kernels = FlashInferKernels(HALF, META)
     llama_8b = attention_shape(Shape(32, 8, 128, 16))
     buffers = StaticBuffers(META)

@@ -7,7 +7,8 @@ import torch
 
 from kvrelay.errors import SetupError
 from kvrelay.kernels.flashinfer import requirements
-from kvrelay.kernels.flashinfer.backend import FlashInferKernels, check_supported
+from kvrelay.kernels.flashinfer.backend import FlashInferKernels
+from kvrelay.kernels.flashinfer.requirements import check_supported
 from tests.kernels.flashinfer.static_steps import CPU, attention_shape
 from tests.kernels.triton.steps import PADDING, Shape, make_batch
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 
-from kvrelay.kernels.reference import ReferenceKernels
+from kvrelay.kernels.reference.backend import ReferenceKernels
 from kvrelay.kernels.triton.backend import TritonKernels
 
 INTERPRETED = triton.knobs.runtime.interpret

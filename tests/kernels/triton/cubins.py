@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from kvrelay.kernels.interface import Batch, LowRank, SamplingBatch
+from kvrelay.kernels.interface import ForwardBatch, LowRank, SamplingBatch
 from kvrelay.kernels.triton.backend import TritonKernels
 from tests.kernels.quantized_matrices import random_quantized
 from tests.kernels.triton.deepseek_launches import run_deepseek
@@ -56,7 +56,7 @@ class Step:
     def batch(self):
         rows, sequences = self.rows, self.sequences
         lengths = [rows, rows, rows, sequences + 1, sequences, sequences + 1, 300 * sequences]
-        return Batch(*map(self.vector, lengths), most_rows=rows - sequences + 1)
+        return ForwardBatch(*map(self.vector, lengths), max_rows=rows - sequences + 1)
 
 
 def attend(
@@ -96,7 +96,7 @@ def run_model(kernels, step):
     kernels.nucleus(logits, floats, floats)
 
     values = torch.empty(8, 1 << 27, dtype=x.dtype, device=META)
-    update = LowRank(values, step.vector(8 * 2 * 4).view(8, 2, 4), most_rank=64)
+    update = LowRank(values, step.vector(8 * 2 * 4).view(8, 2, 4), max_rank=64)
     kernels.add_low_rank(x.new_empty(len(x), 2 * FEED_FORWARD), x, update, step.vector(len(x)))
 
 
@@ -112,6 +112,7 @@ def run_other_families(kernels, step):
         kernels.activation(x, kind)
     kernels.add(x, x)
     kernels.rescale(x, 0.5, soft_cap=30.0, limit=8.0)
+    kernels.scale_by_position(x, floats(4096), step.batch().positions)
     decode = Step(step.sequences, step.sequences)
     attend(kernels, decode, rotated=32)
     attend(kernels, step, rotated=0, slopes=floats(32))

@@ -2,8 +2,9 @@
 
 import torch
 
-from kvrelay.kernels.experts import Experts, Routing
-from kvrelay.kernels.groups import expert_kernels, latent_kernels
+from kvrelay.config.layer_specs import Routing
+from kvrelay.kernels.experts import Experts
+from kvrelay.kernels.extensions import expert_kernels, latent_kernels
 from kvrelay.kernels.latent import Compression
 
 HIDDEN, HEADS, RANK, ROTATED, PLAIN, EXPERTS, INNER = 7168, 16, 512, 64, 128, 256, 2048
@@ -11,7 +12,7 @@ ROUTING = Routing(8, True, True, 2.5, groups=8, top_groups=4, group_leaders=2)
 
 
 def run_deepseek(kernels, step):
-    experts, latent = kernels.group(expert_kernels), kernels.group(latent_kernels)
+    experts, latent = kernels.extension(expert_kernels), kernels.extension(latent_kernels)
 
     def empty(*shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype, device=kernels.device)

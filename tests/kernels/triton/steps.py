@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvrelay.kernels.interface import NO_SLOT, Batch
+from kvrelay.core.step_arrays import NO_SLOT
+from kvrelay.kernels.interface import ForwardBatch
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
@@ -39,7 +40,7 @@ class Span(NamedTuple):
 PADDING = Span([], 0, 0)
 
 
-def make_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> Batch:
+def make_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> ForwardBatch:
     positions: list[int] = []
     slots: list[int] = []
     rows = []
@@ -53,7 +54,7 @@ def make_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> B
     def tensor(numbers: Iterable[int]) -> Tensor:
         return torch.tensor(list(numbers), dtype=torch.int32, device=device)
 
-    return Batch(
+    return ForwardBatch(
         tokens=tensor([0] * len(slots)),
         positions=tensor(positions),
         slots=tensor(slots),
@@ -61,7 +62,7 @@ def make_batch(spans: Sequence[Span], page_size: int, device: torch.device) -> B
         kv_lengths=tensor(span.end for span in spans),
         page_starts=tensor(accumulate(map(len, tables), initial=0)),
         pages=tensor(page for table in tables for page in table),
-        most_rows=max(rows),
+        max_rows=max(rows),
     )
 
 
@@ -92,7 +93,7 @@ def make_pool(shape: Shape, lengths: list[int], dtype: torch.dtype, device: torc
 
 def make_step(
     shape: Shape, extents: Sequence[tuple[int, int]], kv_dtype: torch.dtype, device: torch.device
-) -> tuple[Pool, Batch]:
+) -> tuple[Pool, ForwardBatch]:
     """A pool, and a batch with a sequence for each `(start, end)`; `(0, 0)` is padding."""
     pool = make_pool(shape, [end for _, end in extents], kv_dtype, device)
     spans = [Span(table, *extent) for table, extent in zip(pool.tables, extents, strict=True)]

@@ -56,6 +56,7 @@ def test_a_mixed_step(dtype, device, reference, deterministic):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_head_and_page_shapes(half, device, reference, shape, deterministic):
     pool, batch = make_step(shape, BRIEF, half, device)
     check(TritonKernels(half, device, deterministic), reference, shape, pool.kv, batch)
@@ -63,6 +64,7 @@ def test_head_and_page_shapes(half, device, reference, shape, deterministic):
 
 @either_mode
 @pytest.mark.parametrize("window", [1, 64, 180])
+@pytest.mark.slow
 def test_a_window_reads_nothing_before_it(half, device, reference, window, deterministic):
     extents = [(0, 24), (230, 270), (255, 256), (192, 193)]
     pool, batch = make_step(SMALL, extents, half, device)
@@ -137,6 +139,7 @@ def test_a_nan_spoils_its_own_sequence_and_no_other(half, device, deterministic)
     assert output[[1, 4, 5]].isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (200, 5.0)])
 def test_deterministic_rows_do_not_depend_on_their_step(
     invariant_kernels, dtype, device, window, soft_cap

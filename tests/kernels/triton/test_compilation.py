@@ -13,6 +13,7 @@ EVERY_KERNEL = {
     "_activate",
     "_add_norm",
     "_adjust",
+    "_scale_by_position",
     "_embed",
     "_expand",
     "_linear",
@@ -26,7 +27,7 @@ EVERY_KERNEL = {
     *("_choose", "_combine", "_grouped", "_per_head", "_sort", "_store_latents", "attend_latents"),
 }
 
-pytestmark = pytest.mark.parametrize("capability", SHARED_BYTES)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("capability", SHARED_BYTES)]
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from kvrelay.client.blocking import Client
-from kvrelay.client.media import loaded, located
-from kvrelay.client.options import Options, merged
+from kvrelay.client.media import path_if_local, read_content
+from kvrelay.client.options import Options, merge_options
 from kvrelay.client.programs.selection import score_choices
 from kvrelay.client.programs.transcript import Transcript
 from kvrelay.errors import InvalidRequest
@@ -66,20 +66,20 @@ def assistant(content: str | Expression) -> Expression:
 
 def image(source: Any) -> Expression:
     """A path, a URL, bytes or a PIL image. A file is read once, and now."""
-    content = loaded(located(source))
+    content = read_content(path_if_local(source))
     return _edit(lambda transcript: transcript.with_media("image", content))
 
 
 def video(source: Any, num_frames: int | None = None) -> Expression:
     """As `image`. `num_frames` holds for every video of the program."""
-    content = loaded(located(source))
+    content = read_content(path_if_local(source))
     return _edit(lambda transcript: transcript.with_media("video", content, num_frames))
 
 
 def gen(name: str | None = None, **options: Unpack[Options]) -> Expression:
     """Text from the model, kept as the variable `name`. With `choices`, this is `select`."""
     if (choices := options.get("choices")) is not None:
-        if others := merged(options).keys() - {"choices"}:
+        if others := merge_options(options).keys() - {"choices"}:
             raise InvalidRequest(f"{min(others)} has no effect beside choices.", min(others))
         return select(name, choices)
     return Expression((functools.partial(_generate, name, options),))
@@ -97,10 +97,10 @@ def _edit(change: Callable[[Transcript], Transcript]) -> Expression:
 
 
 def _generate(
-    name: str | None, own: Options, transcript: Transcript, client: Client, of_run: Options
+    name: str | None, own: Options, transcript: Transcript, client: Client, run_options: Options
 ) -> Transcript:
-    prompt, of_prompt = transcript.prompt()
-    options = merged(_GEN_DEFAULTS, of_prompt, of_run, own)
+    prompt, prompt_options = transcript.prompt()
+    options = merge_options(_GEN_DEFAULTS, prompt_options, run_options, own)
     options["media_options"] = transcript.media_options(options)
     if "tools" in options:
         raise InvalidRequest("A program holds only text: for tools, call Client.chat.", "tools")
@@ -116,9 +116,13 @@ def _generate(
 
 
 def _select(
-    name: str | None, choices: list[str], transcript: Transcript, client: Client, of_run: Options
+    name: str | None,
+    choices: list[str],
+    transcript: Transcript,
+    client: Client,
+    run_options: Options,
 ) -> Transcript:
-    scores = score_choices(transcript, choices, client, of_run)
+    scores = score_choices(transcript, choices, client, run_options)
     means = [statistics.fmean(token.logprob for token in tokens) for tokens in scores]
     meta_info = {"normalized_prompt_logprobs": means, "input_token_logprobs": scores}
     return transcript.with_answer(name, choices[means.index(max(means))], meta_info)

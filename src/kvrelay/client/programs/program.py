@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Unpack
 
+from kvrelay.client.batches import DEFAULT_CONCURRENCY, run_in_threads
 from kvrelay.client.blocking import Client
-from kvrelay.client.concurrency import DEFAULT_CONCURRENCY, map_in_threads
-from kvrelay.client.options import Options, merged
+from kvrelay.client.options import Options, merge_options
 from kvrelay.client.programs.state import ProgramState
 from kvrelay.errors import SetupError
 
@@ -44,9 +44,9 @@ class Program(Generic[Arguments]):
         num_threads: int = DEFAULT_CONCURRENCY,
         **options: Unpack[Options],
     ) -> list[ProgramState]:
-        """A run for each set of keywords, in order. The first failure cancels the rest."""
-        return map_in_threads(
-            lambda kwargs: self._run(backend, options, (), kwargs), batch_kwargs, num_threads
+        """A run for each set of keywords, in order. Failures are raised as by `generate_batch`."""
+        return run_in_threads(
+            lambda kwargs: self._run(backend, options, (), kwargs), batch_kwargs, num_threads, "Run"
         )
 
     def _run(
@@ -57,7 +57,7 @@ class Program(Generic[Arguments]):
             raise SetupError("No backend: pass backend=Client(...), or call set_default_backend.")
         options = {name: kwargs[name] for name in self._option_names & kwargs.keys()}
         arguments = {name: value for name, value in kwargs.items() if name not in options}
-        state = ProgramState(client, merged(shared, options))
+        state = ProgramState(client, merge_options(shared, options))
         state.ret_value = self._body(state, *args, **arguments)
         state.sync()
         return state

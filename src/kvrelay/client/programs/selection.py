@@ -1,7 +1,7 @@
-"""How likely each of some texts is to come next."""
+"""Scores the choices of a `select`."""
 
+from kvrelay.client.batches import DEFAULT_CONCURRENCY, map_in_threads
 from kvrelay.client.blocking import Client
-from kvrelay.client.concurrency import DEFAULT_CONCURRENCY, map_in_threads
 from kvrelay.client.options import Messages, Options
 from kvrelay.client.programs.transcript import Transcript
 from kvrelay.client.results import PositionLogprobs
@@ -14,14 +14,14 @@ def score_choices(
     """For each choice, the logprobs of the tokens that it adds to the transcript."""
     timeout, media = options.get("timeout"), transcript.media_data()
 
-    def tokenize(prompt: str | Messages, of_prompt: Options) -> list[int]:
+    def tokenize(prompt: str | Messages, prompt_options: Options) -> list[int]:
         return client.tokenize(
             prompt,
             timeout=timeout,
             chat_template_kwargs=options.get("chat_template_kwargs"),
-            continue_final_message=of_prompt.get("continue_final_message"),
-            image_data=of_prompt.get("image_data"),
-            video_data=of_prompt.get("video_data"),
+            continue_final_message=prompt_options.get("continue_final_message"),
+            image_data=prompt_options.get("image_data"),
+            video_data=prompt_options.get("video_data"),
             media_options=transcript.media_options(options),
         )
 
@@ -50,7 +50,7 @@ def score_choices(
     contexts = [tokenize(*transcript.prompt())]
     if transcript.turns and not transcript.turns[-1].content:
         # Some templates open a written turn with more than they prompt for, as Qwen3's does with
-        # an empty <think> block. That is no part of a choice.
+        # an empty <think> block. That is not part of a choice.
         contexts.append(tokenize(transcript.messages(), {"continue_final_message": True}))
     return map_in_threads(score, choices, DEFAULT_CONCURRENCY)
 

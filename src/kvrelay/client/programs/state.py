@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
+from kvrelay.client.batches import DEFAULT_CONCURRENCY, map_in_threads
 from kvrelay.client.blocking import Client
-from kvrelay.client.concurrency import DEFAULT_CONCURRENCY, map_in_threads
-from kvrelay.client.options import Options, merged
+from kvrelay.client.options import Options, merge_options
 from kvrelay.client.programs.expressions import Expression, as_expression, begin_turn, end_turn
 from kvrelay.client.programs.transcript import Transcript
 
@@ -56,8 +56,8 @@ class ProgramState:
 
     def sync(self) -> None:
         """Runs, all at once, what has been appended to any branch of this run."""
-        if behind := [branch for branch in self._branches if branch.waiting]:
-            map_in_threads(_Branch.catch_up, behind, DEFAULT_CONCURRENCY)
+        if unfinished := [branch for branch in self._branches if branch.pending]:
+            map_in_threads(_Branch.run_pending, unfinished, DEFAULT_CONCURRENCY)
 
     def text(self) -> str:
         """All the text so far. With roles, a line "role: content" for each turn."""
@@ -94,28 +94,28 @@ class ProgramState:
 
 
 class _Branch(ProgramState):
-    """Puts `+=` off until a branch is read, so that a loop over branches runs them together."""
+    """Defers `+=` until a branch is read, so that a loop over branches runs them together."""
 
     def __init__(self, parent: ProgramState, transcript: Transcript, number: int) -> None:
         options = parent._options
         if (seed := options.get("sampling_seed")) is not None:
             # Or branches with the same prompt would all give the same answer.
-            options = merged(options, {"sampling_seed": seed * _SEEDS_PER_FORK + number + 1})
+            options = merge_options(options, {"sampling_seed": seed * _SEEDS_PER_FORK + number + 1})
         super().__init__(parent._client, options)
         self._transcript = transcript
         self._branches = parent._branches
-        self.waiting: deque[Expression] = deque()
+        self.pending: deque[Expression] = deque()
 
-    def catch_up(self) -> None:
-        while self.waiting:
-            super()._append(self.waiting[0])
-            self.waiting.popleft()
+    def run_pending(self) -> None:
+        while self.pending:
+            super()._append(self.pending[0])
+            self.pending.popleft()
 
     def _append(self, expression: Expression) -> None:
-        self.waiting.append(expression)
+        self.pending.append(expression)
 
     def _current(self) -> Transcript:
-        if self.waiting:
+        if self.pending:
             self.sync()
         return self._transcript
 

@@ -1,11 +1,11 @@
-"""What a program has said and been told so far."""
+"""A program's text, turns, media and variables so far."""
 
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvrelay.client.options import Messages, Options, merged
+from kvrelay.client.options import Messages, Options, merge_options
 from kvrelay.errors import InvalidRequest
 
 _MIXED = "A program is either plain text or turns: put all of its text inside roles, or none."
@@ -16,7 +16,7 @@ class Turn(NamedTuple):
     content: str
 
 
-class Attached(NamedTuple):
+class Attachment(NamedTuple):
     kind: str
     content: str | bytes  # a URL, or the file
     turn: int  # -1 in plain text
@@ -32,7 +32,7 @@ class Transcript:
     in_turn: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
     meta_info: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    media: tuple[Attached, ...] = ()
+    media: tuple[Attachment, ...] = ()
     num_frames: int | None = None
 
     def with_text(self, text: str) -> "Transcript":
@@ -49,7 +49,7 @@ class Transcript:
         if self.turns and not self.in_turn:
             raise InvalidRequest(_MIXED)
         text = self.turns[-1].content if self.turns else self.plain_text
-        item = Attached(kind, content, len(self.turns) - 1, len(text))
+        item = Attachment(kind, content, len(self.turns) - 1, len(text))
         if num_frames and self.num_frames not in (None, num_frames):
             raise InvalidRequest("The videos of a program must agree on num_frames.", "num_frames")
         num_frames = num_frames or self.num_frames
@@ -90,14 +90,14 @@ class Transcript:
                 {"url": item.content, "text_offset": item.at if placed else None} for item in items
             ] or None
 
-        return merged({"image_data": listed("image"), "video_data": listed("video")})
+        return merge_options({"image_data": listed("image"), "video_data": listed("video")})
 
     def media_options(self, options: Options) -> Mapping[str, Any] | None:
         given = options.get("media_options")
         return {**(given or {}), "num_frames": self.num_frames} if self.num_frames else given
 
     def prompt(self) -> tuple[str | Messages, Options]:
-        """What to send so that the model carries on from here."""
+        """What to send so that the model continues from here."""
         if not self.turns:
             return self.plain_text, self.media_data(placed=True)
         if not self.in_turn or self.turns[-1].role != "assistant":

@@ -8,22 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.config.layer_specs import Activation
 from kvrelay.kernels.cpu.build import compiled_library
-from kvrelay.kernels.cpu.library import KvLayer, load_library
+from kvrelay.kernels.cpu.library import KvLayer, start_library
 from kvrelay.kernels.cpu.matrices import PackedWeight, Packer
 from kvrelay.kernels.cpu.recording import ActivationPool, Call, fused, is_profiled, run_calls
-from kvrelay.kernels.interface import (
-    Activation,
-    Batch,
-    Kernels,
-    LowRank,
-    Result,
-    Sampled,
-    SamplingBatch,
-)
+from kvrelay.kernels.interface import ForwardBatch, Kernels, LowRank, Result, Sampled, SamplingBatch
 from kvrelay.kernels.memory import Slabs
 from kvrelay.kernels.quantized import Matrix
-from kvrelay.machine import usable_cores
+from kvrelay.process.machine import usable_cores
 
 _UNPADDED_ROWS = 32  # a padding row costs a CPU as much as a real one
 _ACTIVATIONS = {kind: number for number, kind in enumerate(get_args(Activation))}
@@ -33,7 +26,7 @@ class CpuKernels(Kernels[PackedWeight]):
     name = "cpu"
     kv_layout = "keys-dim-major"
     rounds_activations = True
-    replays_on_host = True
+    graphs_run_on_host = True
 
     def __init__(
         self,
@@ -48,7 +41,8 @@ class CpuKernels(Kernels[PackedWeight]):
         self.kv_dtype = kv_dtype or (dtype if dtype == torch.float32 else torch.float16)
         types = [_macro("WEIGHT", self.weight_dtype), _macro("KV", self.kv_dtype)]
         self.threads = threads or usable_cores()
-        self.library = load_library(compiled_library([*types, *defines]), threads)
+        self.library = compiled_library([*types, *defines])
+        start_library(self.library, threads)
         self.multiplies_in_bfloat16: bool = self.library.inputs_per_word() == 2  # see dense.c
         self.slabs = Slabs()
         self._packer = Packer(self.library, dtype, self.slabs)
@@ -101,7 +95,9 @@ class CpuKernels(Kernels[PackedWeight]):
     def norm_spans(self, x: Tensor, first: int, gains: Tensor, eps: float, centered: bool) -> None:
         self.call(self.library.norm_spans, x, gains, *x.shape, first, *gains.shape, centered, eps)
 
-    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         rows, width = qkv.shape
         _, kv_heads, _, _, dim = kv.shape
         heads = width // dim - 2 * kv_heads
@@ -114,7 +110,7 @@ class CpuKernels(Kernels[PackedWeight]):
         self,
         queries: Tensor,
         kv: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None,
         soft_cap: float | None = None,
@@ -145,6 +141,9 @@ class CpuKernels(Kernels[PackedWeight]):
     ) -> None:
         self.call(self.library.rescale, x, *x.shape, factor, soft_cap or 0, limit or 0)
 
+    def scale_by_position(self, x: Tensor, factors: Tensor, positions: Tensor) -> None:
+        self.call(self.library.scale_by_position, x, factors, positions, *x.shape)
+
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         rows, vocab = logits.shape
         kinds = (np.int32, np.float32, np.float32)  # numpy allocates in a fraction of the time
@@ -169,7 +168,7 @@ class CpuKernels(Kernels[PackedWeight]):
             alias = torch.frombuffer(items, dtype=x.dtype).view(x.shape)
             self._recording.append((operation, (alias,)))
 
-    def replay_size(self, rows: int) -> int:
+    def graph_size(self, rows: int) -> int:
         return rows if rows <= _UNPADDED_ROWS else rows + -rows % 4
 
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from kvrelay.config.layer_specs import Routing
 from kvrelay.kernels import quantized
 from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.cpu.library import declare
-from kvrelay.kernels.cpu.matrices import Matrix, PackedWeight
-from kvrelay.kernels.experts import ExpertKernels, Experts, Routes, Routing
+from kvrelay.kernels.cpu.matrices import MatrixStruct, PackedWeight
+from kvrelay.kernels.experts import ExpertKernels, Experts, Routes
 from kvrelay.kernels.stack import WeightList
 
 _ARGUMENT_COUNTS = {
@@ -21,7 +22,7 @@ _ARGUMENT_COUNTS = {
 class PackedStack(WeightList[PackedWeight]):
     def __init__(self, kernels: CpuKernels, count: int) -> None:
         super().__init__(kernels)
-        self.described = (Matrix * count)()
+        self.described = (MatrixStruct * count)()
 
     def write(self, index: int, matrix: quantized.Matrix) -> None:
         if self.weights:
@@ -47,10 +48,19 @@ class CpuExperts(ExpertKernels[PackedStack]):
         routes = Routes(self._integers(*shape), self._kernels.empty(*shape))
         self._kernels.call(
             self._c.route,
-            *(*routes, logits, bias, *logits.shape),
-            *(routing.top_k, routing.sigmoid, routing.normalize),
-            *(routing.groups, routing.top_groups, routing.group_leaders),
-            *(routing.scale, routing.soft_cap or 0),
+            routes.experts,
+            routes.shares,
+            logits,
+            bias,
+            *logits.shape,
+            routing.top_k,
+            routing.sigmoid,
+            routing.normalize,
+            routing.groups,
+            routing.top_groups,
+            routing.group_leaders,
+            routing.scale,
+            routing.soft_cap or 0,
         )
         return routes
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from kvrelay.kernels.cpu.backend import CpuKernels, describe
 from kvrelay.kernels.cpu.experts import PackedStack
 from kvrelay.kernels.cpu.library import declare
-from kvrelay.kernels.interface import Batch
+from kvrelay.kernels.interface import ForwardBatch
 from kvrelay.kernels.latent import Compression, LatentKernels, latent_sizes
 
 _ARGUMENT_COUNTS = {
@@ -29,26 +29,45 @@ class CpuLatent(LatentKernels[PackedStack]):
         return y
 
     def rotate_and_store(
-        self, queries: Tensor, compressed: Tensor, how: Compression, kv: Tensor, batch: Batch
+        self, queries: Tensor, compressed: Tensor, how: Compression, kv: Tensor, batch: ForwardBatch
     ) -> Tensor:
         rows, width = queries.shape
         rotated = self._kernels.empty(rows, how.heads * how.rotary.shape[1])
         self._kernels.call(
             self._c.store_latents,
-            *(rotated, queries, compressed, how.gain, how.rotary),
-            *(describe(kv), batch.positions, batch.slots),
-            *(rows, how.heads, width // how.heads, len(how.gain), how.interleaved, how.eps),
+            rotated,
+            queries,
+            compressed,
+            how.gain,
+            how.rotary,
+            describe(kv),
+            batch.positions,
+            batch.slots,
+            rows,
+            how.heads,
+            width // how.heads,
+            len(how.gain),
+            how.interleaved,
+            how.eps,
         )
         return rotated
 
     def attention(
-        self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: Batch, scale: float
+        self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: ForwardBatch, scale: float
     ) -> Tensor:
         out = self._kernels.empty(*absorbed.shape)
         self._kernels.call(
             self._c.latent_attention,
-            *(out, absorbed, rotated, describe(kv)),
-            *(batch.row_starts, batch.kv_lengths, batch.page_starts, batch.pages),
-            *(len(batch.kv_lengths), *latent_sizes(absorbed, rotated, kv), scale),
+            out,
+            absorbed,
+            rotated,
+            describe(kv),
+            batch.row_starts,
+            batch.kv_lengths,
+            batch.page_starts,
+            batch.pages,
+            len(batch.kv_lengths),
+            *latent_sizes(absorbed, rotated, kv),
+            scale,
         )
         return out

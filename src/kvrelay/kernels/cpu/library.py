@@ -3,12 +3,14 @@
 import ctypes
 import functools
 import hashlib
+import logging
 import mmap
 import os
 from ctypes import c_float, c_int, c_int64, c_void_p
-from pathlib import Path
 
-from kvrelay.machine import usable_cores
+from kvrelay.process.machine import usable_cores
+
+log = logging.getLogger(__name__)
 
 
 class KvLayer(ctypes.Structure):
@@ -33,6 +35,7 @@ _ARGUMENT_COUNTS = {
     "activation": (2, 4, 0),
     "add_in_place": (2, 2, 0),
     "rescale": (1, 2, 3),
+    "scale_by_position": (3, 2, 0),
     "rotate_and_store": (6, 3, 0),
     "attention": (8, 3, 2),
     "mask_logits": (2, 2, 0),
@@ -42,16 +45,14 @@ _ARGUMENT_COUNTS = {
 }
 
 
-def load_library(path: Path, threads: int | None) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(path))
+def start_library(library: ctypes.CDLL, threads: int | None) -> None:
     declare(library, _ARGUMENT_COUNTS)
     cores = usable_cores()
     library.start_threads(threads or cores, cores, _busy_board(library.board_bytes()))
-    return library
 
 
 def declare(library: ctypes.CDLL, argument_counts: dict[str, tuple[int, int, int]]) -> None:
-    """A further group of kernels declares its own functions."""
+    """An extension declares its own functions."""
     for name, (pointers, integers, floats) in argument_counts.items():
         kernel = getattr(library, name)
         kernel.argtypes = [c_void_p] * pointers + [c_int] * integers + [c_float] * floats
@@ -65,8 +66,17 @@ def _busy_board(size: int) -> "ctypes.Array[ctypes.c_char]":
     path = f"/dev/shm/kvrelay-busy-{os.getuid()}-{cores}"
     try:
         with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
-            file.truncate(size)
+            if os.fstat(file.fileno()).st_uid != os.geteuid():  # its owner could shorten it
+                raise PermissionError("it belongs to another user")
+            # A page that is only promised would be a SIGBUS at its first use, if /dev/shm is full.
+            os.posix_fallocate(file.fileno(), 0, size)
             board = mmap.mmap(file.fileno(), size)
-    except OSError:
-        board = mmap.mmap(-1, size)  # no shared memory here: act as the only worker
+    except OSError as error:
+        log.warning(
+            "%s cannot be used (%s), so this worker takes all its cores even while others are "
+            "busy. --cpu-threads can divide them.",
+            path,
+            error.strerror or error,
+        )
+        board = mmap.mmap(-1, size)
     return (ctypes.c_char * size).from_buffer(board)

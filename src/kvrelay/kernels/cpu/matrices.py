@@ -15,7 +15,7 @@ from kvrelay.kernels.quantized import INT8_GROUP, Format, QuantizedMatrix, forma
 _CODEBOOK_BYTES, _RARE_BYTES = 24, 8  # as in compact.h
 
 
-class Matrix(ctypes.Structure):
+class MatrixStruct(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias", "scales", "zeros", "groups")),
         *((name, c_int) for name in ("format", "inputs", "outputs", "group_count")),
@@ -32,7 +32,7 @@ class PackedWeight(NamedTuple):
     scales: Tensor | None = None
     zeros: Tensor | None = None
     groups: Tensor | None = None
-    described: Matrix = Matrix()  # points to the tensors
+    described: MatrixStruct = MatrixStruct()  # points to the tensors
     codebooks: Tensor | None = None
     rare: Tensor | None = None
 
@@ -57,31 +57,32 @@ class Packer:
         outputs, inputs = matrix.shape
         padded, columns = self._c.padded_outputs(outputs), self._c.panel_columns()
 
-        def room(depth: int, dtype: torch.dtype) -> Tensor:
+        def allocate(depth: int, dtype: torch.dtype) -> Tensor:
             return self._slabs.zeros((padded // columns, depth, columns), dtype)
 
         scales = zeros = groups = codebooks = rare = None
         count = quantized.group_count(matrix)
         if isinstance(matrix, Tensor) and self._is_compact:
-            panels = room(3 * -(-inputs // 2), torch.uint8)
+            panels = allocate(3 * -(-inputs // 2), torch.uint8)
             # On the heap, these two would strand the freed matrices that lie between them.
             codebooks = self._slabs.zeros((len(panels) // 2, _CODEBOOK_BYTES), torch.uint8)
             rare = self._slabs.zeros((0, _RARE_BYTES), torch.uint8)
         elif isinstance(matrix, Tensor):
-            panels = room(inputs + -inputs % self._c.inputs_per_word(), self._dtype)
+            panels = allocate(inputs + -inputs % self._c.inputs_per_word(), self._dtype)
         elif matrix.format.is_int8:
-            panels, scales = room(count * INT8_GROUP // 4, torch.int32), room(count, torch.bfloat16)
+            panels = allocate(count * INT8_GROUP // 4, torch.int32)
+            scales = allocate(count, torch.bfloat16)
         else:
             item = torch.uint8 if matrix.format == Format.FP8 else torch.int32
-            panels = room(4 * matrix.word_count // item.itemsize, item)
-            scales = room(count, torch.float32)
-            zeros = None if matrix.zeros is None else room(count, torch.int16)
+            panels = allocate(4 * matrix.word_count // item.itemsize, item)
+            scales = allocate(count, torch.float32)
+            zeros = None if matrix.zeros is None else allocate(count, torch.int16)
             groups = torch.empty(inputs, dtype=torch.int32)
         offsets = None if bias is None else torch.zeros(padded)
         tensors = (panels, offsets, scales, zeros, groups)
         pointers = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
         kind = format_of(matrix)
-        described = Matrix(*pointers, kind, inputs, outputs, count)
+        described = MatrixStruct(*pointers, kind, inputs, outputs, count)
         weight = PackedWeight(
             panels, offsets, inputs, outputs, kind, *tensors[2:], described, codebooks, rare
         )
@@ -107,8 +108,8 @@ class Packer:
         described, arguments = weight.described, (ctypes.byref(weight.described), matrix.data_ptr())
         described.codebooks = weight.codebooks.data_ptr()
         if (length := self._c.choose_tables(*arguments)) > len(weight.rare):
-            room = max(length, 2 * len(weight.rare))  # doubling bounds what updates leave behind
-            weight.rare.data = self._slabs.zeros((room, _RARE_BYTES), torch.uint8)
+            capacity = max(length, 2 * len(weight.rare))  # bounds what updates leave behind
+            weight.rare.data = self._slabs.zeros((capacity, _RARE_BYTES), torch.uint8)
         described.rare = weight.rare.data_ptr()
         self._c.write_compact(*arguments)
 

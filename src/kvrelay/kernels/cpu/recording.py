@@ -1,4 +1,4 @@
-"""The CPU's counterpart of a CUDA graph: a list of C calls over buffers that stay put."""
+"""The CPU's counterpart of a CUDA graph: a recorded list of C calls on fixed buffers."""
 
 import ctypes
 import itertools
@@ -30,9 +30,9 @@ class ActivationPool:
         capacity = 1 << (rows * width - 1).bit_length()
         free = self._free[capacity]
         block = free.pop() if free else torch.empty(capacity).numpy()
-        loan = block[: rows * width].reshape(rows, width)
-        weakref.finalize(loan, free.append, block)
-        return torch.from_numpy(loan)
+        view = block[: rows * width].reshape(rows, width)
+        weakref.finalize(view, free.append, block)
+        return torch.from_numpy(view)
 
 
 class _PackedCall(ctypes.Structure):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.flashinfer.workspace import Workspace
-from kvrelay.kernels.interface import AttentionShape, Batch
+from kvrelay.kernels.interface import AttentionShape, ForwardBatch
 
 LAYOUT = "HND"  # a page is [kv_head, token, dim]
 # One compiled module serves prefill and decode, at any group size and with fp8 pools. "fa3" neither
@@ -24,13 +24,13 @@ LARGEST_QUERY_TILE = 128
 
 
 @dataclass(frozen=True, slots=True)
-class _Replayed:
+class _GraphWrapper:
     wrapper: Any
     last_page_lengths: Tensor
 
 
 class PlannedAttention:
-    """Eager steps go through the prefill wrapper; each replay size has a decode wrapper."""
+    """Eager steps go through the prefill wrapper; each graph size has a decode wrapper."""
 
     def __init__(
         self, shape: AttentionShape, dtype: torch.dtype, kv_dtype: torch.dtype, workspace: Workspace
@@ -46,15 +46,15 @@ class PlannedAttention:
             "q_data_type": dtype,
             "kv_data_type": kv_dtype,
         }
-        partials = workspace.partials(_most_eager_partials(shape, workspace.device))
+        partials = workspace.partials(_max_eager_partials(shape, workspace.device))
         self._eager = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             partials, LAYOUT, backend=KERNELS
         )
         self._eager.reset_workspace_buffer(partials, self._schedule)
-        self._replayed: dict[tuple[int, ...], _Replayed] = {}
+        self._replayed: dict[tuple[int, ...], _GraphWrapper] = {}
         self._planned = self._eager
 
-    def plan_eager(self, batch: Batch, host: Batch) -> None:
+    def plan_eager(self, batch: ForwardBatch, host: ForwardBatch) -> None:
         with self._workspace.staging(self._eager):
             self._eager.plan(
                 host.row_starts.pin_memory(),
@@ -62,17 +62,17 @@ class PlannedAttention:
                 *self._sizes,
                 causal=True,
                 seq_lens=host.kv_lengths.pin_memory(),
-                max_token_per_sequence=host.most_rows,
+                max_token_per_sequence=host.max_rows,
                 **self._options,
             )
         self._planned = self._eager
 
-    def plan_replayed(self, batch: Batch, host: Batch) -> None:
+    def plan_replayed(self, batch: ForwardBatch, host: ForwardBatch) -> None:
         # A wrapper is bound to one number of rows, and to the buffers that it was made with.
-        binding = len(host.kv_lengths), batch.page_starts.data_ptr(), batch.pages.data_ptr()
-        if binding not in self._replayed:
-            self._replayed[binding] = self._new_replayed(batch, host)
-        replayed = self._replayed[binding]
+        key = len(host.kv_lengths), batch.page_starts.data_ptr(), batch.pages.data_ptr()
+        if key not in self._replayed:
+            self._replayed[key] = self._new_replayed(batch, host)
+        replayed = self._replayed[key]
         page_starts, pages, last_page_lengths = self._page_table(batch, host)
         # Unlike `plan`, this neither loops over the rows in Python nor fills the wrapper's
         # buffers. The other two are the step's own.
@@ -98,12 +98,12 @@ class PlannedAttention:
         self._planned.run(heads, kv.unbind(2), out=output)
         return output.flatten(1)
 
-    def _page_table(self, batch: Batch, host: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def _page_table(self, batch: ForwardBatch, host: ForwardBatch) -> tuple[Tensor, Tensor, Tensor]:
         last_page_lengths = (host.kv_lengths - 1) % self._shape.page_size + 1
         pages = batch.pages[: len(host.pages)]
         return host.page_starts.pin_memory(), pages, last_page_lengths.pin_memory()
 
-    def _new_replayed(self, batch: Batch, host: Batch) -> _Replayed:
+    def _new_replayed(self, batch: ForwardBatch, host: ForwardBatch) -> _GraphWrapper:
         last_page_lengths = torch.empty_like(batch.kv_lengths)
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             self._workspace.partials(0),
@@ -121,10 +121,10 @@ class PlannedAttention:
         wrapper.reset_workspace_buffer(self._workspace.partials(partial_bytes), self._schedule)
         with self._workspace.staging(wrapper):
             wrapper.plan(*step, **self._options)  # loads the module for `fast_decode_plan`
-        return _Replayed(wrapper, last_page_lengths)
+        return _GraphWrapper(wrapper, last_page_lengths)
 
 
-def _most_eager_partials(shape: AttentionShape, device: torch.device) -> int:
+def _max_eager_partials(shape: AttentionShape, device: torch.device) -> int:
     """An eager plan splits KV only until the GPU is full, so one size fits every step.
 
     The recommended 128 MiB is too small for a group of 8 on an H100.

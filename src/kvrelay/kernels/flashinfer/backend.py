@@ -9,11 +9,9 @@ from kvrelay.kernels.flashinfer.attention import PlannedAttention
 from kvrelay.kernels.flashinfer.latent import FlashInferLatent
 from kvrelay.kernels.flashinfer.requirements import check_dtype, check_machine, check_supported
 from kvrelay.kernels.flashinfer.workspace import Workspace
-from kvrelay.kernels.interface import AttentionShape, Batch
+from kvrelay.kernels.interface import AttentionShape, ForwardBatch
 from kvrelay.kernels.latent import LatentShape
 from kvrelay.kernels.triton.backend import TritonKernels
-
-__all__ = ["FlashInferKernels", "check_supported"]
 
 
 class FlashInferKernels(TritonKernels):
@@ -32,7 +30,11 @@ class FlashInferKernels(TritonKernels):
         self.latent = FlashInferLatent(self, self._workspace)
 
     def plan_attention(
-        self, batch: Batch, host: Batch, shapes: Collection[AttentionShape], replayed: bool
+        self,
+        batch: ForwardBatch,
+        host: ForwardBatch,
+        shapes: Collection[AttentionShape],
+        replayed: bool,
     ) -> None:
         for shape in shapes:
             if isinstance(shape, LatentShape):
@@ -52,7 +54,7 @@ class FlashInferKernels(TritonKernels):
         self,
         queries: Tensor,
         kv: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None,
         soft_cap: float | None = None,

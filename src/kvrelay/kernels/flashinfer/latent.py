@@ -13,7 +13,7 @@ from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
 from kvrelay.kernels.flashinfer.workspace import Workspace
-from kvrelay.kernels.interface import Batch
+from kvrelay.kernels.interface import ForwardBatch
 from kvrelay.kernels.latent import LatentShape, latent_sizes
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.kernels.triton.latent import TritonLatent
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 SIZES = (512, 64)  # the rank and the rotated width that its kernels are tested at
 QUERY_TILE = 64  # (row, head) pairs
-MOST_WORK_ITEMS = 16384  # its planner has room for these, and does not check
+MAX_WORK_ITEMS = 16384  # its planner has room for these, and does not check
 
 
 class FlashInferLatent(TritonLatent):
@@ -32,7 +32,7 @@ class FlashInferLatent(TritonLatent):
         self._wrappers: dict[LatentShape, Any] = {}
         self._planned: Any = None
 
-    def plan(self, batch: Batch, host: Batch, shape: LatentShape) -> None:
+    def plan(self, batch: ForwardBatch, host: ForwardBatch, shape: LatentShape) -> None:
         if shape not in self._wrappers:
             self._wrappers[shape] = self._new_wrapper(shape)
         wrapper = self._wrappers[shape]
@@ -55,7 +55,7 @@ class FlashInferLatent(TritonLatent):
             )
 
     def attention(
-        self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: Batch, scale: float
+        self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: ForwardBatch, scale: float
     ) -> Tensor:
         """It takes the pool's strides, with 64-bit offsets, and loads nothing past a length."""
         if not self._planned:
@@ -75,10 +75,10 @@ class FlashInferLatent(TritonLatent):
         partial_bytes = partial_rows * (shape.rank * torch.half.itemsize + torch.float.itemsize)
         return BatchMLAPagedAttentionWrapper(self._workspace.partials(partial_bytes), backend="fa2")
 
-    def _fits(self, host: Batch, shape: LatentShape) -> bool:
+    def _fits(self, host: ForwardBatch, shape: LatentShape) -> bool:
         """A work item is a tile of queries; splitting KV adds at most one a multiprocessor."""
         tiles = len(host.tokens) * shape.heads // QUERY_TILE + len(host.kv_lengths)
-        return tiles + self._multiprocessors <= MOST_WORK_ITEMS
+        return tiles + self._multiprocessors <= MAX_WORK_ITEMS
 
     @property
     def _multiprocessors(self) -> int:

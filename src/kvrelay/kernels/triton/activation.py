@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.interface import Activation
+from kvrelay.config.layer_specs import Activation
 
 _COLUMNS = 1024  # one 16-byte load a thread at 16 bits
 
@@ -33,6 +33,13 @@ def adjust(
     rows, width = x.shape
     _adjust[(rows, triton.cdiv(width, _COLUMNS))](
         x, other, float(factor), soft_cap, limit, WIDTH=width, COLUMNS=_COLUMNS, num_warps=4
+    )
+
+
+def scale_by_position(x: Tensor, factors: Tensor, positions: Tensor) -> None:
+    rows, width = x.shape
+    _scale_by_position[(rows, triton.cdiv(width, _COLUMNS))](
+        x, factors, positions, WIDTH=width, COLUMNS=_COLUMNS, num_warps=4
     )
 
 
@@ -90,3 +97,19 @@ def _adjust(
     if LIMIT is not None:
         x = tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
     tl.store(values + offsets, x, inside)
+
+
+@triton.jit
+def _scale_by_position(
+    values: tl.tensor,
+    factors: tl.tensor,
+    positions: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < WIDTH
+    values += row * WIDTH + column
+    factor = tl.load(factors + tl.load(positions + row))
+    tl.store(values, tl.load(values, inside).to(tl.float32) * factor, inside)

@@ -1,6 +1,6 @@
 """Paged attention: which launches of the `flash` kernels serve a step, and with what tiles.
 
-Everything here follows from shapes and `Batch.most_rows`, so a step can be captured in a graph.
+Everything here follows from shapes and `ForwardBatch.max_rows`, so a graph can capture a step.
 """
 
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.interface import Batch
+from kvrelay.kernels.interface import ForwardBatch
 from kvrelay.kernels.triton import flash
 from kvrelay.kernels.triton.kv_format import readable
 
 _SMALLEST_DOT = 16
 _DECODE_PROGRAMS = 1024  # a few waves on 108 to 132 multiprocessors
 _FEWEST_DECODE_SPLITS = 2  # even in a full batch, a long sequence would finish last by far
-_MOST_DECODE_SPLITS = 32
+_MAX_DECODE_SPLITS = 32
 _INVARIANT_SPLITS = 4  # prompt rows pay for these too, in float32 results to write and merge
 
 
@@ -52,7 +52,7 @@ class PagedAttention:
 
     queries: Tensor
     kv: Tensor
-    batch: Batch
+    batch: ForwardBatch
     scale: float
     window: int | None
     soft_cap: float | None
@@ -62,11 +62,11 @@ class PagedAttention:
     def fastest(self) -> Tensor:
         """Tall tiles for prompt chunks, and many splits of the keys for decode rows."""
         output = torch.empty_like(self.queries)
-        if self.batch.most_rows > 1:
+        if self.batch.max_rows > 1:
             self._attend(flash.SEVERAL_ROWS, self._tiles.prefill, output, None)
         tile = self._tiles.decode
         self._split_and_merge(
-            flash.ONE_ROW, tile, self._decode_splits(tile), _MOST_DECODE_SPLITS, output
+            flash.ONE_ROW, tile, self._decode_splits(tile), _MAX_DECODE_SPLITS, output
         )
         return output
 
@@ -81,12 +81,12 @@ class PagedAttention:
     def _decode_splits(self, tile: _Tile) -> int:
         _, kv_heads, _, page_size, _ = self.kv.shape
         to_fill_the_gpu = _DECODE_PROGRAMS // (self._sequences * kv_heads)
-        most_blocks = triton.cdiv(self.batch.pages.shape[0] * page_size, tile.keys)
-        splits: int = min(to_fill_the_gpu, most_blocks, _MOST_DECODE_SPLITS)
+        max_blocks = triton.cdiv(self.batch.pages.shape[0] * page_size, tile.keys)
+        splits: int = min(to_fill_the_gpu, max_blocks, _MAX_DECODE_SPLITS)
         return max(splits, _FEWEST_DECODE_SPLITS)
 
     def _split_and_merge(
-        self, serves: tl.constexpr, tile: _Tile, splits: int, most_splits: int, output: Tensor
+        self, serves: tl.constexpr, tile: _Tile, splits: int, max_splits: int, output: Tensor
     ) -> None:
         entries = self._sequences if serves is flash.ONE_ROW else output.shape[0]
         dim = self.kv.shape[-1]
@@ -95,7 +95,7 @@ class PagedAttention:
         log_totals = results.new_empty(entries, heads, splits)
         self._attend(serves, tile, results, log_totals)
 
-        block_heads = _MOST_DECODE_SPLITS // most_splits
+        block_heads = _MAX_DECODE_SPLITS // max_splits
         flash.merge[(entries, triton.cdiv(heads, block_heads))](
             results,
             log_totals,
@@ -106,7 +106,7 @@ class PagedAttention:
             HEADS=heads,
             DIM=dim,
             PADDED_DIM=self._padded_dim,
-            MOST_SPLITS=most_splits,
+            MAX_SPLITS=max_splits,
             BLOCK_HEADS=block_heads,
             num_warps=4,
         )

@@ -7,20 +7,18 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from kvrelay.config.layer_specs import Activation
 from kvrelay.errors import SetupError
 from kvrelay.kernels.cuda_graphs import CudaGraphs, graph_size
-from kvrelay.kernels.interface import (
-    Activation,
-    Batch,
-    Kernels,
-    LowRank,
-    Result,
-    Sampled,
-    SamplingBatch,
-)
+from kvrelay.kernels.interface import ForwardBatch, Kernels, LowRank, Result, Sampled, SamplingBatch
 from kvrelay.kernels.quantized import Format, Matrix, check_same_format, dense
-from kvrelay.kernels.reference import DenseWeight
-from kvrelay.kernels.triton.activation import activation, adjust, gated_activation
+from kvrelay.kernels.reference.backend import DenseWeight
+from kvrelay.kernels.triton.activation import (
+    activation,
+    adjust,
+    gated_activation,
+    scale_by_position,
+)
 from kvrelay.kernels.triton.attention import PagedAttention
 from kvrelay.kernels.triton.low_rank import add_low_rank
 from kvrelay.kernels.triton.matmul import invariant_linear, quantized_embed, quantized_linear
@@ -98,14 +96,16 @@ class TritonKernels(Kernels[Weight]):
     def norm_spans(self, x: Tensor, first: int, gains: Tensor, eps: float, centered: bool) -> None:
         norm_spans(x, first, gains, eps, centered)
 
-    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor, kv: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         return rotate_and_store(qkv, rotary, kv, batch)
 
     def attention(
         self,
         queries: Tensor,
         kv: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
         window: int | None,
         soft_cap: float | None = None,
@@ -130,13 +130,16 @@ class TritonKernels(Kernels[Weight]):
     ) -> None:
         adjust(x, None, factor, soft_cap, limit)
 
+    def scale_by_position(self, x: Tensor, factors: Tensor, positions: Tensor) -> None:
+        scale_by_position(x, factors, positions)
+
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         return sample(logits, batch)
 
     def nucleus(self, logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
         return nucleus(logits, temperature, top_p)
 
-    def replay_size(self, rows: int) -> int:
+    def graph_size(self, rows: int) -> int:
         return graph_size(rows)
 
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.experts import ExpertKernels, Experts, Routes, Routing
+from kvrelay.config.layer_specs import Routing
+from kvrelay.kernels.experts import ExpertKernels, Experts, Routes
 from kvrelay.kernels.quantized import Matrix
 from kvrelay.kernels.triton.activation import activate
 from kvrelay.kernels.triton.backend import TritonKernels

@@ -170,7 +170,7 @@ def merge(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     """Average the splits by their shares of the softmax. Grid: entries, then blocks of heads."""
@@ -182,7 +182,7 @@ def merge(
             return
 
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None, None]
-    split = tl.arange(0, MOST_SPLITS)[None, :, None]
+    split = tl.arange(0, MAX_SPLITS)[None, :, None]
     column = tl.arange(0, PADDED_DIM)[None, None, :]
     place = (entry * HEADS + head) * splits + split
     present = (head < HEADS) & (split < splits)

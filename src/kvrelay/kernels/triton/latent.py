@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kvrelay.kernels.interface import Batch
+from kvrelay.kernels.interface import ForwardBatch
 from kvrelay.kernels.latent import Compression, LatentKernels, latent_sizes
 from kvrelay.kernels.triton import flash
 from kvrelay.kernels.triton.backend import TritonKernels
@@ -18,10 +18,10 @@ from kvrelay.kernels.triton.per_head import per_head_linear
 
 _SMALLEST_DOT = 16
 _DECODE_PROGRAMS = 512
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 
 
-class _Tile(NamedTuple):
+class _LatentTile(NamedTuple):
     lanes: int
     keys: int
     warps: int
@@ -29,9 +29,9 @@ class _Tile(NamedTuple):
 
 
 # A lane's sums are as wide as the latent, so few lanes fit in registers.
-_FEW_HEADS = _Tile(16, 32, 4, 2)
-_MANY_LANES = _Tile(32, 32, 8, 2)
-_FLOAT32 = _Tile(16, 16, 8, 1)
+_FEW_HEADS = _LatentTile(16, 32, 4, 2)
+_MANY_LANES = _LatentTile(32, 32, 8, 2)
+_FLOAT32 = _LatentTile(16, 16, 8, 1)
 
 
 class TritonLatent(LatentKernels[DeviceStack]):
@@ -42,12 +42,12 @@ class TritonLatent(LatentKernels[DeviceStack]):
         return per_head_linear(x, stack.stored, x.dtype)
 
     def rotate_and_store(
-        self, queries: Tensor, compressed: Tensor, how: Compression, kv: Tensor, batch: Batch
+        self, queries: Tensor, compressed: Tensor, how: Compression, kv: Tensor, batch: ForwardBatch
     ) -> Tensor:
         return store_latents(queries, compressed, how, kv, batch)
 
     def attention(
-        self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: Batch, scale: float
+        self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: ForwardBatch, scale: float
     ) -> Tensor:
         """Only decode steps split their keys: a prompt's partial sums would take gigabytes.
 
@@ -55,7 +55,7 @@ class TritonLatent(LatentKernels[DeviceStack]):
         """
         heads, rank = latent_sizes(absorbed, rotated, kv)
         rows, sequences, page_size = absorbed.shape[0], batch.kv_lengths.shape[0], kv.shape[3]
-        splitting = batch.most_rows == 1 and not self._kernels.deterministic
+        splitting = batch.max_rows == 1 and not self._kernels.deterministic
         tile = _FEW_HEADS if splitting and heads <= _FEW_HEADS.lanes else _MANY_LANES
         if absorbed.dtype == torch.float32:
             tile = _FLOAT32
@@ -65,7 +65,7 @@ class TritonLatent(LatentKernels[DeviceStack]):
         if splitting:
             tiles = rows * triton.cdiv(heads, tile.lanes)
             blocks = triton.cdiv(batch.pages.shape[0] * page_size, tile.keys)
-            splits = max(2, min(_DECODE_PROGRAMS // tiles, blocks, _MOST_SPLITS))
+            splits = max(2, min(_DECODE_PROGRAMS // tiles, blocks, _MAX_SPLITS))
             results = output.new_empty(rows, heads, splits, rank, dtype=torch.float32)
             log_totals = results.new_empty(rows, heads, splits)
 
@@ -105,7 +105,7 @@ class TritonLatent(LatentKernels[DeviceStack]):
                 HEADS=heads,
                 DIM=rank,
                 PADDED_DIM=_padded(rank),
-                MOST_SPLITS=_MOST_SPLITS,
+                MAX_SPLITS=_MAX_SPLITS,
                 BLOCK_HEADS=1,
                 num_warps=8,
             )

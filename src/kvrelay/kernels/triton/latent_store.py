@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.interface import NO_SLOT, Batch
+from kvrelay.core.step_arrays import NO_SLOT
+from kvrelay.kernels.interface import ForwardBatch
 from kvrelay.kernels.latent import Compression
 from kvrelay.kernels.triton.kv_format import mantissa_bits, store_entries, writable
 
@@ -13,7 +14,7 @@ _NO_SLOT = tl.constexpr(NO_SLOT)
 
 
 def store_latents(
-    queries: Tensor, compressed: Tensor, how: Compression, kv: Tensor, batch: Batch
+    queries: Tensor, compressed: Tensor, how: Compression, kv: Tensor, batch: ForwardBatch
 ) -> Tensor:
     rows, rank, width = queries.shape[0], how.gain.shape[0], how.rotary.shape[1]
     rotated = queries.new_empty(rows, how.heads * width)

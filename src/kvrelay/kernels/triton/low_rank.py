@@ -1,4 +1,4 @@
-"""Adapters' updates to a linear layer, for a step whose rows have any mix of them.
+"""LoRA updates to a linear layer, for a step whose rows have any mix of them.
 
 There is a program for each tile of rows and each adapter, and it leaves at once unless one of
 its rows has that adapter. So the grid depends on no values, and a captured step serves every mix.
@@ -21,7 +21,7 @@ def add_low_rank(y: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> Non
     (rows, inputs), outputs = x.shape, y.shape[1]
     count, parts, _ = update.table.shape
     row_tiles = triton.cdiv(rows, _ROWS.value)
-    rank_tiles = triton.cdiv(update.most_rank, _RANKS.value)
+    rank_tiles = triton.cdiv(update.max_rank, _RANKS.value)
     inner = x.new_empty(rows, parts, rank_tiles * _RANKS.value)
     shared = (inner, update.values, update.table, adapters, rows)
     sizes = {"INPUTS": inputs, "PARTS": parts, "ITEMS": update.values.shape[1]}

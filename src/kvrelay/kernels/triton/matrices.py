@@ -31,25 +31,25 @@ class DeviceMatrix:
         has_bias: bool = False,
         count: int = 1,
     ) -> "DeviceMatrix":
-        def room(dtype: torch.dtype, *shape: int) -> Tensor:
+        def empty(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.empty(count, *shape, dtype=dtype, device=device)
 
         outputs, inputs = matrix.shape
-        bias = room(dtype, outputs).flatten() if has_bias else None
+        bias = empty(dtype, outputs).flatten() if has_bias else None
         if isinstance(matrix, Tensor):
-            return cls(room(dtype, outputs, inputs), bias, inputs)
+            return cls(empty(dtype, outputs, inputs), bias, inputs)
         assert matrix.format != Format.ROTATED_INT8
         per_group = (matrix.scales.shape[1], outputs)
         return cls(
-            room(torch.uint8, outputs, 4 * matrix.word_count),
+            empty(torch.uint8, outputs, 4 * matrix.word_count),
             bias,
             inputs,
             matrix.format,
-            scales=room(
+            scales=empty(
                 torch.bfloat16 if matrix.format == Format.INT8 else torch.float32, *per_group
             ),
-            zeros=None if matrix.zeros is None else room(torch.int16, *per_group),
-            groups=room(torch.int32, inputs),
+            zeros=None if matrix.zeros is None else empty(torch.int16, *per_group),
+            groups=empty(torch.int32, inputs),
             run=_longest_run(matrix),
         )
 

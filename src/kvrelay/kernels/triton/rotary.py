@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.interface import NO_SLOT, Batch
+from kvrelay.core.step_arrays import NO_SLOT
+from kvrelay.kernels.interface import ForwardBatch
 from kvrelay.kernels.triton.kv_format import mantissa_bits, store_entries, writable
 
 _NO_SLOT = tl.constexpr(NO_SLOT)
 
 
-def rotate_and_store(qkv: Tensor, rotary: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+def rotate_and_store(qkv: Tensor, rotary: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
     _, kv_heads, _, page_size, dim = kv.shape
     rows, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
     queries = qkv.new_empty(rows, heads * dim)

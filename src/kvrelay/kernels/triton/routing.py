@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.experts import Routes, Routing
+from kvrelay.config.layer_specs import Routing
+from kvrelay.kernels.experts import Routes
 
 NO_PAIR = tl.constexpr(-1)
 _LOWEST_KEY = tl.constexpr(-1e30)  # finite, so that -inf can mark what is taken or ruled out

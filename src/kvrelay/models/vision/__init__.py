@@ -1,1 +1,1 @@
-"""Vision towers, which turn pixels into rows of the decoder's input."""
+"""Families of vision-language models. `encoders/` has the code that their specs describe."""

@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-enum { SILU, GELU, GELU_TANH, RELU };  // in the order of `Activation` in interface.py
+enum { SILU, GELU, GELU_TANH, RELU };  // in the order of `Activation` in layer_specs.py
 
 // The normal distribution's, by Abramowitz and Stegun's 7.1.26: within 1e-7.
 INLINE vec cumulative(vec x) {

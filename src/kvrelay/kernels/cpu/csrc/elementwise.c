@@ -63,3 +63,23 @@ static void scale_rows(const void *job, int begin, int end) {
 void rescale(float *x, int rows, int width, float factor, float soft_cap, float limit) {
     run_tasks(scale_rows, &(struct scaling){x, width, factor, soft_cap, limit}, rows);
 }
+
+struct row_scaling {
+    float *x;
+    const float *factors;
+    const int32_t *positions;
+    int64_t width;
+};
+
+static void scale_each_row(const void *job, int begin, int end) {
+    const struct row_scaling s = *(const struct row_scaling *)job;
+    for (int64_t row = begin; row < end; row++) {
+        const float factor = s.factors[s.positions[row]];
+        for (int64_t i = row * s.width; i < (row + 1) * s.width; i++) s.x[i] *= factor;
+    }
+}
+
+void scale_by_position(float *x, const float *factors, const int32_t *positions, int rows,
+                       int width) {
+    run_tasks(scale_each_row, &(struct row_scaling){x, factors, positions, width}, rows);
+}

@@ -4,12 +4,11 @@
 
 #include "simd.h"
 
-INLINE float saturate(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
-
 #if defined(KV_FLOAT16)
+#define KV_OVERFLOW 65520.0f  // the least number that rounds to infinity
 typedef half kv_item;
 INLINE vec load_kv(const kv_item *p) { return load_half(p); }
-INLINE kv_item to_kv(float x) { return to_half(saturate(x, 65504)); }
+INLINE kv_item to_kv(float x) { return to_half(fabsf(x) < KV_OVERFLOW ? x : NAN); }
 
 #elif defined(KV_FLOAT8_E4M3FN) || defined(KV_FLOAT8_E5M2)
 #if defined(KV_FLOAT8_E4M3FN)
@@ -17,6 +16,7 @@ enum { FRACTION_BITS = 3, BIAS = 7, LARGEST = 448 };
 #else
 enum { FRACTION_BITS = 2, BIAS = 15, LARGEST = 57344 };
 #endif
+#define KV_OVERFLOW INFINITY  // finite numbers saturate
 typedef uint8_t kv_item;
 typedef int8_t byte_lanes __attribute__((vector_size(LANES)));
 typedef int16_t short_lanes __attribute__((vector_size(2 * LANES)));
@@ -36,7 +36,7 @@ INLINE vec load_kv(const kv_item *p) {
 // Rounds to the nearest, ties to even, by counting steps of the spacing at x's exponent.
 INLINE kv_item to_kv(float x) {
     if (isnan(x)) return 0x7f;
-    union { float x; int32_t bits; } size = {fabsf(saturate(x, LARGEST))}, per_step;
+    union { float x; int32_t bits; } size = {MIN(fabsf(x), LARGEST)}, per_step;
     int exponent = MAX(1 - BIAS, (size.bits >> 23) - 127);
     per_step.bits = (127 + FRACTION_BITS - exponent) << 23;
     int steps = (int)rintf(size.x * per_step.x);
@@ -44,16 +44,23 @@ INLINE kv_item to_kv(float x) {
 }
 
 #else
+#define KV_OVERFLOW INFINITY
 typedef float kv_item;
 INLINE vec load_kv(const kv_item *p) { return load(p); }
 INLINE kv_item to_kv(float x) { return x; }
 #endif
 
+// False for NaN too.
+INLINE int fits(const float *x, int count) {
+    int all = 1;
+    for (int i = 0; i < count; i++) all &= fabsf(x[i]) < KV_OVERFLOW;
+    return all;
+}
+
 INLINE void narrow(kv_item *to, const float *x, int count) {
     int i = 0;
 #if defined(KV_FLOAT16)
-    for (; i + LANES <= count; i += LANES)  // NaN stays NaN
-        store_half(to + i, lesser(splat(65504), greater(splat(-65504), load(x + i))));
+    for (; i + LANES <= count; i += LANES) store_half(to + i, load(x + i));
 #endif
     for (; i < count; i++) to[i] = to_kv(x[i]);
 }

@@ -1,4 +1,4 @@
-// Runs a recorded list of kernel calls, so that a whole step gives up Python's lock only once.
+// Runs a recorded list of kernel calls, so that a whole step releases the GIL only once.
 //
 // Every kernel takes pointers and integers, and then floats. Linux on x86-64 and on Arm passes each
 // of the first kind in a 64-bit register or stack slot, and floats in registers of their own, and

@@ -41,9 +41,17 @@ static void rotate_rows(const void *job, int begin, int end) {
             kv_item *key_to = keys_of(kv, page, head) + token;
             kv_item *value_to = values_of(kv, page, head) + token * dim;
             rotate(key, keys + head * dim, angles, width, dim);
+            if (fits(key, dim) && fits(values + head * dim, dim)) {
+                narrow(value_to, values + head * dim, dim);
+            } else {
+                // Every row that sees this token becomes NaN, which fails its request. A NaN value
+                // would also reach the rows before it, through their weights of zero, and their
+                // pages may be shared.
+                key[0] = NAN;
+                memset(value_to, 0, dim * sizeof *value_to);
+            }
             narrow(narrowed, key, dim);
             for (int i = 0; i < dim; i++) key_to[i * page_size] = narrowed[i];
-            narrow(value_to, values + head * dim, dim);
         }
     }
 }

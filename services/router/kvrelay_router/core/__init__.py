@@ -1,0 +1,1 @@
+"""The types that the serving half and the dispatching half of the router share."""

@@ -1,0 +1,110 @@
+"""Bounds the grammars and processor parameters that a request hands to the workers."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from kvrelay.core.sampling_params import Grammar, ProcessorCall
+from kvrelay_router.core.field_checks import check_size, invalid
+
+MAX_GRAMMAR_CHARACTERS = 256 * 2**10
+MAX_EBNF_CHARACTERS = 32 * 2**10  # llguidance converts it in Python, in quadratic time
+MAX_CHOICES = 10_000
+MAX_NESTING = 100
+MAX_PROCESSOR_NAME_CHARACTERS = 256
+MAX_PARAMETER_CHARACTERS = 64 * 2**10
+
+# Closing marks are optional, so that an unclosed string or class is scanned only once.
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
+_CHARACTER_CLASS = r"\[(?:[^]\\]|\\.)*+]?"
+# Each matches everything but the brackets that nest.
+_FLAT_JSON = re.compile(rf'{_STRING}|[^][{{}}"]+', re.DOTALL)
+_FLAT_REGEX = re.compile(rf"\\.?|{_CHARACTER_CLASS}|[^()[\\]+", re.DOTALL)
+_FLAT_EBNF = re.compile(rf'{_STRING}|{_CHARACTER_CLASS}|#[^\n]*|[^()["#]+', re.DOTALL)
+_DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
+# `re.escape` also escapes white space, which Rust's syntax does not always allow.
+_REGEX_ESCAPES = {ord(character): f"\\{character}" for character in r"\.+*?()|[]{}^$#&-~"}
+
+JsonObject = str | Mapping[str, Any]  # as text, or parsed
+
+
+class Constraint(NamedTuple):
+    field: str  # to blame if a worker cannot compile the grammar
+    grammar: Grammar
+
+
+def schema_constraint(field: str, schema: JsonObject) -> Constraint:
+    text = _json_object_text(field, schema, MAX_GRAMMAR_CHARACTERS)
+    return Constraint(field, Grammar("json_schema", text))
+
+
+def regex_constraint(field: str, pattern: str) -> Constraint:
+    _check_source(field, pattern, MAX_GRAMMAR_CHARACTERS, _FLAT_REGEX)
+    return Constraint(field, Grammar("regex", pattern))
+
+
+def ebnf_constraint(field: str, rules: str) -> Constraint:
+    _check_source(field, rules, MAX_EBNF_CHARACTERS, _FLAT_EBNF)
+    return Constraint(field, Grammar("ebnf", rules))
+
+
+def choices_constraint(field: str, choices: Sequence[str]) -> Constraint:
+    if not choices:
+        raise invalid(field, "must not be empty")
+    check_size(field, choices, MAX_CHOICES, "strings")
+    check_size(field, "".join(choices), MAX_GRAMMAR_CHARACTERS, "characters")
+    pattern = "|".join(choice.translate(_REGEX_ESCAPES) for choice in choices)
+    return Constraint(field, Grammar("regex", f"({pattern})"))
+
+
+def only_constraint(constraints: Sequence[Constraint]) -> Constraint | None:
+    if len(constraints) > 1:
+        raise invalid(constraints[1].field, f"cannot be combined with {constraints[0].field}")
+    return constraints[0] if constraints else None
+
+
+def processor_call(
+    name_field: str, name: str | None, parameters_field: str, parameters: JsonObject | None
+) -> ProcessorCall | None:
+    if not name:
+        if parameters:
+            raise invalid(parameters_field, f"needs {name_field}")
+        return None
+    if len(name) > MAX_PROCESSOR_NAME_CHARACTERS:  # SGLang's clients send pickled code here
+        raise invalid(
+            name_field,
+            f"must be a name of at most {MAX_PROCESSOR_NAME_CHARACTERS} characters, registered "
+            "with --logit-processor. Code from a request is never run",
+        )
+    text = _json_object_text(parameters_field, parameters or {}, MAX_PARAMETER_CHARACTERS)
+    return ProcessorCall(name, text)
+
+
+def parsed_json_object(field: str, text: str, max_characters: int) -> dict[str, Any]:
+    _check_source(field, text, max_characters, _FLAT_JSON)
+    try:
+        parsed = json.loads(text, parse_constant=_refuse_constant)
+    except ValueError as error:
+        raise invalid(field, f"is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise invalid(field, "must be a JSON object")
+    return parsed
+
+
+def _json_object_text(field: str, value: JsonObject, max_characters: int) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    parsed_json_object(field, text, max_characters)
+    return text
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a finite number")
+
+
+def _check_source(field: str, text: str, max_characters: int, flat: re.Pattern[str]) -> None:
+    check_size(field, text, max_characters, "characters")
+    depth = max(accumulate(map(_DEPTH_CHANGE.__getitem__, flat.sub("", text))), default=0)
+    if depth > MAX_NESTING:
+        raise invalid(field, f"may nest at most {MAX_NESTING} levels deep, not {depth}")

@@ -1,0 +1,263 @@
+"""The routes and replies of `/v1/completions` and `/v1/chat/completions`."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from kvrelay_router.core.request import InferenceRequest, count_answers
+from kvrelay_router.core.request_state import RequestStats, provenance_of
+from kvrelay_router.core.vectors import as_vector
+from kvrelay_router.entrypoints.http import schemas
+from kvrelay_router.entrypoints.http.handler import GenerationRoute, Reply
+from kvrelay_router.entrypoints.http.openai.requests import ChatBody, CompletionBody, OpenAIBody
+from kvrelay_router.entrypoints.http.serialization import EventTemplate, JsonArray, sse_event
+from kvrelay_router.parsers.tool_call_parser import ToolCallDelta
+from kvrelay_router.serving.metrics import RequestMeter
+from kvrelay_router.serving.output_processor import Delta
+from kvrelay_router.serving.served_model import ServedModel
+
+_Json = dict[str, Any]
+
+
+class _OpenAIReply(Reply):
+    """What surrounds the choices, in both APIs."""
+
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    needs_tokenizer_for: ClassVar[str]  # named in the refusal if the model has none
+
+    def __init__(
+        self,
+        body: OpenAIBody,
+        requests: Sequence[InferenceRequest],
+        model: ServedModel,
+        meter: RequestMeter,
+    ) -> None:
+        name = model.name_in_reply(requests[0].model)
+        self._head = {"id": requests[0].id, "created": int(time.time()), "model": name}
+        self._unfinished = count_answers(requests)
+        self._vocabulary = model.tokenizer_for(self.needs_tokenizer_for).vocabulary
+        options = body.stream_options
+        self._ends_with_usage = bool(options and options.include_usage)
+        self._repeats_usage = bool(options and options.continuous_usage_stats)
+        self.has_text_template = not self._repeats_usage
+        self._finished: list[RequestStats] = []
+        self._prompt_tokens = self._completion_tokens = self._cached_tokens = 0
+        # Both by the answer's index.
+        self._cached_by_answer: dict[int, int] = {}
+        self._templates: dict[int, EventTemplate] = {}
+
+    @abstractmethod
+    def _whole_choice(self, answer: Delta) -> _Json: ...
+
+    @abstractmethod
+    def _chunk_choices(self, delta: Delta) -> list[_Json]:
+        """Each is sent as an event of its own."""
+
+    @abstractmethod
+    def _text_choice(self, text: Any, delta: Delta) -> _Json:
+        """For the template of text-only chunks."""
+
+    def whole(self, answers: Sequence[Delta]) -> _Json:
+        overall = provenance_fields([answer.route for answer in answers])
+        choices = []
+        for answer in answers:
+            self._count(answer)
+            choice = self._whole_choice(answer) | _hidden_states(answer)
+            own = provenance_fields([answer.route])
+            choices.append(choice if own == overall else choice | own)
+        return self._envelope(self.whole_object, choices, self._usage(), overall)
+
+    def events(self, delta: Delta) -> bytes:
+        self._count(delta)
+        usage = self._usage() if self._repeats_usage else None
+        provenance = provenance_fields([delta.route])
+        events = [self._chunk([choice], usage, provenance) for choice in self._chunk_choices(delta)]
+        if delta.finish:
+            self._unfinished -= 1
+            self._finished.append(delta.route)
+            if self._ends_with_usage and not self._unfinished:
+                events.append(self._chunk([], self._usage(), provenance_fields(self._finished)))
+        return b"".join(events)
+
+    def text_event(self, delta: Delta) -> bytes:
+        self._completion_tokens += len(delta.tokens)  # the answer's last delta counts the rest
+        template = self._templates.get(delta.answer_index)
+        if template is None:
+            template = self._templates[delta.answer_index] = self._template(delta)
+        return template.fill(delta.text)
+
+    def _template(self, delta: Delta) -> EventTemplate:
+        provenance = provenance_fields([delta.route])  # fixed from an answer's first token
+        return EventTemplate(
+            lambda text: self._chunk([self._text_choice(text, delta)], None, provenance)
+        )
+
+    def _chunk(self, choices: list[_Json], usage: _Json | None, provenance: _Json) -> bytes:
+        return sse_event(self._envelope(self.chunk_object, choices, usage, provenance))
+
+    def _envelope(
+        self, kind: str, choices: list[_Json], usage: _Json | None, provenance: _Json
+    ) -> _Json:
+        return {**self._head, "object": kind, "choices": choices, "usage": usage, **provenance}
+
+    def _count(self, delta: Delta) -> None:
+        """A prompt counts once, however many choices it has."""
+        self._completion_tokens += len(delta.tokens)
+        if delta.choice == 0:
+            if delta.prompt:
+                self._prompt_tokens += delta.prompt_tokens
+            cached = delta.route.cached_tokens
+            self._cached_tokens += cached - self._cached_by_answer.get(delta.answer_index, 0)
+            self._cached_by_answer[delta.answer_index] = cached
+
+    def _usage(self) -> _Json:
+        return usage_fields(self._prompt_tokens, self._completion_tokens, self._cached_tokens)
+
+
+class CompletionReply(_OpenAIReply):
+    whole_object = chunk_object = "text_completion"
+    needs_tokenizer_for = "/v1/completions"
+
+    def _whole_choice(self, answer: Delta) -> _Json:
+        echoed = answer.prompt.echo.text if answer.prompt and answer.prompt.echo else ""
+        logprobs = self._logprobs(answer) if answer.request.logprobs else None
+        return _choice("text", echoed + answer.text, logprobs, answer)
+
+    def _chunk_choices(self, delta: Delta) -> list[_Json]:
+        choices = [self._whole_choice(delta)]
+        if states := _hidden_states(delta):  # as in SGLang, in an event after the finish
+            choices.append(_choice("text", "", None, delta._replace(finish=None)) | states)
+        return choices
+
+    def _text_choice(self, text: Any, delta: Delta) -> _Json:
+        return _choice("text", text, None, delta)
+
+    def _logprobs(self, delta: Delta) -> _Json:
+        label_of = self._vocabulary.label_of
+        labels, logprobs, top_logprobs = JsonArray(), JsonArray(), JsonArray()
+        tokens, offsets = delta.tokens, delta.text_offsets
+        if delta.prompt and delta.prompt.echo:
+            labels.append(label_of(delta.prompt.token_ids[0]))
+            logprobs.append(None)
+            top_logprobs.append(None)
+            tokens, offsets = delta.prompt.scores + tokens, delta.prompt.echo.text_offsets + offsets
+        for token in tokens:
+            labels.append(label_of(token.id))
+            logprobs.append(token.logprob)
+            # OpenAI always lists the chosen token. Of two tokens spelled alike, the likelier stays.
+            by_label: dict[str, float] = {}
+            for token_id, logprob in (*token.top_logprobs, (token.id, token.logprob)):
+                by_label.setdefault(label_of(token_id), logprob)
+            top_logprobs.append(by_label)
+        return {
+            "tokens": labels.encoded(),
+            "token_logprobs": logprobs.encoded(),
+            "top_logprobs": top_logprobs.encoded(),
+            "text_offset": offsets,
+        }
+
+
+class ChatReply(_OpenAIReply):
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    needs_tokenizer_for = "messages"
+
+    def _whole_choice(self, answer: Delta) -> _Json:
+        message = {"role": "assistant", **_message_fields(answer, list(map(_call, answer.calls)))}
+        return _choice("message", message, self._logprobs(answer), answer)
+
+    def _chunk_choices(self, delta: Delta) -> list[_Json]:
+        calls = [{"index": part.position, **_call(part)} for part in delta.calls]
+        choices = [_choice("delta", _message_fields(delta, calls), self._logprobs(delta), delta)]
+        if delta.prompt:
+            # OpenAI opens with the role alone, and some clients skip that event's content.
+            opening = {"role": "assistant", "content": ""}
+            choices.insert(0, _choice("delta", opening, None, delta._replace(finish=None)))
+        if states := _hidden_states(delta):
+            choices.append(_choice("delta", states, None, delta._replace(finish=None)))
+        return choices
+
+    def _text_choice(self, text: Any, delta: Delta) -> _Json:
+        return _choice("delta", {"content": text}, None, delta)
+
+    def _logprobs(self, delta: Delta) -> _Json | None:
+        if not delta.request.logprobs:
+            return None
+        content = JsonArray()
+        for token in delta.tokens:
+            alternatives = [self._logprob(*top) for top in token.top_logprobs]
+            content.append({**self._logprob(token.id, token.logprob), "top_logprobs": alternatives})
+        return {"content": content.encoded()}
+
+    def _logprob(self, token_id: int, logprob: float) -> _Json:
+        return {
+            "token": self._vocabulary.label_of(token_id),
+            "logprob": logprob,
+            "bytes": list(self._vocabulary.bytes_of(token_id)),
+        }
+
+
+ROUTES = [
+    GenerationRoute(
+        "/v1/chat/completions",
+        "Answer a conversation (OpenAI)",
+        ChatBody,
+        schemas.ChatCompletionResponse,
+        ChatReply,
+    ),
+    GenerationRoute(
+        "/v1/completions",
+        "Continue a prompt (OpenAI)",
+        CompletionBody,
+        schemas.CompletionResponse,
+        CompletionReply,
+    ),
+]
+
+
+def usage_fields(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> _Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+
+
+def provenance_fields(results: Sequence[RequestStats]) -> _Json:
+    version, fingerprint = provenance_of(results)
+    return {"system_fingerprint": fingerprint, "metadata": {"weight_version": version}}
+
+
+def _hidden_states(delta: Delta) -> _Json:
+    return {"hidden_states": as_vector(delta.hidden_states[-1])} if delta.hidden_states else {}
+
+
+def _message_fields(delta: Delta, calls: list[_Json]) -> _Json:
+    fields: _Json = {"content": delta.text or (None if calls else "")}
+    if delta.reasoning:
+        fields["reasoning_content"] = delta.reasoning
+    if calls:
+        fields["tool_calls"] = calls
+    return fields
+
+
+def _call(part: ToolCallDelta) -> _Json:
+    """Clients append every string of a later part to the first, so it repeats nothing."""
+    if part.name is None:
+        return {"function": {"arguments": part.arguments}}
+    function = {"name": part.name, "arguments": part.arguments}
+    return {"id": part.id, "type": "function", "function": function}
+
+
+def _choice(content_key: str, content: Any, logprobs: _Json | None, delta: Delta) -> _Json:
+    reason, matched = delta.finish or (None, None)
+    return {
+        "index": delta.answer_index,
+        content_key: content,
+        "logprobs": logprobs,
+        "finish_reason": reason,
+        "matched_stop": matched,
+    }

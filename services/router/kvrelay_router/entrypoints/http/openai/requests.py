@@ -1,0 +1,364 @@
+"""The requests of `/v1/completions` and `/v1/chat/completions`, with SGLang's extra fields."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from kvrelay.errors import InvalidRequest
+from kvrelay_router.core.chat import MAX_TOOLS, Chat, ChatTurn, EarlierToolCall, Tool, ToolUse
+from kvrelay_router.core.constraints import Constraint, schema_constraint
+from kvrelay_router.core.field_checks import invalid
+from kvrelay_router.core.media import MediaSource
+from kvrelay_router.core.request import (
+    MAX_MESSAGES,
+    MAX_TOP_LOGPROBS,
+    FieldNames,
+    InferenceRequest,
+    LogprobOptions,
+    check_earlier_calls,
+)
+from kvrelay_router.core.request_state import RequestKind
+from kvrelay_router.entrypoints.http.fields import (
+    NOT_EMPTY,
+    Fields,
+    Items,
+    MediaOptionFields,
+    MediaUrl,
+    OpenAIPromptFields,
+    TokenIds,
+    example,
+    limited,
+    listed_prompts,
+)
+from kvrelay_router.entrypoints.http.handler import GenerationBody
+from kvrelay_router.entrypoints.http.sampling_fields import SamplingFields
+
+_DEFAULT_COMPLETION_TOKENS = 16
+
+_PART_TYPES: list[Any] = ["text", "image_url", "video_url"]
+_ECHOED = "Has no effect. OpenAI's clients add it to a reply, and send it back."
+
+
+class ContentPart(Fields):
+    type: str = Field(json_schema_extra={"enum": _PART_TYPES})
+    text: str | None = None
+    image_url: str | MediaUrl | None = None
+    video_url: str | MediaUrl | None = None
+    modalities: str | None = Field(None, description="Has no effect.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_types(cls, part: Any) -> Any:
+        if isinstance(part, dict) and part.get("type", "text") not in _PART_TYPES:
+            raise InvalidRequest(
+                "messages may hold only text, image_url and video_url, not content of type "
+                f"{part['type']!r:.100}.",
+                "messages",
+            )
+        return part
+
+    def read(self, field: str, at: int) -> str | MediaSource:
+        field = f"{field}.{self.type}"
+        if [name for name in _PART_TYPES if getattr(self, name) is not None] != [self.type]:
+            raise invalid(field, "is required, and must be the part's only content")
+        given: str | MediaUrl = getattr(self, self.type)
+        content = given if isinstance(given, str) else given.url
+        if self.type == "text":
+            return content
+        return MediaSource("image" if self.type == "image_url" else "video", content, field, at=at)
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str | dict[str, Any] | None = Field(None, description="A JSON object, or its text.")
+    parsed_arguments: Any = Field(None, description=_ECHOED)
+
+
+class EarlierCall(Fields):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+    index: int | None = Field(None, description=_ECHOED)
+
+    def to_call(self) -> EarlierToolCall:
+        return EarlierToolCall(self.id or "", self.function.name, self.function.arguments or "")
+
+
+class ChatMessage(Fields):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "additionalProperties": False,
+            "anyOf": [
+                {"required": ["content"], "properties": {"content": {"type": ["string", "array"]}}},
+                {"properties": {"role": {"const": "assistant"}}},
+            ],
+        }
+    )
+    # Clients send an earlier reply back as they got it.
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {"annotations": ([],)}
+
+    role: str = Field(
+        json_schema_extra={"enum": ["system", "developer", "user", "assistant", "tool"]}
+    )
+    content: str | Items[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[EarlierCall] | None = None
+    tool_call_id: str | None = Field(None, description="The call that a tool message answers.")
+    parsed: Any = Field(None, description=_ECHOED)
+
+    def to_message(self, field: str) -> ChatTurn:
+        if self.content is None and self.role != "assistant":
+            raise InvalidRequest("In messages, only the assistant may have no content.", "messages")
+        text, media = self._content(f"{field}.content")
+        calls = [call.to_call() for call in self.tool_calls or ()]
+        return ChatTurn(
+            self.role,
+            text,
+            self.name,
+            self.reasoning_content or "",
+            calls,
+            self.tool_call_id,
+            media,
+        )
+
+    def _content(self, field: str) -> tuple[str, Sequence[MediaSource]]:
+        if not isinstance(self.content, list):
+            return self.content or "", ()
+        texts, media, at = [], [], 0
+        for index, part in enumerate(self.content):
+            if isinstance(piece := part.read(f"{field}[{index}]", at), str):
+                texts.append(piece)
+                at += len(piece)
+            else:
+                media.append(piece)
+        return "".join(texts), tuple(media)
+
+
+def to_messages(messages: Sequence[ChatMessage]) -> list[ChatTurn]:
+    check_earlier_calls("messages", (len(each.tool_calls or ()) for each in messages))
+    return [each.to_message(f"messages[{index}]") for index, each in enumerate(messages)]
+
+
+class OfferedFunction(Fields):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = Field(None, description="A JSON schema of an object.")
+    strict: bool | None = Field(None, description="Enforce the schema for optional calls too.")
+
+
+class OfferedTool(Fields):
+    type: Literal["function"] | None = None
+    function: OfferedFunction
+
+    def to_tool(self) -> Tool:
+        function = self.function
+        return Tool(function.name, function.description, function.parameters, bool(function.strict))
+
+
+class FunctionName(Fields):
+    name: str
+
+
+class NamedChoice(Fields):
+    type: Literal["function"] | None = None
+    function: FunctionName
+
+
+class ChatFields(MediaOptionFields):
+    messages: Items[ChatMessage] = Field(max_length=MAX_MESSAGES, json_schema_extra={"minItems": 1})
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="Extra variables for the chat template."
+    )
+    tools: Items[OfferedTool] | None = Field(None, max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
+    parallel_tool_calls: bool | None = Field(None, description="False allows at most one call.")
+    continue_final_message: bool | None = Field(
+        None, description="Go on with the assistant's last message instead of starting a new one."
+    )
+    add_generation_prompt: bool | None = Field(
+        None, description="If given, it must be the opposite of continue_final_message."
+    )
+    separate_reasoning: bool | None = Field(None, description="False leaves it in the content.")
+    stream_reasoning: bool | None = Field(None, description="False sends it once it is complete.")
+
+    def to_chat(self) -> Chat:
+        continues = bool(self.continue_final_message)
+        if self.add_generation_prompt is continues:
+            raise InvalidRequest(
+                "add_generation_prompt must be the opposite of continue_final_message.",
+                "add_generation_prompt",
+            )
+        return Chat(
+            to_messages(self.messages),
+            self.chat_template_kwargs or {},
+            self._tool_use(),
+            continue_final_message=continues,
+            separate_reasoning=self.separate_reasoning is not False,
+            stream_reasoning=self.stream_reasoning is not False,
+        )
+
+    def _tool_use(self) -> ToolUse:
+        tools = [tool.to_tool() for tool in self.tools or ()]
+        choice = self.tool_choice or "auto"
+        if isinstance(choice, NamedChoice):
+            return ToolUse(tools, "required", choice.function.name)
+        return ToolUse(tools, choice, parallel=self.parallel_tool_calls is not False)
+
+
+class NamedSchema(Fields):
+    body: dict[str, Any] = Field(alias="schema")
+    name: str | None = Field(None, description="A label that the model does not see.")
+    description: str | None = Field(None, description="A label that the model does not see.")
+    strict: bool | None = Field(None, description="The schema is enforced either way.")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def to_constraints(self) -> list[Constraint]:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise invalid(
+                "response_format", 'must hold a json_schema exactly when its type is "json_schema"'
+            )
+        if self.type == "text":
+            return []
+        schema = self.json_schema.body if self.json_schema else {"type": "object"}
+        return [schema_constraint("response_format", schema)]
+
+
+class StreamOptions(Fields):
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {"include_obfuscation": (False,)}
+
+    include_usage: bool | None = Field(None, description="End with an event that holds usage.")
+    continuous_usage_stats: bool | None = Field(None, description="Put usage in every event.")
+
+
+class OpenAIBody(GenerationBody, SamplingFields, OpenAIPromptFields):
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **SamplingFields.neutral,
+        "best_of": (1,),
+    }
+    elsewhere: ClassVar[Mapping[str, str]] = {
+        "max_new_tokens": "max_tokens",
+        "min_new_tokens": "min_tokens",
+        "sampling_seed": "seed",
+    }
+
+    max_tokens: int | None = limited("With the prompt, it must fit the context.", 0)
+    min_tokens: int | None = limited("No stop ends an answer this short.", 0)
+    include_stop_str_in_output: bool | None = Field(None, description="The same as no_stop_trim.")
+    response_format: ResponseFormat | None = None
+    custom_logit_processor: str | None = Field(
+        None, description="A name registered with --logit-processor."
+    )
+    seed: int | None = Field(None, description="Default: a random one.")
+    stream_options: StreamOptions | None = None
+    return_hidden_states: bool | Literal["last"] | None = Field(
+        None, description="Give each choice the state that its last token was drawn from."
+    )
+
+    def to_constraints(self) -> list[Constraint]:
+        formats = self.response_format.to_constraints() if self.response_format else []
+        return formats + super().to_constraints()
+
+    def _shared_options(self, id_prefix: str) -> dict[str, Any]:
+        """As keyword arguments of `InferenceRequest`."""
+        return {
+            **self.prompt_options(id_prefix),
+            **self.generation_options(self.seed, self.custom_logit_processor),
+            "min_tokens": self.min_tokens or 0,
+            "keep_stop": bool(self.no_stop_trim or self.include_stop_str_in_output),
+            "hidden_states": "last" if self.return_hidden_states else None,
+        }
+
+
+class CompletionBody(OpenAIBody):
+    api = "completions"
+    model_config = example(prompt="The capital of France is", max_tokens=8)
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **OpenAIBody.neutral,
+        "suffix": ("",),
+    }
+
+    prompt: str | TokenIds | Items[str] | Items[TokenIds] = Field(json_schema_extra=NOT_EMPTY)
+    logprobs: int | None = limited(
+        "Return logprobs, with this many alternatives.", 0, MAX_TOP_LOGPROBS
+    )
+    echo: bool | None = Field(None, description="Start with the prompt, and its logprobs if asked.")
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_asks_for_none(cls, logprobs: Any) -> Any:
+        """As in a chat. It would otherwise become 0, which asks for the chosen tokens' own."""
+        return None if logprobs is False else logprobs
+
+    def to_requests(self) -> list[InferenceRequest]:
+        names = FieldNames("prompt", "max_tokens", "min_tokens", "logprobs", "logprobs")
+        logprobs = None
+        if self.logprobs is not None:
+            logprobs = LogprobOptions(top=self.logprobs, prompt_start=1 if self.echo else None)
+        shared = self._shared_options("cmpl-")
+        return [
+            InferenceRequest(
+                kind=RequestKind.GENERATE,
+                names=names,
+                prompt=prompt,
+                max_tokens=self.max_tokens,
+                default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
+                echo=bool(self.echo),
+                logprobs=logprobs,
+                **shared,
+            )
+            for prompt in listed_prompts("prompt", self.prompt)
+        ]
+
+
+class ChatBody(OpenAIBody, ChatFields):
+    api = "chat"
+    model_config = example(messages=[{"role": "user", "content": "Hello"}], max_tokens=32)
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **OpenAIBody.neutral,
+        "functions": ([],),
+        # With no functions to call, these choose between the same answers.
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "store": (False,),
+        "service_tier": ("auto", "default"),
+    }
+    elsewhere: ClassVar[Mapping[str, str]] = {
+        **OpenAIBody.elsewhere,
+        "functions": "tools",
+        "mm_processor_kwargs": "media_options",
+        "image_data": "image_url parts of messages",
+        "video_data": "video_url parts of messages",
+        "function_call": "tool_choice",
+    }
+
+    max_completion_tokens: int | None = limited("Overrides max_tokens. Default: as many as fit.", 0)
+    logprobs: bool | None = None
+    top_logprobs: int | None = limited("Alternatives at each position.", 0, MAX_TOP_LOGPROBS)
+    metadata: dict[str, Any] | None = Field(
+        None, description="Labels that have no effect on the answer."
+    )
+    prompt_cache_key: str | None = Field(None, description="Has no effect; see cache_salt.")
+    safety_identifier: str | None = Field(None, description="OpenAI's newer name for user.")
+
+    def to_requests(self) -> list[InferenceRequest]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+        length_field, length = "max_completion_tokens", self.max_completion_tokens
+        if length is None:
+            length_field, length = "max_tokens", self.max_tokens
+        request = InferenceRequest(
+            kind=RequestKind.GENERATE,
+            names=FieldNames("messages", length_field, "min_tokens", "logprobs", "top_logprobs"),
+            prompt=self.to_chat(),
+            media_options=self.media_options or {},
+            max_tokens=length,
+            logprobs=LogprobOptions(top=self.top_logprobs or 0) if self.logprobs else None,
+            **self._shared_options("chatcmpl-"),
+        )
+        return [request]

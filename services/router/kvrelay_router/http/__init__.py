@@ -1,1 +1,0 @@
-"""The HTTP front: OpenAI's and SGLang's routes, and those for operators."""

@@ -1,0 +1,1 @@
+"""From the sources that a request names to the bytes of their files."""

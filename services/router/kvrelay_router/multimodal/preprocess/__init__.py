@@ -1,0 +1,1 @@
+"""Decodes files and runs a model's processor, in child processes, which alone load torch."""

@@ -1,0 +1,1 @@
+"""How each family of models preprocesses media. `multimodal/registry.py` lists them."""

@@ -1,0 +1,1 @@
+"""The tool call parser and the reasoning parser, and grammars that enforce their formats."""

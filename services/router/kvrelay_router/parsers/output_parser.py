@@ -1,0 +1,150 @@
+"""Splits a chat's output into reasoning, content and tool calls while it arrives."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvrelay.core.sampling_params import Grammar
+from kvrelay_router.core.chat import ToolUse
+from kvrelay_router.parsers.cursor import WHITESPACE, Cursor, Reading
+from kvrelay_router.parsers.reasoning_parser import (
+    THINK_CLOSER,
+    THINK_OPENER,
+    ReasoningMode,
+    ReasoningParser,
+)
+from kvrelay_router.parsers.tool_call_parser import (
+    HERMES,
+    ToolCallDelta,
+    ToolCallFormat,
+    ToolCallParser,
+    join_tool_calls,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    """What one chat's output may hold. Its parser and its grammar are both built from this."""
+
+    reasoning_mode: ReasoningMode = ReasoningMode.NEVER
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    call_format: ToolCallFormat = HERMES
+    # Content under the caller's grammar is data: nothing in it can start a call.
+    has_constrained_content: bool = False
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
+    # These follow from the fields above and the vocabulary: see `Tokenizer.output_format`.
+    grammar: Grammar | None = None  # for the whole output
+    marker_ids: frozenset[int] = frozenset()
+
+    @property
+    def may_omit_opener(self) -> bool:
+        """Without its opener, a call could not be told from content that is JSON."""
+        return self.call_format.may_omit_opener and not self.has_constrained_content
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The parser must see these, even where they are special tokens."""
+        tags = () if self.reasoning_mode is ReasoningMode.NEVER else (THINK_OPENER, THINK_CLOSER)
+        return (*tags, *(self.call_format.markers if self.tool_use.shown else ()))
+
+
+class ParsedText(NamedTuple):
+    """What the parser has found since it was last fed."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCallDelta, ...] = ()
+
+
+def join_parsed(parts: Iterable[ParsedText]) -> ParsedText:
+    """With one delta for each call."""
+    listed = list(parts)
+    if len(listed) == 1 and not listed[0].calls:
+        return listed[0]
+    return ParsedText(
+        "".join(each.content for each in listed),
+        "".join(each.reasoning for each in listed),
+        join_tool_calls(call for each in listed for call in each.calls),
+    )
+
+
+class OutputParser:
+    """Drops only markers, the JSON around a call's arguments, and the whitespace beside them."""
+
+    def __init__(self, output_format: OutputFormat) -> None:
+        self._format = output_format
+        self._cursor = Cursor()
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls = ToolCallParser(
+            self._cursor, output_format.call_format, output_format.tool_use
+        )
+        self._reading = self._read_output()
+        # True early if the model has made the only call that it may. Later text is not read.
+        self.is_complete = False
+
+    @property
+    def made_whole_calls(self) -> bool:
+        return self._calls.call_count > 0 and not self._calls.has_broken_call
+
+    def feed(self, piece: str, *, is_last: bool = False) -> ParsedText:
+        """What is now certain. With the last piece, that is everything."""
+        if not self.is_complete:
+            self._cursor.append(piece)
+            if is_last:
+                self._cursor.end()
+            try:
+                next(self._reading)
+            except StopIteration:
+                self.is_complete = True
+        content, reasoning = "".join(self._content), "".join(self._reasoning)
+        self._content.clear()
+        self._reasoning.clear()
+        return ParsedText(content, reasoning, self._calls.take_deltas())
+
+    def _read_output(self) -> Reading[None]:
+        is_separate = self._format.separate_reasoning
+        reasoning = ReasoningParser(
+            self._cursor,
+            self._reasoning if is_separate else self._content,
+            keeps_tags=not is_separate,
+            streams=self._format.stream_reasoning,
+        )
+        yield from reasoning.read(self._format.reasoning_mode)
+        if self._format.tool_use.callable:
+            yield from self._read_content_and_calls()
+        else:
+            yield from self._read_rest_as_content()
+
+    def _read_content_and_calls(self) -> Reading[None]:
+        cursor = self._cursor
+        may_omit_opener = self._format.may_omit_opener
+        while True:
+            yield from cursor.read_while(WHITESPACE)
+            following = yield from cursor.peek()
+            if not following:
+                break
+            is_bare = may_omit_opener and following == "{"
+            if is_bare or (yield from cursor.accept(self._format.call_format.opener)):
+                is_whole = yield from self._calls.read_group()
+                if not is_whole:
+                    self._content.append(cursor.take())
+                    may_omit_opener = False
+                if self._calls.has_all_calls:
+                    return
+            elif self._format.has_constrained_content:
+                yield from self._read_rest_as_content()
+            else:
+                cursor.read()
+                self._content.append(cursor.take())
+                may_omit_opener = False
+        if not self._calls.call_count:
+            self._content.append(cursor.take())
+
+    def _read_rest_as_content(self) -> Reading[None]:
+        while True:
+            self._cursor.read_arrived()
+            self._content.append(self._cursor.take())
+            if not (yield from self._cursor.peek()):
+                return

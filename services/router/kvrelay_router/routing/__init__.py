@@ -1,0 +1,1 @@
+"""Which workers a request should run on, and whether it should be shed."""

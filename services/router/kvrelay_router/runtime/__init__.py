@@ -1,0 +1,1 @@
+"""How callers share one router's event loop, threads, memory and processes."""

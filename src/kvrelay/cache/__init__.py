@@ -1,1 +1,0 @@
-"""KV pages as integers: their names, their owners and their eviction."""

@@ -1,0 +1,417 @@
+"""Every flag, declared once. The CLI is generated from these groups.
+
+A field `page_size` is the flag `--page-size` and the variable `KVRELAY_PAGE_SIZE`.
+"""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from kvrelay.errors import SetupError
+from kvrelay.security.bearer import check_secret
+from kvrelay.security.origins import parse_allowed_origins
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# How the CLI hands parsed settings to the service programs that it starts.
+_HANDOVER_VARIABLE = "KVRELAY_SERVICE_SETTINGS"
+# A file descriptor for a service to say why it cannot start. Several services often fail for one
+# reason, and the launcher reports it once.
+REPORT_VARIABLE = "KVRELAY_SERVICE_REPORT_FD"
+
+Group = TypeVar("Group")
+
+
+def flag(
+    default: Any,
+    description: str,
+    *,
+    alias: str | None = None,
+    low: float | None = None,
+    high: float | None = None,
+    secret: bool = False,
+) -> Any:
+    details = {"help": description, "alias": alias, "low": low, "high": high, "secret": secret}
+    return dataclasses.field(default=default, metadata=details, repr=not secret)
+
+
+def flag_name(field: dataclasses.Field[Any]) -> str:
+    return "--" + field.name.replace("_", "-")
+
+
+def variable_name(field: dataclasses.Field[Any]) -> str:
+    return f"KVRELAY_{field.name.upper()}"
+
+
+def _secret_fields(group: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(group) if field.metadata["secret"]]
+
+
+def _check_secrets(group: Any) -> None:
+    for field in _secret_fields(group):
+        given = getattr(group, field.name)
+        for secret in [given] if isinstance(given, str) else given or []:
+            check_secret(flag_name(field), secret)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model"""
+
+    model: str = flag(DEFAULT_MODEL, "A Hugging Face name or a folder.", alias="--model-path")
+    revision: str | None = flag(None, "The branch, tag or commit of a hub model.")
+    tokenizer_path: str | None = flag(None, "A hub name or folder. Default: --model.")
+    load_format: Literal["auto", "dummy"] = flag(
+        "auto", "dummy makes the weights up, to measure a model from its config.json alone."
+    )
+    json_model_override_args: str | None = flag(
+        None, "A JSON object whose fields replace those of config.json."
+    )
+    is_embedding: bool = flag(False, "Serve embeddings and no generation, whatever the model.")
+    language_model_only: bool = flag(
+        False, "Serve only the text half of a vision checkpoint, and load no vision encoder."
+    )
+    skip_tokenizer_init: bool = flag(False, "Load no tokenizer: token ids in, token ids out.")
+
+
+@dataclass(frozen=True)
+class FetchedModel:
+    """Not a flag: where the launcher found --model, so that a restart gets the same revision."""
+
+    folder: str | None = None
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """Engine (each worker)"""
+
+    backend: Literal["auto", "reference", "cpu", "triton", "flashinfer"] = flag(
+        "auto", "Kernels. auto: with a GPU, flashinfer if installed, else triton; without, cpu."
+    )
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = flag(
+        "auto", "Type of the weights. auto: the checkpoint's 16-bit type, else float16."
+    )
+    kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2"] = flag(
+        "auto", "Type of the KV pages. auto: as --dtype, but float16 for any 16 bits on a CPU."
+    )
+    deterministic: bool = flag(
+        False, "On a GPU, give the same bits in any batch, at some cost. The CPU always does."
+    )
+    tp_size: int = flag(1, "Ranks of a tensor-parallel worker: one process and GPU each.", low=1)
+    prefill_tp_size: int | None = flag(None, "--tp-size of prefill workers.", low=1)
+    decode_tp_size: int | None = flag(None, "--tp-size of decode workers.", low=1)
+    context_length: int | None = flag(
+        None, "Max tokens in a prompt and its answer. Default: the model's.", low=2
+    )
+    max_total_tokens: int | None = flag(
+        None, "Tokens that the KV pool holds. Default: from the memory.", low=2
+    )
+    mem_fraction_static: float | None = flag(
+        None,
+        "Share of the memory for weights and KV pool. Default: 0.9 of a GPU; on a CPU, the "
+        "weights and a tenth of the memory.",
+        low=0.01,
+        high=1,
+    )
+    page_size: int = flag(16, "Tokens in a KV page.", low=1, high=1024)
+    chunked_prefill_size: int | None = flag(
+        None, "Max prompt tokens in one step. Default: 256 on a CPU, 4096 on a GPU.", low=1
+    )
+    max_running_requests: int = flag(128, "Max requests that hold pages at once.", low=1)
+    max_queued_requests: int = flag(1024, "Max requests waiting; more are refused.", low=1)
+    schedule_policy: Literal["lpm", "fcfs"] = flag(
+        "lpm", "Admission order: longest cached prefix first, or first come first served."
+    )
+    speculative_algorithm: Literal["ngram"] | None = flag(
+        None, "ngram: draft tokens from earlier in the sequence. Answers do not change."
+    )
+    speculative_num_draft_tokens: int = flag(12, "Max draft tokens in one step.", low=1, high=63)
+    logit_processor: list[str] | None = flag(  # noqa: RUF009 (its default is None)
+        None, "NAME=module:function that requests may choose by name. Repeatable."
+    )
+    disable_jump_forward: bool = flag(False, "Run the tokens that a grammar forces one at a time.")
+    disable_radix_cache: bool = flag(False, "Never reuse the KV of an earlier request.")
+    disable_overlap_schedule: bool = flag(False, "Plan a step only after the last has ended.")
+    disable_cuda_graph: bool = flag(False, "Run decode steps eagerly instead of replaying them.")
+    cpu_threads: int | None = flag(
+        None, "Max threads for CPU kernels. Default: the cores this process may use.", low=1
+    )
+    lora_paths: list[str] | None = flag(  # noqa: RUF009 (its default is None)
+        None, "NAME=PATH of a PEFT LoRA adapter, as a folder or a hub name. Repeatable."
+    )
+    max_loaded_loras: int = flag(
+        8,
+        "Max adapters loaded at once. A GPU sets their memory aside; 0 frees it.",
+        low=0,
+        high=256,
+    )
+    max_lora_rank: int = flag(64, "Largest rank of an adapter.", low=1, high=512)
+    host_cache_gb: float = flag(
+        0.0, "Host memory, in GB, for pages evicted from the KV pool. 0 turns it off.", low=0
+    )
+    quantization: (
+        Literal[
+            "int8",
+            "fp8",
+            "gptq",
+            "gptq_marlin",
+            "awq",
+            "awq_marlin",
+            "moe_wna16",
+            "compressed-tensors",
+            "w8a8_fp8",
+            "w8a8_int8",
+        ]
+        | None
+    ) = flag(
+        None,
+        "int8 or fp8 quantizes 16-bit weights at load. A quantized checkpoint needs no flag; the "
+        "other names only confirm its format.",
+    )
+    ep_size: int = flag(
+        1, "Ranks that the experts are split among; it must divide --tp-size.", low=1
+    )
+    vision_cache_mb: int = flag(
+        512,
+        "Memory for the vision encoder's results, so that an image runs through it once.",
+        low=0,
+    )
+
+    def ranks_of(self, role: str) -> int:
+        return (self.prefill_tp_size if role == "prefill" else self.decode_tp_size) or self.tp_size
+
+
+@dataclass(frozen=True)
+class GpuSettings:
+    """GPUs"""
+
+    base_gpu_id: int = flag(0, "The GPU of rank 0. Further ranks take the next ones.", low=0)
+    gpu_sharers: int = flag(1, "Workers that split the memory of these GPUs evenly.", low=1)
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    """KV transfer"""
+
+    transport: Literal["auto", "nixl", "grpc"] = flag(
+        "auto", "How pages travel. auto: NIXL where it is installed, else gRPC."
+    )
+    require_rdma: bool = flag(False, "Refuse to start unless pages can travel over RDMA.")
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """Worker"""
+
+    host: str = flag("127.0.0.1", "Address to listen on.")
+    port: int = flag(0, "gRPC port. 0 takes a free one, named in the log.", low=0, high=65535)
+    metrics_port: int | None = flag(None, "Serve Prometheus metrics here.", low=1, high=65535)
+    advertise_host: str | None = flag(
+        None, "The host by which other workers reach this one. Default: as the router does."
+    )
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    """Router"""
+
+    host: str = flag("127.0.0.1", "Address to listen on.")
+    port: int = flag(30000, "HTTP port.", low=1, high=65535)
+    grpc_port: int | None = flag(None, "gRPC port. Default: --port + 1.", low=1, high=65535)
+    served_model_name: str | None = flag(None, "The model's name in the API. Default: --model.")
+    chat_template: str | None = flag(None, "A Jinja file to use instead of the model's template.")
+    tool_call_parser: str = flag(
+        "auto",
+        "Format of tool calls: hermes (or qwen, qwen25), llama3, mistral. auto: the template's.",
+    )
+    reasoning_parser: str | None = flag(
+        None, "Split reasoning off as reasoning_content: deepseek-r1, qwen3 or qwen3-thinking."
+    )
+    sampling_defaults: Literal["model", "openai"] = flag(
+        "model", "Where sampling defaults come from. model: its generation_config.json."
+    )
+    trust_remote_code: bool = flag(False, "Let the tokenizer run code from its repository.")
+    disaggregate: Literal["auto", "always", "never"] = flag(
+        "auto", "When prompts go to a prefill worker. auto: by uncached length and load."
+    )
+    max_migrations: int = flag(3, "Times a request may move on from a dead worker.", low=0)
+    request_timeout: float = flag(3600.0, "Seconds that a request may take in all.", low=0.001)
+    request_memory_mb: int = flag(
+        512, "Max MiB of bodies and prompts that running requests hold; more are refused.", low=1
+    )
+    result_memory_mb: int = flag(
+        512, "Max MiB of answers, logprobs and vectors that have yet to be sent.", low=1
+    )
+    routing_policy: Literal["cache_aware", "round_robin"] = flag(
+        "cache_aware", "Choose workers by their caches and load, or in turn.", alias="--policy"
+    )
+    max_media_items: int = flag(32, "Max images and videos in one prompt.", low=1, high=1024)
+    max_media_mb: int = flag(
+        64,
+        "Max MiB of image and video files in one prompt. Bodies may grow to hold them.",
+        low=1,
+        high=1024,  # a gRPC message must stay under 2 GiB
+    )
+    max_image_pixels: int = flag(64_000_000, "Max pixels in an image or a video frame.", low=1)
+    max_video_frames: int = flag(64, "Max frames taken from one video.", low=1)
+    media_memory_mb: int = flag(
+        2048, "Max MiB of files and tensors that running requests hold; more are refused.", low=1
+    )
+    media_cache_mb: int = flag(512, "MiB of tensors kept for files that come again.", low=0)
+    media_processes: int = flag(2, "Images and videos decoded at once.", low=1)
+    media_prepare_timeout: float = flag(60.0, "Seconds to decode and resize a file.", low=0.001)
+    media_fetch_timeout: float = flag(20.0, "Seconds to download a file.", low=0.001)
+    allowed_media_hosts: list[str] | None = flag(  # noqa: RUF009 (its default is None)
+        None, "A host, *.domain or CIDR to download media from though it is not public. Repeatable."
+    )
+    allowed_media_folders: list[str] | None = flag(  # noqa: RUF009 (its default is None)
+        None, "A folder of the router's whose files requests may name. Repeatable."
+    )
+    router_processes: int = flag(
+        1, "Processes that share the router's ports. Each can use one core.", low=1, high=256
+    )
+
+    @property
+    def rpc_port(self) -> int:
+        port = self.grpc_port or self.port + 1
+        if port == self.port or port > 65535:
+            raise SetupError(f"gRPC cannot use port {port}: pass another with --grpc-port.")
+        return port
+
+
+@dataclass(frozen=True)
+class FleetSettings:
+    """Workers to route to"""
+
+    prefill_workers: str = flag("", "Prefill workers, as host:port,... or dns:///name:port.")
+    decode_workers: str = flag("", "Decode workers, as host:port,... or dns:///name:port.")
+    wait_for_all_workers: bool = flag(False, "Be ready only once every listed worker has joined.")
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """Workers to start"""
+
+    prefill: int = flag(1, "Prefill workers. 0 makes a colocated server.", low=0)
+    decode: int = flag(1, "Decode workers.", low=1)
+
+
+@dataclass(frozen=True)
+class RaySettings:
+    """Ray"""
+
+    ray: str | None = flag(
+        None,
+        "Run the workers on the Ray cluster whose head is at this host:port. local starts a "
+        "private Ray. With no value, or auto: RAY_ADDRESS, else this machine's Ray, else local.",
+    )
+    ray_workers_per_gpu: int = flag(1, "Workers that split one GPU.", low=1, high=100)
+    ray_timeout: float = flag(600.0, "Seconds to wait at the start for room on Ray.", low=1)
+
+
+@dataclass(frozen=True)
+class AccessSettings:
+    """Who may call the router"""
+
+    api_key: list[str] | None = flag(  # noqa: RUF009 (its default is None)
+        None, "A key that callers must send. Repeatable; each has its own cache.", secret=True
+    )
+    admin_api_key: str | None = flag(
+        None, "The key for admin calls. Without it they work only on loopback.", secret=True
+    )
+    allowed_origins: list[str] | None = flag(  # noqa: RUF009 (its default is None)
+        None,
+        "A web page that may call the router, as https://host:port, or *. Repeatable.",
+        alias="--cors-allowed-origins",
+    )
+    tls_client_ca: str | None = flag(
+        None, "A PEM file: callers need a certificate that it, or --tls-ca, signed."
+    )
+
+    def __post_init__(self) -> None:
+        _check_secrets(self)
+        if self.admin_api_key in (self.api_key or ()):
+            raise SetupError("--admin-api-key must differ from every --api-key.")
+        parse_allowed_origins(self.allowed_origins or ())  # to fail before any service starts
+
+
+@dataclass(frozen=True)
+class SecuritySettings:
+    """Security (every service)"""
+
+    cluster_token: str | None = flag(
+        None, "A secret that services share, and that workers demand of every call.", secret=True
+    )
+    metrics_key: str | None = flag(
+        None, "A key that reads metrics and nothing else, for Prometheus.", secret=True
+    )
+    tls_cert: str | None = flag(
+        None, "A PEM certificate. Turns on TLS, on every port and connection."
+    )
+    tls_key: str | None = flag(None, "The PEM private key of --tls-cert.")
+    tls_ca: str | None = flag(
+        None, "A PEM file of who signs the services' certificates. Makes TLS between them mutual."
+    )
+    tls_server_name: str | None = flag(
+        None, "The name to expect in workers' certificates. Default: the host in their address."
+    )
+    tls_internal_only: bool = flag(
+        False, "Use TLS only between services. The router's ports and metrics ports stay plain."
+    )
+
+    def __post_init__(self) -> None:
+        _check_secrets(self)
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise SetupError("--tls-cert and --tls-key go together: give both.")
+        given = {
+            "--tls-ca": self.tls_ca is not None,
+            "--tls-server-name": self.tls_server_name is not None,
+            "--tls-internal-only": self.tls_internal_only,
+        }
+        for name, is_given in given.items():
+            if is_given and self.tls_cert is None:
+                raise SetupError(f"{name} needs --tls-cert and --tls-key.")
+
+    @property
+    def has_public_tls(self) -> bool:
+        """Whether the ports for callers, scrapers and probes use TLS."""
+        return self.tls_cert is not None and not self.tls_internal_only
+
+
+@dataclass(frozen=True)
+class DrainSettings:
+    """Stopping"""
+
+    drain_timeout: float = flag(
+        30.0, "Seconds after SIGTERM to finish requests or hand them on.", low=0
+    )
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    """Logs and traces"""
+
+    log_format: Literal["text", "json"] = flag("text", "Format of the log lines.")
+    log_level: Literal["debug", "info", "warning", "error"] = flag("info", "Lowest level logged.")
+    otlp_traces_endpoint: str | None = flag(
+        None, "Send traces to this collector: an http(s):// URL, or host:port for gRPC."
+    )
+    trace_sample_ratio: float = flag(
+        1.0, "Share of requests traced, of those that bring no traceparent.", low=0, high=1
+    )
+
+
+def environment_with(*groups: Any) -> dict[str, str]:
+    """This process's environment, plus `groups` for a service to find with `handed_over`."""
+    handover = {type(group).__name__: dataclasses.asdict(group) for group in groups}
+    # A child gets only the secrets in its own groups: a worker has no use for API keys.
+    secrets = map(variable_name, _secret_fields(AccessSettings) + _secret_fields(SecuritySettings))
+    inherited = {name: os.environ[name] for name in os.environ.keys() - set(secrets)}
+    return {**inherited, _HANDOVER_VARIABLE: json.dumps(handover)}
+
+
+def handed_over(group: type[Group]) -> Group:
+    handover = json.loads(os.environ.get(_HANDOVER_VARIABLE, "{}"))
+    return group(**handover.get(group.__name__, {}))

@@ -1,0 +1,1 @@
+"""Plain types that every layer may use: sampling parameters, media layouts, addresses."""

@@ -1,0 +1,1 @@
+"""Tensor parallelism: each rank's share of a model, and the collectives between ranks."""

@@ -1,0 +1,65 @@
+"""Which part of the model one rank of a tensor-parallel worker holds."""
+
+from dataclasses import dataclass
+
+from kvrelay.config.layer_specs import MoeSpec
+from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    ranks: int = 1
+    expert_groups: int = 1  # --ep-size: groups of neighbouring ranks, each with its own experts
+
+    def part(self, total: int) -> range:
+        """Its query heads, or its columns of the MLP."""
+        return range(self.rank * total // self.ranks, (self.rank + 1) * total // self.ranks)
+
+    def kv_heads(self, total: int) -> range:
+        """With fewer heads than ranks, neighbouring ranks hold the same one."""
+        first = self.rank * total // self.ranks
+        return range(first, first + max(1, total // self.ranks))
+
+    def experts(self, total: int) -> range:
+        group = self.rank // (self.ranks // self.expert_groups)
+        return Shard(group, self.expert_groups).part(total)
+
+    def expert_part(self, total: int) -> range:
+        """Its columns of each of those experts, which the ranks of a group share."""
+        ranks = self.ranks // self.expert_groups
+        return Shard(self.rank % ranks, ranks).part(total)
+
+    def vocabulary(self, total: int) -> range:
+        """Parts are equally wide, so that they can be gathered; the last ones may overlap."""
+        width = -(-total // self.ranks)
+        first = min(self.rank * width, total - width)
+        return range(first, first + width)
+
+
+def tp_sizes(spec: DecoderSpec) -> list[int]:
+    """The numbers of ranks among which its heads can be split."""
+    return [
+        ranks
+        for ranks in range(1, spec.heads + 1)
+        if spec.heads % ranks == 0 and not (spec.kv_heads % ranks and ranks % spec.kv_heads)
+    ]
+
+
+def check_divisible(spec: DecoderSpec, ranks: int) -> None:
+    if ranks not in (sizes := tp_sizes(spec)):
+        raise SetupError(
+            f"{spec.heads} heads and {spec.kv_heads} KV heads cannot be split {ranks} ways: "
+            f"use a --tp-size of {', '.join(map(str, sizes))}."
+        )
+
+
+def check_expert_groups(spec: DecoderSpec, ranks: int, groups: int) -> None:
+    counts = [mlp.count for mlp in spec.mlps if isinstance(mlp, MoeSpec)]
+    if groups > 1 and not counts:
+        raise SetupError("This model has no experts: leave --ep-size out.")
+    if ranks % groups:
+        raise SetupError(f"--ep-size {groups} must divide --tp-size {ranks}.")
+    if counts and groups > min(counts):
+        raise SetupError(f"Lower --ep-size to the model's {min(counts)} experts or less.")

@@ -1,0 +1,122 @@
+"""Loads and unloads LoRA adapters while the engine serves."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvrelay.config.hub import adapter_folder
+from kvrelay.distributed.sharding import Shard
+from kvrelay.engine.executor import DeviceExecutor
+from kvrelay.errors import InvalidRequest, SetupError
+from kvrelay.layers.lora import PackedAdapter, pack_adapter
+from kvrelay.layers.lora_checkpoint import Adapter, read_adapter
+from kvrelay.models.decoder import Decoder
+from kvrelay.scheduler.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class InstallAdapter:
+    slot: int
+    adapter_id: str
+    # For each rank: its part, or a file that holds it. A pipe would hold up the steps for longer.
+    parts: tuple[PackedAdapter | Path, ...]
+
+    def apply(self, decoder: Decoder[Any]) -> None:
+        if isinstance(part := self.parts[decoder.shard.rank], Path):
+            part = PackedAdapter(*torch.load(part, mmap=True, weights_only=True))
+        decoder.adapters.install(self.slot, self.adapter_id, part)
+
+
+class LoraManager:
+    """An adapter's id is the hash of its content. Call these on the event loop."""
+
+    def __init__(
+        self,
+        decoder: Decoder[Any],
+        executor: DeviceExecutor,
+        sequences: Callable[[], Iterable[Sequence]],
+    ) -> None:
+        """`sequences` gives all that the engine is still working for."""
+        self.ids: set[str] = set()  # those that new sequences may use
+        self._decoder = decoder
+        self._executor = executor
+        self._sequences = sequences
+        self._slot_of: dict[str, int] = {}  # also of those unloaded, until their slot is needed
+        self._loading = asyncio.Lock()
+
+    async def check(self, path: str) -> str:
+        """The id that `load` would give, or else its `InvalidRequest`."""
+        adapter = await asyncio.to_thread(self._read, path)
+        if adapter.id not in self._slot_of:
+            self._free_slot()
+        return adapter.id
+
+    async def load(self, path: str, expected: str = "") -> str:
+        async with self._loading:
+            if expected not in self._slot_of:
+                adapter = await asyncio.to_thread(self._read, path)
+                if expected not in ("", adapter.id):
+                    raise InvalidRequest(
+                        f"The adapter {path!r:.200} has changed: its files hash to {adapter.id}, "
+                        f"not {expected}."
+                    )
+                if (expected := adapter.id) not in self._slot_of:
+                    await self._install(adapter)
+            self.ids.add(expected)
+            return expected
+
+    def unload(self, adapter_id: str) -> None:
+        """New sequences are refused. Those already submitted finish."""
+        self.ids.discard(adapter_id)
+
+    def _read(self, path: str) -> Adapter:
+        decoder = self._decoder
+        max_rank, dtype = decoder.adapters.max_rank, decoder.kernels.activation_dtype
+        try:
+            return read_adapter(adapter_folder(path), decoder.spec, max_rank, dtype)
+        except (SetupError, OSError, RuntimeError) as error:  # the last, for an unknown ~user
+            raise InvalidRequest(f"The adapter {path!r:.200} cannot be used. {error}") from error
+
+    def _free_slot(self) -> int:
+        slots, in_use = self._decoder.adapters.slots, {each.adapter for each in self._sequences()}
+        taken = {slot for key, slot in self._slot_of.items() if key in self.ids or key in in_use}
+        if len(taken) < slots:
+            return min(set(range(slots)) - taken)
+        remedy = "unload one" if len(self.ids) == slots else "wait for an unloaded one's requests"
+        raise InvalidRequest(f"{slots} adapters are in use: {remedy}, or raise --max-loaded-loras.")
+
+    async def _install(self, adapter: Adapter) -> None:
+        slot = self._free_slot()
+        self._slot_of = {other: at for other, at in self._slot_of.items() if at != slot}
+        if (ranks := self._decoder.shard.ranks) == 1:
+            part = await asyncio.to_thread(self._packed, adapter, Shard())
+            problem = await self._executor.update_model(InstallAdapter(slot, adapter.id, (part,)))
+        else:
+            with contextlib.ExitStack() as stack:
+                try:
+                    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvrelay-"))
+                    files = tuple(Path(folder, str(rank)) for rank in range(ranks))
+                    await asyncio.to_thread(self._save, adapter, files)
+                except (OSError, RuntimeError) as error:  # torch.save raises the latter
+                    raise InvalidRequest(
+                        f"The adapter could not be written for the other ranks ({error}): check "
+                        "that TMPDIR has room."
+                    ) from error
+                problem = await self._executor.update_model(InstallAdapter(slot, adapter.id, files))
+        if problem:
+            raise InvalidRequest(f"The adapter could not be loaded. {problem}")
+        self._slot_of[adapter.id] = slot
+
+    def _packed(self, adapter: Adapter, shard: Shard) -> PackedAdapter:
+        decoder = self._decoder
+        return pack_adapter(adapter, decoder.spec, shard, decoder.kernels.activation_dtype)
+
+    def _save(self, adapter: Adapter, files: tuple[Path, ...]) -> None:
+        for rank, file in enumerate(files):
+            torch.save(tuple(self._packed(adapter, Shard(rank, len(files)))), file)

@@ -1,0 +1,65 @@
+"""Experts in plain torch: the oracle for the other back ends."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvrelay.config.layer_specs import Routing
+from kvrelay.kernels.experts import ExpertKernels, Experts, Routes
+from kvrelay.kernels.quantized import Matrix
+from kvrelay.kernels.reference.backend import DenseWeight, ReferenceKernels
+from kvrelay.kernels.stack import WeightList
+
+
+class ReferenceExperts(ExpertKernels[WeightList[DenseWeight]]):
+    def __init__(self, kernels: ReferenceKernels) -> None:
+        self._kernels = kernels
+
+    def stack(self, like: Matrix, count: int) -> WeightList[DenseWeight]:
+        return WeightList(self._kernels)
+
+    def route(
+        self, x: Tensor, router: WeightList[DenseWeight], bias: Tensor | None, routing: Routing
+    ) -> Routes:
+        logits = F.linear(x.float(), router.weights[0].matrix.float())
+        if routing.soft_cap:
+            logits = routing.soft_cap * torch.tanh(logits / routing.soft_cap)
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=-1)
+        keys = (scores if bias is None else scores + bias).nan_to_num(-1e30)
+        if routing.top_groups < routing.groups:
+            grouped = keys.unflatten(1, (routing.groups, -1))
+            merits = grouped.topk(routing.group_leaders).values.sum(dim=-1)
+            dropped = torch.ones_like(merits, dtype=torch.bool)
+            dropped.scatter_(1, _best(merits, routing.top_groups), False)
+            keys = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
+        experts = _best(keys, routing.top_k)
+        shares = scores.gather(1, experts)
+        if routing.normalize:
+            shares = shares / (shares.sum(dim=-1, keepdim=True) + 1e-20)
+        return Routes(experts.int(), shares * routing.scale)
+
+    def mix(
+        self,
+        x: Tensor,
+        routes: Routes,
+        experts: Experts[WeightList[DenseWeight]],
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        kernels = self._kernels
+        results = x.new_zeros(*routes.experts.shape, x.shape[1])
+        for expert in routes.experts.unique().tolist():
+            if 0 <= (index := expert - experts.first) < len(experts.down.weights):
+                rows, choices = (routes.experts == expert).nonzero(as_tuple=True)
+                gate_up = kernels.linear(x[rows], experts.gate_up.weights[index])
+                inner = kernels.gated_activation(gate_up, experts.activation)
+                results[rows, choices] = kernels.linear(inner, experts.down.weights[index])
+        mixed = (results * routes.shares[:, :, None]).sum(dim=1)
+        if shared is not None:
+            mixed += shared if shared_gate is None else shared * shared_gate.float().sigmoid()
+        return mixed.to(x.dtype)
+
+
+def _best(keys: Tensor, count: int) -> Tensor:
+    """Unlike `topk`, with a rule for ties."""
+    return keys.sort(dim=-1, descending=True, stable=True).indices[:, :count]

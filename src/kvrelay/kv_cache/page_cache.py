@@ -1,0 +1,284 @@
+"""The page allocator and the prefix cache, which are one structure."""
+
+import contextlib
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from kvrelay.kv_cache.page_hash import PageHash
+
+
+class PageCounts(NamedTuple):
+    total: int
+    free: int
+    cached: int
+    in_use: int
+    quarantined: int
+
+
+class CacheEvents:
+    """Changes that one subscriber has yet to read. Opposite ones cancel, which bounds the size."""
+
+    def __init__(self, page_hashes: Iterator[PageHash], on_change: Callable[[], None]) -> None:
+        self._is_stored = dict.fromkeys(page_hashes, True)
+        self._on_change = on_change
+
+    def __len__(self) -> int:
+        return len(self._is_stored)
+
+    def record(self, page_hash: PageHash, is_stored: bool) -> None:
+        if self._is_stored.pop(page_hash, None) is None:
+            self._is_stored[page_hash] = is_stored
+            self._on_change()
+
+    def take(self, limit: int) -> tuple[list[PageHash], list[PageHash]]:
+        """The hashes stored and the hashes evicted, at most `limit` in all."""
+        changes = [self._is_stored.popitem() for _ in range(min(limit, len(self)))]
+        stored = [page_hash for page_hash, is_stored in changes if is_stored]
+        return stored, [page_hash for page_hash, is_stored in changes if not is_stored]
+
+
+class PageDirectory:
+    """The hashes of the pages in any tier, which routers follow for cache-aware routing.
+
+    Each tier adds and removes its own copy of a hash.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[PageHash, int] = {}
+        self._subscribers: list[CacheEvents] = []
+
+    def add(self, page_hash: PageHash) -> None:
+        self._copies[page_hash] = copies = self._copies.get(page_hash, 0) + 1
+        if copies == 1:
+            for subscriber in self._subscribers:
+                subscriber.record(page_hash, True)
+
+    def remove(self, page_hash: PageHash) -> None:
+        if copies := self._copies.pop(page_hash) - 1:
+            self._copies[page_hash] = copies
+        else:
+            for subscriber in self._subscribers:
+                subscriber.record(page_hash, False)
+
+    def leading(self, page_hashes: Sequence[PageHash]) -> int:
+        """How many of `page_hashes`, from the first on, are here."""
+        return next(
+            (at for at, page_hash in enumerate(page_hashes) if page_hash not in self._copies),
+            len(page_hashes),
+        )
+
+    def estimate_leading(self, page_hashes: Sequence[PageHash]) -> int:
+        """The same by bisection, which is off if a page was evicted before its child."""
+        if not page_hashes or page_hashes[0] not in self._copies:
+            return 0
+        return bisect_left(page_hashes, True, key=lambda page_hash: page_hash not in self._copies)
+
+    @contextlib.contextmanager
+    def followed(self, on_change: Callable[[], None]) -> Iterator[CacheEvents]:
+        """The changes begin with every hash that is here now."""
+        changes = CacheEvents(iter(self._copies), on_change)
+        self._subscribers.append(changes)
+        try:
+            yield changes
+        finally:
+            self._subscribers.remove(changes)
+
+
+class PageCache:
+    """Reference-counted pages that can be found by hash. Each is in exactly one state:
+
+    - in use: some sequence holds it;
+    - cached: published and unheld, so it can be matched or evicted;
+    - quarantined: unheld, but a transfer that cannot be cancelled may still write to it;
+    - free.
+
+    A page's hash covers its parent's, so a dictionary does the work of a radix tree. Pages are
+    released last first, so a parent is always more recent than its children and eviction in LRU
+    order takes leaves only.
+
+    Above another tier, a cached page is evicted only once it has been saved there. Pages are saved
+    in LRU order too, so the saved ones are always the coldest.
+    """
+
+    def __init__(self, total: int, directory: PageDirectory | None = None) -> None:
+        self.total = total
+        self.directory = PageDirectory() if directory is None else directory
+        self.saves_before_evicting = False
+        self._free = list(reversed(range(total)))
+        self._holders: dict[int, int] = {}  # reference counts
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._saved: set[int] = set()  # the first of the cached
+        self._being_saved: set[int] = set()  # the next
+        self._unsaved: OrderedDict[int, None] = OrderedDict()  # the rest, above another tier
+        self._is_save_valid = False
+        self._being_written: set[int] = set()
+        self._page_by_hash: dict[PageHash, int] = {}
+        self._hash_of: dict[int, PageHash] = {}
+
+    @property
+    def available(self) -> int:
+        """Pages that can be allocated at once."""
+        return len(self._free) + len(self._saved if self.saves_before_evicting else self._cached)
+
+    @property
+    def reclaimable(self) -> int:
+        """Likewise, once the cached ones have been saved."""
+        return len(self._free) + len(self._cached)
+
+    @property
+    def published(self) -> int:
+        return len(self._hash_of)
+
+    def counts(self) -> PageCounts:
+        quarantined = len(self._being_written.difference(self._holders))
+        return PageCounts(
+            self.total, len(self._free), len(self._cached), len(self._holders), quarantined
+        )
+
+    def match(self, page_hashes: Iterable[PageHash]) -> list[int]:
+        """The pages of the longest cached prefix of `page_hashes`."""
+        pages = []
+        for page_hash in page_hashes:
+            page = self._page_by_hash.get(page_hash)
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def estimate_match(self, page_hashes: Sequence[PageHash], limit: int) -> int:
+        """How long `match` would be on the first `limit` hashes, found by bisection.
+
+        Only for ordering: it may be off while a duplicate stands in for an evicted page.
+        """
+        if not limit or page_hashes[0] not in self._page_by_hash:
+            return 0
+        return bisect_left(
+            page_hashes, True, hi=limit, key=lambda page_hash: page_hash not in self._page_by_hash
+        )
+
+    def shortfall(self, matched: list[int], fresh: int) -> int:
+        """How many more pages would have to be reclaimable to hold `matched` and `fresh` more."""
+        return sum(page in self._cached for page in matched) + fresh - self.reclaimable
+
+    def available_among(self, matched: list[int]) -> int:
+        """How many of the available pages are among `matched`."""
+        evictable = self._saved if self.saves_before_evicting else self._cached
+        return sum(page in evictable for page in matched)
+
+    def is_freed_by(self, page: int, releases: int) -> bool:
+        """Whether a held page would be reclaimable once so many of its holders had released it."""
+        return self._holders[page] == releases and page not in self._being_written
+
+    def reserve(self, matched: list[int], fresh: int, spare: int = 0) -> list[int] | None:
+        """Hold `matched` and `fresh` more pages if that leaves `spare` available; else none."""
+        if self.available_among(matched) + fresh + spare > self.available:
+            return None
+        for page in matched:
+            self._uncache(page)
+            self._holders[page] = self._holders.get(page, 0) + 1
+        return matched + [self.allocate() for _ in range(fresh)]
+
+    def allocate(self) -> int:
+        """Hold one new page. The caller has checked that one is available."""
+        page = self._free.pop() if self._free else self._evict()
+        self._holders[page] = 1
+        return page
+
+    def publish(self, page: int, page_hash: PageHash) -> None:
+        """Make a held, complete page matchable. A duplicate of a published page stays private."""
+        if page_hash not in self._page_by_hash:
+            self._page_by_hash[page_hash] = page
+            self._hash_of[page] = page_hash
+            self.directory.add(page_hash)
+
+    def release(self, pages: Sequence[int], page_hashes: Sequence[PageHash]) -> None:
+        """Release a sequence's pages, of which the first are complete and have `page_hashes`."""
+        for page in reversed(pages[len(page_hashes) :]):
+            self._drop(page)
+        for page, page_hash in zip(
+            reversed(pages[: len(page_hashes)]), reversed(page_hashes), strict=True
+        ):
+            published = self._page_by_hash.get(page_hash)
+            if published is None:  # it was a duplicate of a page that has since been evicted
+                self.publish(page, page_hash)
+            self._drop(page)
+            if published is not None and published != page:
+                self.touch([published])
+
+    def touch(self, pages: Sequence[int]) -> None:
+        """Count a prefix's pages as just used."""
+        for page in reversed(pages):
+            if page in self._cached:
+                self._uncache(page)
+                self._cache(page)
+
+    def begin_save(self, count: int) -> list[tuple[int, PageHash]]:
+        """The coldest unsaved pages. They can still be matched. One save runs at a time."""
+        pages = [
+            self._unsaved.popitem(last=False)[0] for _ in range(min(count, len(self._unsaved)))
+        ]
+        self._being_saved.update(pages)
+        self._is_save_valid = True
+        return [(page, self._hash_of[page]) for page in pages]
+
+    def end_save(self) -> bool:
+        """Those not used meanwhile can now be evicted. Returns whether the copy can be trusted."""
+        self._saved |= self._being_saved
+        self._being_saved.clear()
+        return self._is_save_valid
+
+    def begin_write(self, pages: Iterable[int]) -> None:
+        """Keep held, unpublished pages from reuse until `end_write`, even if they are released."""
+        self._being_written.update(pages)
+
+    def end_write(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._being_written.remove(page)
+            if page not in self._holders:
+                self._free.append(page)
+
+    def evict_all(self) -> None:
+        self._is_save_valid = False  # the pages that it is reading may be reused
+        while self._cached:
+            self._free.append(self._evict())
+
+    def forget_all(self) -> None:
+        """Unlike `evict_all`, this also unpublishes the held pages."""
+        self.evict_all()
+        for page in list(self._hash_of):
+            self._unpublish(page)
+
+    def _evict(self) -> int:
+        page = next(iter(self._cached))
+        self._uncache(page)
+        self._unpublish(page)
+        return page
+
+    def _cache(self, page: int) -> None:
+        self._cached[page] = None
+        if self.saves_before_evicting:
+            self._unsaved[page] = None
+
+    def _uncache(self, page: int) -> None:
+        self._cached.pop(page, None)
+        if self.saves_before_evicting:
+            self._unsaved.pop(page, None)
+            self._saved.discard(page)
+            self._being_saved.discard(page)
+
+    def _unpublish(self, page: int) -> None:
+        page_hash = self._hash_of.pop(page)
+        del self._page_by_hash[page_hash]
+        self.directory.remove(page_hash)
+
+    def _drop(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        del self._holders[page]
+        if page in self._hash_of:
+            self._cache(page)
+        elif page not in self._being_written:
+            self._free.append(page)

@@ -1,0 +1,267 @@
+"""The reader's side of a lease: fills a sequence's pages from a peer, chunk by chunk."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from kvrelay.engine.step_loop import StepLoop
+from kvrelay.kv_cache.page_hash import content_hash
+from kvrelay.kv_transfer.rank_pool import RankPool
+from kvrelay.kv_transfer.transport import JointReader, PoolReader, PullFailed, as_pull_failure
+from kvrelay.rpc.channels import open_channel, read_response
+from kvrelay.rpc.protocol import PROTOCOL_VERSION, SILENCE_SECONDS
+from kvrelay.scheduler.sequence import Sequence
+from kvrelay.telemetry.spans import spanned
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1.worker_pb2_grpc import KvTransferStub
+
+Lease = grpc.aio.StreamStreamCall[pb.LeaseRequest, pb.LeaseResponse]
+
+READ_SECONDS = 10.0
+_READS_AT_ONCE = 2  # from one peer
+_IDLE_SECONDS = 600  # after which a peer is forgotten
+_READ_BYTES = 64 << 20  # so that one time limit fits every read
+_READ_SHARE = 1 / 16  # of the pool: what a frozen peer can keep in quarantine for each read
+
+
+class Peer:
+    """A worker that this one pulls from."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._open_channel()
+        self.reader: PoolReader | None = None  # set by the first lease
+        self.transport = ""
+        self.connecting = asyncio.Lock()
+        self.leases = 0
+        self.last_used = time.monotonic()
+        self._read_slots = asyncio.Semaphore(_READS_AT_ONCE)
+        self._reads: set[asyncio.Task[None]] = set()
+        self._overdue: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.leases or self._reads)
+
+    def check_responsive(self) -> None:
+        if self._overdue:
+            raise PullFailed("an earlier read from it has not ended")
+
+    async def run_read(
+        self, begin: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]
+    ) -> None:
+        """Waits up to READ_SECONDS for a read. `ended` is called when it really ends.
+
+        Only so many run at once, and none starts while one is overdue. That bounds the pages that
+        a frozen peer can keep in quarantine.
+        """
+        await self._read_slots.acquire()  # each earlier read frees its slot within READ_SECONDS
+        if self._overdue:
+            self._read_slots.release()
+            self.check_responsive()
+        read = asyncio.create_task(begin())
+        self._reads.add(read)
+        read.add_done_callback(lambda _: ended())
+        read.add_done_callback(self._forget)
+        await asyncio.shield(self._time(read))  # even if its sequence stops waiting
+        if not read.done():
+            raise PullFailed(f"a read took over {READ_SECONDS:g} s")
+        read.result()
+
+    def drop_reader(self) -> None:
+        """Reconnects at the next lease, once nothing is using the old connection.
+
+        Not sooner: NIXL ends the reads of a forgotten peer, but their bytes can still land.
+        """
+        if self.is_in_use:
+            return
+        if self.reader:
+            self.reader.close()
+            self.reader = None
+        self._open_channel()  # after a long partition, TCP is slow to try the old one again
+
+    def _open_channel(self) -> None:
+        """It connects when first used, and closes when collected."""
+        self._channel = open_channel(self.address)
+        self.stub = KvTransferStub(self._channel)
+
+    async def _time(self, read: "asyncio.Task[None]") -> None:
+        await asyncio.wait([read], timeout=READ_SECONDS)
+        if not read.done():
+            self._overdue.add(read)
+        self._read_slots.release()
+
+    def _forget(self, read: "asyncio.Task[None]") -> None:
+        self._reads.remove(read)
+        self._overdue.discard(read)
+        if not read.cancelled() and read.exception():
+            self.drop_reader()  # the connection is broken, though the peer may come back
+
+
+class Peers:
+    """Keyed by worker id, which is new at each start: a restarted worker is a new peer."""
+
+    def __init__(self) -> None:
+        self._peers: dict[str, Peer] = {}
+
+    def __contains__(self, worker_id: str) -> bool:
+        return worker_id in self._peers
+
+    def get(self, worker_id: str, address: str) -> Peer:
+        now = time.monotonic()
+        for other_id, other in list(self._peers.items()):
+            is_gone = other.address == address or now - other.last_used > _IDLE_SECONDS
+            if other_id != worker_id and is_gone and not other.is_in_use:
+                self._peers.pop(other_id).drop_reader()
+        if worker_id not in self._peers:
+            self._peers[worker_id] = Peer(address)
+        peer = self._peers[worker_id]
+        peer.last_used = now
+        return peer
+
+
+@dataclass
+class PullCounters:
+    bytes: Counter[str] = field(default_factory=Counter)  # by transport
+    read_seconds: float = 0.0
+    failures: int = 0
+    reads: int = 0
+    peer_hit_tokens: int = 0  # pulled from a peer's cache, and not from a prefill
+
+
+class Puller:
+    def __init__(self, loop: StepLoop, page_bytes: int, shards: list[RankPool]) -> None:
+        """`page_bytes` is the size of a page across all ranks."""
+        self.counters = PullCounters()
+        self.peers = Peers()
+        self._loop = loop
+        self._page_size = loop.scheduler.config.page_size
+        self._page_bytes = page_bytes
+        self._shards = shards
+        limit = min(
+            _READ_BYTES // page_bytes, int(loop.scheduler.cache.counts().total * _READ_SHARE)
+        )
+        self._pages_per_read = max(1, limit)
+
+    async def pull(
+        self, sequence: Sequence, source: pb.KvSource, on_tokens: Callable[[int], None]
+    ) -> int:
+        """Fills the pages that `sequence` lacks and `source` has. Returns the number of tokens
+        that the holder found in its cache.
+
+        After `PullFailed` or cancellation, the sequence must be requeued or ended: what it had
+        not yet filled may still be written to.
+        """
+        length = source.length or sequence.prefix_length
+        if length > sequence.prefix_length or source.length % self._page_size:
+            raise PullFailed("the offer is not whole pages of these tokens")
+        if length <= sequence.num_computed:
+            return sequence.num_computed
+        peer = self.peers.get(source.worker_id, source.address)
+        try:
+            peer.check_responsive()
+            lease = peer.stub.Lease()
+            peer.leases += 1
+            try:
+                return await self._pull_leased(sequence, length, source, peer, lease, on_tokens)
+            finally:
+                peer.leases -= 1
+                lease.cancel()
+        except PullFailed:
+            self.counters.failures += 1
+            peer.drop_reader()
+            raise
+
+    async def _pull_leased(
+        self,
+        sequence: Sequence,
+        length: int,
+        source: pb.KvSource,
+        peer: Peer,
+        lease: Lease,
+        on_tokens: Callable[[int], None],
+    ) -> int:
+        size, ticket = self._page_size, source.ticket
+        opening = pb.LeaseOpen(
+            protocol_version=PROTOCOL_VERSION,
+            ticket=ticket,
+            content_hash=content_hash(sequence.root, sequence.tokens[:length], sequence.media),
+            first_page=sequence.num_computed // size,
+            wants_shards=peer.reader is None,
+        )
+        answer = await _ask(lease, open=opening)
+        reader = await self._reader(peer, answer)
+        while sequence.num_computed < length:
+            answer = await _ask(lease, wait=pb.LeaseWait())
+            if sequence.num_computed + len(answer.pages) * size >= length + size:
+                raise PullFailed("the holder announced more pages than the tokens fill")
+            for start in range(0, len(answer.pages), self._pages_per_read):
+                remote = answer.pages[start : start + self._pages_per_read]
+                local = sequence.pages[sequence.num_computed // size :][: len(remote)].tolist()
+                await self._read(peer, reader, source, remote, local)
+                # A read from a frozen holder succeeds, and so does one of pages that it has reused.
+                await _ask(lease, confirm=pb.LeaseConfirm())
+                filled = min(length, sequence.num_computed + len(remote) * size)
+                on_tokens(tokens := filled - sequence.num_computed)
+                self.counters.peer_hit_tokens += tokens if source.length else 0
+                self._loop.scheduler.record_pull(sequence, filled)
+                self._loop.wake()  # others may be waiting for these pages
+        return answer.cached_tokens
+
+    async def _reader(self, peer: Peer, opened: pb.LeaseResponse) -> PoolReader:
+        async with peer.connecting:
+            if peer.reader is None:
+                connect = (shard.connect(peer.address, opened.shards) for shard in self._shards)
+                peer.reader = JointReader(await asyncio.gather(*connect))
+                peer.transport = peer.reader.transport
+            return peer.reader
+
+    async def _read(
+        self,
+        peer: Peer,
+        reader: PoolReader,
+        source: pb.KvSource,
+        remote: list[int],
+        local: list[int],
+    ) -> None:
+        """The wait can end early, but the read cannot: until it ends, it keeps its pages."""
+        cache = self._loop.scheduler.cache
+        started = 0.0
+
+        def begin() -> Coroutine[Any, Any, None]:
+            nonlocal started
+            started = time.monotonic()
+            cache.begin_write(local)
+            return reader.read(source.ticket, remote, local)
+
+        def ended() -> None:
+            cache.end_write(local)
+            self._loop.wake()
+
+        size = len(local) * self._page_bytes
+        with spanned("transfer", holder=source.worker_id, transport=peer.transport, bytes=size):
+            await peer.run_read(begin, ended)
+        self.counters.bytes[peer.transport] += size
+        self.counters.reads += 1
+        self.counters.read_seconds += time.monotonic() - started
+
+
+async def _ask(lease: Lease, **request: Any) -> pb.LeaseResponse:
+    try:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            with as_pull_failure():
+                if not lease.done():  # otherwise reading gives the reason, and writing would not
+                    await lease.write(pb.LeaseRequest(**request))
+                response = await read_response(lease)
+    except TimeoutError:
+        raise PullFailed(f"the holder was silent for {SILENCE_SECONDS:g} s") from None
+    except asyncio.InvalidStateError:
+        response = grpc.aio.EOF
+    if not isinstance(response, pb.LeaseResponse):
+        raise PullFailed("the holder ended the lease")
+    return response

@@ -1,0 +1,1 @@
+"""The parts of a decoder: attention, MLP, experts, norms, rotary tables and LoRA."""

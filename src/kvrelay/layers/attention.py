@@ -1,0 +1,76 @@
+"""Self-attention over the paged KV cache: multi-head, grouped-query or multi-query."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kvrelay.config.layer_specs import SelfAttentionSpec
+from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.distributed.sharding import Shard
+from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.layers.linear import Linear
+from kvrelay.layers.qk_norm import QkNorm
+from kvrelay.layers.rotary import shared_query_scales, shared_rotary_table
+from kvrelay.loader.projection import Axis, Projection
+from kvrelay.loader.weight_loader import WeightLoader
+
+
+class SelfAttention:
+    def __init__(self, block: SelfAttentionSpec, loader: WeightLoader, layer: int) -> None:
+        spec, shard = loader.spec, loader.shard
+        self._kernels = loader.kernels
+        qkv, output = self.projections(block, spec, shard, layer)
+        self._qkv, self._output = Linear(loader, qkv), Linear(loader, output)
+        self._sizes = len(shard.part(spec.heads)), len(shard.kv_heads(spec.kv_heads)), spec.head_dim
+        scale = block.scale or spec.attention_scale or spec.head_dim**-0.5
+        self._scoring = scale, block.window, spec.attention_soft_cap
+        self._qk_norm = QkNorm(loader, layer) if spec.qk_norm else None
+        self._limit = spec.qkv_limit
+        self._rotary = shared_rotary_table(loader, *spec.rotation(layer))
+        growth = block.query_growth
+        self._query_scales = shared_query_scales(loader, growth) if growth else None
+        self._slopes = None
+        if spec.positions == "alibi":
+            slopes = [_alibi_slope(head, spec.heads) for head in shard.part(spec.heads)]
+            self._slopes = loader.floats(lambda _: torch.tensor(slopes))
+
+    @staticmethod
+    def projections(
+        block: SelfAttentionSpec, spec: DecoderSpec, shard: Shard, layer: int
+    ) -> list[Projection]:
+        hidden, prefix = Axis.whole(spec.hidden_size), f"layers.{layer}.self_attn"
+        queries = Axis.of_heads(spec.heads, shard.part(spec.heads), spec.head_dim)
+        keys = Axis.of_heads(spec.kv_heads, shard.kv_heads(spec.kv_heads), spec.head_dim)
+        qkv = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys}
+        return [
+            Projection(hidden, qkv, spec.qkv_bias),
+            Projection(queries, {f"{prefix}.o_proj": hidden}, spec.output_bias),
+        ]
+
+    def shapes(self, page_size: int) -> list[AttentionShape]:
+        if self._slopes is not None:  # no back end plans for these
+            return []
+        return [AttentionShape(*self._sizes, page_size, *self._scoring)]
+
+    def store(self, x: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+        qkv = self._qkv(x, batch)
+        if self._qk_norm:
+            self._qk_norm(qkv)
+        if self._limit:
+            self._kernels.rescale(qkv, 1.0, limit=self._limit)
+        queries = self._kernels.rotate_and_store(qkv, self._rotary, kv, batch)
+        if self._query_scales is not None:
+            self._kernels.scale_by_position(queries, self._query_scales, batch.positions)
+        return queries
+
+    def attend(self, queries: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+        x = self._kernels.attention(queries, kv, batch, *self._scoring, self._slopes)
+        return self._output(x, batch)
+
+
+def _alibi_slope(head: int, heads: int) -> float:
+    """Slopes fall geometrically to 2^-8 over a power of two of heads; any more lie in between."""
+    even = 1 << (heads.bit_length() - 1)
+    step = head + 1 if head < even else head - even + 0.5
+    return math.pow(2, -8 * step / even)

@@ -1,0 +1,75 @@
+"""A layer is an attention block and an MLP block. These tables give the class for each spec.
+
+A block makes only kernel calls, so that a step can be replayed. Its output is its rank's share of
+a sum over the ranks, which the layer all-reduces.
+"""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from kvrelay.config.layer_specs import (
+    CrossAttentionSpec,
+    DenseMlpSpec,
+    LatentAttentionSpec,
+    MoeSpec,
+    SelfAttentionSpec,
+)
+from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.distributed.sharding import Shard
+from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.layers.attention import SelfAttention
+from kvrelay.layers.cross_attention import CrossAttention
+from kvrelay.layers.mla import LatentAttention
+from kvrelay.layers.mlp import DenseMlp
+from kvrelay.layers.moe import Moe
+from kvrelay.loader.projection import Projection
+from kvrelay.loader.weight_loader import WeightLoader
+
+
+class LayerBlock(Protocol):
+    def __init__(self, block: Any, loader: WeightLoader, layer: int) -> None:
+        """`block` is its spec."""
+
+    @staticmethod
+    def projections(block: Any, spec: DecoderSpec, shard: Shard, layer: int) -> list[Projection]:
+        """Those that a LoRA adapter may change."""
+
+
+class AttentionBlock(LayerBlock, Protocol):
+    def shapes(self, page_size: int) -> list[AttentionShape]:
+        """What `Kernels.plan_attention` must prepare for."""
+
+    def store(self, x: Tensor, kv: Tensor, batch: ForwardBatch) -> Any:
+        """Write the rows' KV, and return their queries. A prefill's last layer stops here."""
+
+    def attend(self, queries: Any, kv: Tensor, batch: ForwardBatch) -> Tensor: ...
+
+
+class MlpBlock(LayerBlock, Protocol):
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor: ...
+
+
+_ATTENTIONS: dict[type, type[AttentionBlock]] = {
+    SelfAttentionSpec: SelfAttention,
+    LatentAttentionSpec: LatentAttention,
+    CrossAttentionSpec: CrossAttention,
+}
+_MLPS: dict[type, type[MlpBlock]] = {DenseMlpSpec: DenseMlp, MoeSpec: Moe}
+
+
+def build_blocks(loader: WeightLoader, layer: int) -> tuple[AttentionBlock, MlpBlock]:
+    attention, mlp = loader.spec.attentions[layer], loader.spec.mlps[layer]
+    return (
+        _ATTENTIONS[type(attention)](attention, loader, layer),
+        _MLPS[type(mlp)](mlp, loader, layer),
+    )
+
+
+def all_projections(spec: DecoderSpec, shard: Shard) -> dict[str, Projection]:
+    """All that a LoRA adapter may change, by name."""
+    projections = []
+    for layer, (attention, mlp) in enumerate(zip(spec.attentions, spec.mlps, strict=True)):
+        projections += _ATTENTIONS[type(attention)].projections(attention, spec, shard, layer)
+        projections += _MLPS[type(mlp)].projections(mlp, spec, shard, layer)
+    return {projection.name: projection for projection in projections}

@@ -1,0 +1,120 @@
+"""One layer: its two blocks, and the norms, residual additions and all-reduces around them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvrelay.config.layer_specs import CrossAttentionSpec
+from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.layers.blocks import build_blocks
+from kvrelay.layers.norm import Norm
+from kvrelay.loader.weight_loader import WeightLoader
+
+# By placement: the norms before and after attention, and before and after the MLP.
+_NORM_NAMES = {
+    "before": ("input", None, "post_attention", None),
+    "after": (None, "post_attention", None, "post_feedforward"),
+    "both": ("input", "post_attention", "pre_feedforward", "post_feedforward"),
+    "parallel": ("input", None, None, None),
+}
+
+
+def build_layer(loader: WeightLoader, index: int) -> "DecoderLayer | CrossAttentionLayer":
+    is_cross = isinstance(loader.spec.attentions[index], CrossAttentionSpec)
+    return (CrossAttentionLayer if is_cross else DecoderLayer)(loader, index)
+
+
+class DecoderLayer:
+    """A block's output is an `update`, which the next norm adds to the residual (a fused add)."""
+
+    def __init__(self, loader: WeightLoader, index: int) -> None:
+        spec = loader.spec
+        self._kernels = loader.kernels
+        self._collectives = loader.collectives
+        self._residual_scale = spec.residual_scale
+        self.attention, self.mlp = build_blocks(loader, index)
+        self._is_parallel = spec.norm_placement == "parallel"
+        self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
+            Norm(loader, f"layers.{index}.{name}_layernorm") if name else None
+            for name in _NORM_NAMES[spec.norm_placement]
+        )
+
+    def store(
+        self, residual: Tensor, update: Tensor | None, kv: Tensor, batch: ForwardBatch
+    ) -> tuple[Tensor, Any]:
+        """Run until the KV is stored. The result is for `finish`."""
+        x = self._input(residual, update, self._before_attention)
+        return x, self.attention.store(x, kv, batch)
+
+    def finish(
+        self, residual: Tensor, stored: tuple[Tensor, Any], kv: Tensor, batch: ForwardBatch
+    ) -> Tensor:
+        x, queries = stored
+        attended = self.attention.attend(queries, kv, batch)
+        if self._is_parallel:
+            self._kernels.add(attended, self.mlp(x, batch))
+            return self._update(attended, None)
+        x = self._input(residual, self._update(attended, self._after_attention), self._before_mlp)
+        return self._update(self.mlp(x, batch), self._after_mlp)
+
+    def _input(self, residual: Tensor, update: Tensor | None, norm: Norm | None) -> Tensor:
+        if norm:
+            return norm(residual, update)
+        if update is not None:
+            self._kernels.add(residual, update)
+        return residual
+
+    def _update(self, x: Tensor, norm: Norm | None) -> Tensor:
+        if self._collectives:
+            self._kernels.apply_in_place(self._collectives.all_reduce, x)
+        if norm:
+            x = norm(x)
+        if self._residual_scale != 1:
+            self._kernels.rescale(x, self._residual_scale)
+        return x
+
+
+class CrossAttentionLayer:
+    """As `DecoderLayer`, for the rows of `ForwardBatch.crossing`. Other rows are unchanged.
+
+    A step with such rows is never replayed, so this may use torch between kernel calls.
+    """
+
+    def __init__(self, loader: WeightLoader, index: int) -> None:
+        name = f"layers.{index}"
+        self._collectives = loader.collectives
+        self.attention, self.mlp = build_blocks(loader, index)
+        self._before_attention = Norm(loader, f"{name}.input_layernorm")
+        self._before_mlp = Norm(loader, f"{name}.post_attention_layernorm")
+
+        def gate(kind: str) -> Tensor:
+            return loader.floats(lambda reader: reader.vector(name, kind, 1).float().tanh())
+
+        self._attention_gate = gate("cross_attn_attn_gate")
+        self._mlp_gate = gate("cross_attn_mlp_gate")
+
+    def store(
+        self, residual: Tensor, update: Tensor | None, kv: Tensor, batch: ForwardBatch
+    ) -> Tensor | None:
+        """Text has no KV here."""
+        return update
+
+    def finish(
+        self, residual: Tensor, update: Tensor | None, kv: Tensor, batch: ForwardBatch
+    ) -> Tensor | None:
+        if batch.crossing is None:
+            return update
+        rows, ahead, own = batch.crossing
+        update = torch.zeros_like(residual) if update is None else update
+        states = residual[rows]
+        attended = self.attention.attend(self._before_attention(states, update[rows]), kv, own)
+        x = self._before_mlp(states, self._gated(attended, self._attention_gate))
+        residual[rows] = states
+        update[rows] = self._gated(self.mlp(x, own), self._mlp_gate).masked_fill_(ahead[:, None], 0)
+        return update
+
+    def _gated(self, x: Tensor, gate: Tensor) -> Tensor:
+        if self._collectives:
+            self._collectives.all_reduce(x)
+        return x.mul_(gate)

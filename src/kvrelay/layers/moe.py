@@ -1,0 +1,114 @@
+"""A mixture of experts as a layer's MLP block.
+
+Every rank routes every row alike, and computes what it holds: some of the experts under
+`--ep-size`, and some of each one's columns. The layer's all-reduce does the rest.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from kvrelay.config.layer_specs import MoeSpec
+from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.config.weight_names import ExpertLayout
+from kvrelay.distributed.sharding import Shard
+from kvrelay.kernels.experts import Experts
+from kvrelay.kernels.extensions import expert_kernels
+from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.quantized import Matrix
+from kvrelay.layers.linear import Linear
+from kvrelay.layers.mlp import DenseMlp
+from kvrelay.loader.matrices import read_dequantized, read_matrix
+from kvrelay.loader.projection import Axis, Projection
+from kvrelay.loader.reader import FusedExpertsReader, WeightReader
+from kvrelay.loader.weight_loader import WeightLoader
+
+
+class Moe:
+    def __init__(self, block: MoeSpec, loader: WeightLoader, layer: int) -> None:
+        spec, weights = loader.spec, _ExpertWeights(block, loader, layer)
+        self._kernels = loader.kernels.extension(expert_kernels)
+        self._routing = block.routing
+        self._router = loader.stack(1, weights.router)
+        self._bias = loader.floats(weights.choice_bias) if block.choice_bias else None
+        local = loader.shard.experts(block.count)
+        gate_up = loader.stack(len(local), weights.gate_up)
+        down = loader.stack(len(local), weights.down)
+        self._experts = Experts[Any](gate_up, down, local.start, spec.activation)
+        self._shared = DenseMlp(block.shared, loader, layer) if block.shared else None
+        gate = {f"layers.{layer}.mlp.shared_expert_gate": Axis.whole(1)}
+        gating = Projection(Axis.whole(spec.hidden_size), gate)
+        self._shared_gate = Linear(loader, gating, quantized=False) if block.gates_shared else None
+
+    @staticmethod
+    def projections(
+        block: MoeSpec, spec: DecoderSpec, shard: Shard, layer: int
+    ) -> list[Projection]:
+        """Adapters cannot change the router or the routed experts."""
+        return DenseMlp.projections(block.shared, spec, shard, layer) if block.shared else []
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        routes = self._kernels.route(x, self._router, self._bias, self._routing)
+        shared = self._shared(x, batch) if self._shared else None
+        gate = self._shared_gate(x, batch) if self._shared_gate else None
+        return self._kernels.mix(x, routes, self._experts, shared, gate)
+
+
+class _ExpertWeights:
+    """Reads one rank's part of a layer's experts. An update may bring them in another layout."""
+
+    def __init__(self, block: MoeSpec, loader: WeightLoader, layer: int) -> None:
+        self._block = block
+        self._spec = loader.spec
+        self._layer = f"layers.{layer}"
+        self._local = loader.shard.experts(block.count)
+        self._hidden = Axis.whole(loader.spec.hidden_size)
+        self._inner = Axis(block.size, loader.shard.expert_part(block.size))
+        self._fused: FusedExpertsReader | None = None  # from a stack's first member to its last
+
+    def router(self, reader: WeightReader, _: int) -> Matrix:
+        """Never quantized: a rounding here would change which experts run."""
+        module = self._router_module(self._layout(reader))
+        projection = Projection(self._hidden, {module: Axis.whole(self._block.count)})
+        return read_dequantized(reader, projection, self._spec.quantization)
+
+    def choice_bias(self, reader: WeightReader) -> Tensor:
+        module = self._router_module(layout := self._layout(reader))
+        if self._block.choice_bias == "block":
+            module = f"{self._layer}.{layout.block}"
+        return reader.vector(module, "e_score_correction_bias", self._block.count)
+
+    def gate_up(self, reader: WeightReader, index: int) -> Matrix:
+        gate, up, _ = self._layout(reader).modules
+        return self._member(reader, index, self._hidden, {gate: self._inner, up: self._inner})
+
+    def down(self, reader: WeightReader, index: int) -> Matrix:
+        _, _, down = self._layout(reader).modules
+        return self._member(reader, index, self._inner, {down: self._hidden})
+
+    def _member(
+        self, reader: WeightReader, index: int, inputs: Axis, outputs: dict[str, Axis]
+    ) -> Matrix:
+        layout, count = self._layout(reader), self._block.count
+        block = f"{self._layer}.{layout.block}"
+        experts = f"{block}.experts"
+        if index == 0:
+            fused = FusedExpertsReader(reader, self._spec, layout, block, count)
+            self._fused = fused if fused.is_present else None
+            for other in set(range(count)) - set(self._local):
+                reader.leave_to_other_ranks(f"{experts}.{other}")
+        expert = f"{experts}.{self._local[index]}"
+        projection = Projection(inputs, {f"{expert}.{name}": outputs[name] for name in outputs})
+        matrix = read_matrix(self._fused or reader, projection, self._spec.quantization).values
+        if index == len(self._local) - 1:
+            self._fused = None
+        return matrix
+
+    def _layout(self, reader: WeightReader) -> ExpertLayout:
+        for layout in self._block.layouts:
+            if f"{reader.locate(self._router_module(layout), 1).module}.weight" in reader.source:
+                return layout
+        return self._block.layouts[0]
+
+    def _router_module(self, layout: ExpertLayout) -> str:
+        return f"{self._layer}.{layout.block}.{layout.router}"

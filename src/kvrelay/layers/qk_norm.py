@@ -1,0 +1,71 @@
+"""The norms that some families put on queries and keys, before they rotate."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from kvrelay.layers.norm import read_gain
+from kvrelay.loader.reader import WeightReader
+from kvrelay.loader.weight_loader import WeightLoader
+
+
+class QkNorm:
+    """In place, on one rank's fused queries, keys and values."""
+
+    def __init__(self, loader: WeightLoader, layer: int) -> None:
+        spec, shard = loader.spec, loader.shard
+        self._spec = spec
+        self._kernels = loader.kernels
+        self._collectives = loader.collectives
+        self._ranks = shard.ranks
+        block = f"layers.{layer}.self_attn"
+        queries = functools.partial(self._read, f"{block}.q_norm", spec.heads)
+        keys = functools.partial(self._read, f"{block}.k_norm", spec.kv_heads)
+        local_queries = list(shard.part(spec.heads))
+        local_keys = list(shard.kv_heads(spec.kv_heads))
+        self._widths = [len(local_queries) * spec.head_dim, len(local_keys) * spec.head_dim]
+        self._gains = loader.floats(
+            lambda reader: torch.cat([queries(reader)[local_queries], keys(reader)[local_keys]])
+        )
+
+    def __call__(self, qkv: Tensor) -> None:
+        spec, kernels = self._spec, self._kernels
+        if spec.qk_norm != "whole":
+            kernels.norm_spans(qkv, 0, self._gains, spec.norm_eps, spec.norm.centered)
+        elif self._collectives:
+            kernels.apply_in_place(self._across_ranks, qkv)
+        else:
+            gains = self._gains.view(1, -1).split_with_sizes(self._widths, dim=1)
+            for first, gain in zip((0, self._widths[0]), gains, strict=True):
+                kernels.norm_spans(qkv, first, gain, spec.norm_eps, spec.norm.centered)
+
+    def _across_ranks(self, qkv: Tensor) -> None:
+        """The mean of the ranks' mean squares is right also where ranks share a KV head."""
+        assert self._collectives and not self._spec.norm.centered
+        parts = qkv[:, : sum(self._widths)].split_with_sizes(self._widths, dim=1)
+        squares = torch.stack([_row_sums(part.float().square()) / part.shape[1] for part in parts])
+        self._collectives.all_reduce(squares)
+        scales = (squares / self._ranks + self._spec.norm_eps).sqrt()
+        gains = self._gains.flatten().split_with_sizes(self._widths)
+        for part, scale, gain in zip(parts, scales, gains, strict=True):
+            part.copy_(part / scale * gain)
+
+    def _read(self, module: str, heads: int, reader: WeightReader) -> Tensor:
+        """`[head, dim]`."""
+        spec, dim = self._spec, self._spec.head_dim
+        if spec.qk_norm == "shared":
+            return read_gain(reader, spec, module, dim).expand(heads, dim)
+        if spec.qk_norm == "listed":
+            names = (f"{module}.norms.{head}" for head in range(heads))
+            return torch.stack([read_gain(reader, spec, name, dim) for name in names])
+        shape = (heads * dim,) if spec.qk_norm == "whole" else (heads, dim)
+        return read_gain(reader, spec, module, *shape).view(heads, dim)
+
+
+def _row_sums(x: Tensor) -> Tensor:
+    """Adds halves in place, because the order of `sum` may depend on the number of rows."""
+    while (width := x.shape[1]) > 1:
+        x[:, : width // 2] += x[:, -(width // 2) :]
+        x = x[:, : -(width // 2)]
+    return x

@@ -1,0 +1,1 @@
+"""From checkpoint files to the tensors that layers hold."""

@@ -1,0 +1,41 @@
+"""Made-up weights, for measuring an architecture of which there is only a config.json."""
+
+import math
+import re
+import zlib
+
+import torch
+from torch import Tensor
+
+_POOL_ITEMS = 1_000_003  # prime, so that the rows of a matrix start at different places in it
+
+
+class DummyCheckpoint:
+    """Stands in for `Checkpoint`. Every worker and rank makes up the same values."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        # Drawing billions of numbers would take minutes; repeating a million is a memory copy.
+        generator = torch.Generator().manual_seed(0)
+        values = torch.randint(-255, 256, (_POOL_ITEMS,), generator=generator) / 8192
+        self._pool = values.to(dtype)
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        pool = self._pool.roll(zlib.crc32(name.encode()) % _POOL_ITEMS)
+        values = pool.repeat(-(-count // _POOL_ITEMS))[:count].view(shape)
+        return values + 1 if re.search(r"norm|\.ln_.\.weight", name) else values
+
+    def release(self) -> None:
+        """It holds no file."""
+
+    def skip(self, prefix: str) -> None:
+        """It has no tensors until they are asked for."""
+
+    def check_all_read(self, ignored: tuple[str, ...], patterns: tuple[str, ...]) -> None:
+        """It has just the tensors that were asked for."""
+
+    def content_hash(self) -> str:
+        return "dummy"

@@ -1,0 +1,119 @@
+"""Reads one rank's part of a linear layer, in whichever format the checkpoint stores it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvrelay.config.quantization import (
+    AtLoadSpec,
+    AwqSpec,
+    CheckpointFormat,
+    CompressedTensorsSpec,
+    Fp8Spec,
+    GptqSpec,
+    QuantizationSpec,
+)
+from kvrelay.errors import SetupError
+from kvrelay.kernels.quantized import Matrix, QuantizedMatrix, dense, stack
+from kvrelay.loader.checkpoint import Checkpoint
+from kvrelay.loader.projection import Projection
+from kvrelay.loader.quantization.at_load import quantize
+from kvrelay.loader.quantization.awq import read_awq
+from kvrelay.loader.quantization.compressed_tensors import read_compressed_tensors
+from kvrelay.loader.quantization.fp8 import read_fp8
+from kvrelay.loader.quantization.gptq import read_gptq
+from kvrelay.loader.quantization.stored_module import StoredModule
+from kvrelay.loader.reader import WeightReader
+
+# Each returns None for a module that was left as floats. Going by the tensors honours every
+# spelling of an ignore list, since the checkpoint's writer has already applied it.
+MODULE_READERS: dict[type, Callable[[Any, StoredModule], QuantizedMatrix | None]] = {
+    GptqSpec: read_gptq,
+    AwqSpec: read_awq,
+    Fp8Spec: read_fp8,
+    CompressedTensorsSpec: read_compressed_tensors,
+}
+
+
+class HostMatrix(NamedTuple):
+    values: Matrix
+    bias: Tensor | None
+
+
+def read_matrix(
+    reader: WeightReader, projection: Projection, quantization: QuantizationSpec | None
+) -> HostMatrix:
+    values: Matrix
+    match quantization:
+        case None:
+            values = _read_floats(reader, projection)
+        case AtLoadSpec(method, rotates):
+            values = quantize(_read_floats(reader, projection), method, rotates)
+        case CheckpointFormat():
+            values = _read_quantized(reader, projection, quantization)
+    return HostMatrix(values, _read_bias(reader, projection))
+
+
+def read_dequantized(
+    reader: WeightReader, projection: Projection, quantization: QuantizationSpec | None
+) -> Tensor:
+    """For a matrix that is held as floats, with no rounding beyond the checkpoint's own."""
+    if isinstance(quantization, CheckpointFormat):
+        return dense(_read_quantized(reader, projection, quantization))
+    return _read_floats(reader, projection)
+
+
+def _read_floats(reader: WeightReader, projection: Projection) -> Tensor:
+    inputs = projection.inputs
+    parts = [
+        reader.matrix(module, axis.total, inputs.total)[axis.cut, inputs.cut]
+        for module, axis in projection.outputs.items()
+    ]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _read_quantized(reader: WeightReader, projection: Projection, spec: CheckpointFormat) -> Matrix:
+    if not isinstance(source := reader.source, Checkpoint):
+        raise SetupError(
+            "Dummy weights cannot imitate a quantized checkpoint: use the 16-bit model's "
+            "config.json, with --quantization int8 or fp8."
+        )
+    inputs = projection.inputs
+    modules: dict[str, QuantizedMatrix | None] = {}  # parts may be stored as one
+    parts: list[Matrix] = []
+    for name, axis in projection.outputs.items():
+        stored = reader.locate(name, axis.total)
+        if stored.module not in modules:
+            module = StoredModule(source, stored.module, stored.outputs, inputs.total)
+            modules[stored.module] = MODULE_READERS[type(spec)](spec, module)
+            if not projection.has_bias:
+                _skip_zero_bias(module)
+        if (whole := modules[stored.module]) is None:
+            parts.append(reader.matrix(name, axis.total, inputs.total)[axis.cut, inputs.cut])
+        else:
+            rows = axis.cut if stored.rows is None else stored.rows[axis.cut]
+            parts.append(whole[rows, inputs.cut])
+    try:
+        return stack(parts)
+    except ValueError as error:
+        raise SetupError(f"{' and '.join(modules)} run as one matrix, but {error}.") from error
+
+
+def _read_bias(reader: WeightReader, projection: Projection) -> Tensor | None:
+    if not projection.has_bias:
+        return None
+    outputs = projection.outputs.items()
+    bias = torch.cat([reader.vector(name, "bias", axis.total)[axis.cut] for name, axis in outputs])
+    # Where the ranks are summed, only the first adds the bias.
+    return None if projection.inputs.local.start else bias
+
+
+def _skip_zero_bias(module: StoredModule) -> None:
+    """Older GPTQ writers gave every layer a bias. It is zero where the model has none."""
+    name = f"{module.name}.bias"
+    if "qweight" in module and "bias" in module and module.source.read(name, module.outputs).any():
+        raise SetupError(
+            f"The tensor {name} is not zero, but config.json gives that layer no bias."
+        )

@@ -1,0 +1,1 @@
+"""Quantized weights: a reader for each checkpoint format, and quantization at load."""

@@ -1,0 +1,49 @@
+"""`--quantization int8` and `fp8`: quantizing a 16-bit matrix as it is loaded."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvrelay.kernels.quantized import INT8_GROUP, Format, QuantizedMatrix, even_groups, rotated
+
+_FP8 = torch.float8_e4m3fn
+_FP8_GROUP = 128
+_SMALLEST_SCALE = 2.0**-100
+_ITEMS_AT_ONCE = 1 << 16  # so that the float32 copy stays in cache, whatever the matrix
+
+
+def quantize(matrix: Tensor, method: str, rotates: bool = False) -> QuantizedMatrix:
+    kind, size, round_groups = _METHODS[method]
+    if rotates and kind == Format.INT8:
+        kind = Format.ROTATED_INT8
+    outputs, inputs = matrix.shape
+    codes = torch.empty(outputs, inputs, dtype=torch.int8 if kind.is_int8 else _FP8)
+    scales = torch.empty(outputs, -(-inputs // size))
+    step = max(1, _ITEMS_AT_ONCE // inputs)
+    for rows in (slice(first, first + step) for first in range(0, outputs, step)):
+        values = rotated(matrix[rows]) if kind == Format.ROTATED_INT8 else matrix[rows].float()
+        groups = F.pad(values, (0, -inputs % size)).unflatten(1, (-1, size))
+        peaks = groups.abs().amax(dim=2, keepdim=True).clamp(min=_SMALLEST_SCALE)
+        steps, scale = round_groups(groups, peaks)
+        codes[rows], scales[rows] = steps.flatten(1)[:, :inputs], scale[..., 0]
+    return QuantizedMatrix(kind, codes, scales, even_groups(inputs, size))
+
+
+def _to_int8(groups: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    """Scales are held as bfloat16. They are rounded up to it first, so no code passes ±127."""
+    scales = ((peaks / 127).view(torch.int32) + 0xFFFF & ~0xFFFF).view(torch.float32)
+    scales = torch.where(peaks.isfinite(), scales, torch.nan)
+    return (groups / scales).round_(), scales
+
+
+def _to_fp8(groups: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    scales = peaks / torch.finfo(_FP8).max
+    return groups / scales, scales
+
+
+_METHODS: dict[str, tuple[Format, int, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]]] = {
+    "int8": (Format.INT8, INT8_GROUP, _to_int8),
+    "fp8": (Format.FP8, _FP8_GROUP, _to_fp8),
+}

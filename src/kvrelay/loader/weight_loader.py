@@ -1,0 +1,132 @@
+"""Layers load their weights through this. It records each load, so that an update can repeat it.
+
+Tensors go from the file to the device one at a time, so the host never holds the whole model.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.distributed.collectives import Collectives
+from kvrelay.distributed.sharding import Shard
+from kvrelay.kernels.extensions import expert_kernels
+from kvrelay.kernels.interface import Kernels, LowRank
+from kvrelay.kernels.quantized import Matrix
+from kvrelay.loader.matrices import HostMatrix, read_matrix
+from kvrelay.loader.projection import Projection
+from kvrelay.loader.reader import WeightReader
+
+Values = TypeVar("Values")
+Loaded = TypeVar("Loaded")
+Reload = Callable[[WeightReader], None]
+LowRanks = Callable[[str], LowRank | None]  # the LoRA weights of a `Projection.name`
+
+
+class WeightLoader:
+    def __init__(
+        self,
+        reader: WeightReader,
+        spec: DecoderSpec,
+        shard: Shard,
+        kernels: Kernels[Any],
+        collectives: Collectives | None,
+        low_ranks: LowRanks,
+    ) -> None:
+        self.reader = reader
+        self.spec = spec
+        self.shard = shard
+        self.kernels = kernels
+        self.collectives = collectives
+        self.low_ranks = low_ranks
+        self.size = 0  # of the matrices, in bytes
+        self.reloads: list[Reload] = []
+        self._constants: dict[Hashable, Tensor] = {}
+
+    def load(
+        self,
+        read: Callable[[WeightReader], Values],
+        place: Callable[[Values], Loaded],
+        overwrite: Callable[[Loaded, Values], object],
+    ) -> Loaded:
+        """Load any weight. A constructor may only store the result: `CheckingLoader` gives None."""
+        loaded = place(read(self.reader))
+
+        def reload(reader: WeightReader) -> None:
+            overwrite(loaded, read(reader))
+
+        self.reloads.append(reload)
+        return loaded
+
+    def matrix(self, projection: Projection, quantized: bool = True) -> Any:
+        """A weight for `Kernels.linear` and `Kernels.embed`. Unless `quantized`, it is floats."""
+        kernels, quantization = self.kernels, self.spec.quantization if quantized else None
+
+        def place(matrix: HostMatrix) -> Any:
+            self._count(matrix.values)
+            return kernels.pack(*matrix)
+
+        return self.load(
+            lambda reader: read_matrix(reader, projection, quantization),
+            place,
+            lambda weight, matrix: kernels.overwrite(weight, *matrix),
+        )
+
+    def stack(self, count: int, read: Callable[[WeightReader, int], Matrix]) -> Any:
+        """Matrices of one shape, such as experts. The host holds only one of them at a time."""
+        stack = None
+
+        def place(index: int, matrix: Matrix) -> Any:
+            nonlocal stack
+            if stack is None:
+                stack = self.kernels.extension(expert_kernels).stack(matrix, count)
+            stack.write(index, matrix)
+            self._count(matrix)
+            return stack
+
+        def load_member(index: int) -> None:
+            self.load(
+                lambda reader: read(reader, index),
+                functools.partial(place, index),
+                lambda loaded, matrix: loaded.write(index, matrix),
+            )
+
+        for index in range(count):
+            load_member(index)
+        return stack
+
+    def floats(self, read: Callable[[WeightReader], Tensor], on_host: bool = False) -> Tensor:
+        """A small tensor, as float32."""
+        device = "cpu" if on_host else self.kernels.device
+        loaded: Tensor = self.load(
+            read, lambda x: x.contiguous().to(device, torch.float32, copy=True), Tensor.copy_
+        )
+        return loaded
+
+    def constant(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """A tensor that does not come from the checkpoint. Callers with equal keys share one."""
+        if key not in self._constants:
+            self._constants[key] = compute().to(self.kernels.device)
+        return self._constants[key]
+
+    def _count(self, matrix: Matrix) -> None:
+        if isinstance(matrix, Tensor):
+            self.size += matrix.numel() * self.kernels.weight_dtype.itemsize
+        else:
+            self.size += matrix.nbytes
+
+
+class CheckingLoader(WeightLoader):
+    """Reads every rank's weights and keeps none. It leaves the device alone, so steps can go on."""
+
+    def __init__(self, reader: WeightReader, spec: DecoderSpec, kernels: Kernels[Any]) -> None:
+        super().__init__(reader, spec, Shard(), kernels, None, lambda name: None)
+
+    def load(self, read: Callable[[WeightReader], Any], place: Any, overwrite: Any) -> Any:
+        read(self.reader)
+
+    def constant(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        return torch.empty(0)

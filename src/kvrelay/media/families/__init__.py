@@ -1,1 +1,0 @@
-"""How each family of models preprocesses media. `media/support.py` lists them."""

@@ -1,0 +1,1 @@
+"""Families of text models whose MLPs are dense."""

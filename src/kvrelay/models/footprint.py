@@ -1,0 +1,87 @@
+"""What a model needs in order to be served, worked out from its config files alone."""
+
+from dataclasses import dataclass
+
+from kvrelay.config.layer_specs import (
+    AttentionSpec,
+    DenseMlpSpec,
+    LatentAttentionSpec,
+    MlpSpec,
+    MoeSpec,
+)
+from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.config.pooling import check_has_output
+from kvrelay.config.quantization import CheckpointFormat
+from kvrelay.distributed.sharding import tp_sizes
+
+_FLOAT_BYTES = 2  # at the default --dtype and --kv-cache-dtype
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of all ranks together, and without a vision encoder."""
+
+    decoder: str  # "native" or "transformers"
+    quantization: str | None
+    parameters: int  # of the matrices
+    weight_bytes: int
+    context_length: int
+    cache_bytes_per_token: int
+    cache_bytes_per_sequence: int  # of `context_length` tokens
+    tp_sizes: list[int]
+
+
+def footprint_of(spec: DecoderSpec) -> Footprint:
+    """Raises `SetupError` if a worker would refuse the model for its config."""
+    check_has_output(spec)
+    if spec.transformers_class:
+        # Only these need torch, which takes seconds to import.
+        from kvrelay.models.transformers_backend.dry_run import dry_run
+
+        spec, in_floats = dry_run(spec)
+        in_layers = 0
+    else:
+        in_floats = _table_parameters(spec)
+        in_layers = sum(_attention_parameters(each, spec) for each in spec.attentions)
+        in_layers += sum(_mlp_parameters(each, spec) for each in spec.mlps)
+    stored = spec.quantization if isinstance(spec.quantization, CheckpointFormat) else None
+    layer_bytes = in_layers * (stored.bits_per_weight / 8 if stored else _FLOAT_BYTES)
+    shapes = map(spec.kv_shape, range(spec.layers))
+    per_token = sum(planes * dim for planes, dim in shapes) * spec.kv_heads * _FLOAT_BYTES
+    return Footprint(
+        decoder="transformers" if spec.transformers_class else "native",
+        quantization=stored.name if stored else None,
+        parameters=in_floats + in_layers,
+        weight_bytes=in_floats * _FLOAT_BYTES + int(layer_bytes),
+        context_length=spec.context_length,
+        cache_bytes_per_token=per_token,
+        cache_bytes_per_sequence=per_token * spec.context_length,
+        tp_sizes=[1] if spec.transformers_class else tp_sizes(spec),
+    )
+
+
+def _table_parameters(spec: DecoderSpec) -> int:
+    """The embeddings and the head, which quantized checkpoints leave as floats."""
+    head = spec.vocab_size if spec.generates and not spec.tied_embeddings else 0
+    return (spec.embedding_rows + spec.position_rows + head) * spec.hidden_size
+
+
+def _attention_parameters(block: AttentionSpec, spec: DecoderSpec) -> int:
+    hidden, heads = spec.hidden_size, spec.heads
+    if not isinstance(block, LatentAttentionSpec):
+        return 2 * (heads + spec.kv_heads) * spec.head_dim * hidden
+    width = heads * (block.nope_dim + block.rope_dim)
+    queries = block.query_rank * (hidden + width) if block.query_rank else hidden * width
+    compression = hidden * (block.rank + block.rope_dim)
+    expansion = block.rank * heads * (block.nope_dim + block.value_dim)
+    return queries + compression + expansion + heads * block.value_dim * hidden
+
+
+def _mlp_parameters(block: MlpSpec, spec: DecoderSpec) -> int:
+    match block:
+        case DenseMlpSpec(size=size):
+            return (2 + spec.gated) * (size or spec.mlp_size) * spec.hidden_size
+        case MoeSpec(count=count, size=size, shared=shared):
+            routers = count + block.gates_shared
+            routed = (3 * count * size + routers) * spec.hidden_size
+            return routed + (_mlp_parameters(shared, spec) if shared else 0)

@@ -1,0 +1,1 @@
+"""Families of text models with a mixture of experts."""

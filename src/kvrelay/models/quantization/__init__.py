@@ -1,1 +1,0 @@
-"""Quantized weights: the published checkpoint formats, and rounding at load."""

@@ -1,0 +1,1 @@
+"""Vision encoders, which turn pixels into rows of the decoder's input."""

@@ -1,0 +1,1 @@
+"""gRPC between the services: servers, channels, TLS, and conversion to and from messages."""

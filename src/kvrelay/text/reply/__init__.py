@@ -1,1 +1,0 @@
-"""What a chat reply is made of: reasoning, content and tool calls. Parsers and grammars."""
