@@ -1,4 +1,4 @@
-"""Prints the chart's values.schema.json. Its flags come from `kvrelay.settings`.
+"""Writes the chart's files that follow from the source: its schema, and facts for its templates.
 
 Kubernetes' own structures, such as a toleration, are left to the API server to check.
 """
@@ -7,9 +7,20 @@ import dataclasses
 import json
 import types
 import typing
+from pathlib import Path
 from typing import Any
 
-from kvrelay import settings
+from kvrelay.config import settings
+from kvrelay.config.quantization import AT_LOAD_METHODS
+from kvrelay.engine import sizing
+from kvrelay_router.entrypoints import auth as access
+from kvrelay_router.entrypoints.http import auth as guard
+from kvrelay_router.entrypoints.http.app import PROBE_PATHS
+from kvrelay_router.multimodal.fetch import addresses
+from kvrelay_router.multimodal.limits import MIB, MediaLimits
+from kvrelay_router.parsers import reasoning_parser, tool_call_parser
+
+CHART = Path(__file__).parents[1] / "deploy/helm/kvrelay"
 
 Schema = dict[str, Any]
 
@@ -17,6 +28,19 @@ Schema = dict[str, Any]
 SET_BY_CHART = {
     *("model", "revision", "host", "port", "grpc_port", "require_rdma"),
     *("tp_size", "prefill_tp_size", "decode_tp_size"),
+}
+# Probes have no certificate.
+NOT_OFFERED = {"tls_client_ca"}
+# Flags that are declared as text, and checked as a service starts.
+CHOICES = {
+    "tool_call_parser": ["auto", *tool_call_parser._CALL_FORMATS],
+    "reasoning_parser": list(reasoning_parser._REASONING_PARSERS),
+}
+_MEDIA_HOST = rf" *({addresses._HOST_NAME.pattern}|[0-9a-f:.]+(/[0-9.]+)?) *"
+ITEM_PATTERNS = {
+    "logit_processor": "[^=]+=[^:]+:.+",
+    "allowed_media_hosts": f"(?i:{_MEDIA_HOST}(,{_MEDIA_HOST})*)",
+    "allowed_origins": r"(?i:\*|[a-z][-+.a-z0-9]*://[^/?#@*, ]+/?)",
 }
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
@@ -48,14 +72,23 @@ def integer(low: int, high: int = 2**31 - 1) -> Schema:
     return {"type": "integer", "minimum": low, "maximum": high}
 
 
+def or_null(schema: Schema) -> Schema:
+    """For a value whose default follows from others."""
+    return schema | {"type": [schema["type"], "null"]}
+
+
 def one_of(*choices: str) -> Schema:
     return {"enum": list(choices)}
 
 
 def flags(*groups: type) -> Schema:
     fields = [field for group in groups for field in dataclasses.fields(group)]
-    offered = [field for field in fields if field.name not in SET_BY_CHART]
+    offered = [field for field in fields if is_offered(field)]
     return record(**{settings.flag_name(field)[2:]: flag(field) for field in offered})
+
+
+def is_offered(field: dataclasses.Field[Any]) -> bool:
+    return not (field.metadata["secret"] or field.name in SET_BY_CHART | NOT_OFFERED)
 
 
 def flag(field: dataclasses.Field[Any]) -> Schema:
@@ -65,8 +98,11 @@ def flag(field: dataclasses.Field[Any]) -> Schema:
         kind = typing.get_args(kind)[0]
     if typing.get_origin(kind) is typing.Literal:
         return {"enum": [*typing.get_args(kind), None]}
+    if field.name in CHOICES:
+        return {"enum": [*CHOICES[field.name], None]}
     if typing.get_origin(kind) is list:
-        return {"type": ["array", "null"], "items": TEXT}
+        pattern = ITEM_PATTERNS.get(field.name)
+        return {"type": ["array", "null"], "items": matching(pattern) if pattern else TEXT}
     bounds = {"minimum": field.metadata["low"], "maximum": field.metadata["high"]}
     given = {name: bound for name, bound in bounds.items() if bound is not None}
     return {"type": [JSON_TYPES[typing.cast(type, kind)], "null"], **given}
@@ -84,10 +120,15 @@ SECRET = matching("[!-~]*")
 SIZE = matching(r"[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])")
 COUNT = {"anyOf": [integer(0), matching("[0-9]+%")]}
 QUANTITIES = map_of({"type": ["string", "number", "null"]})
+MEMORY = {"type": ["string", "number", "null"], "pattern": r"^[0-9.]+(e[0-9]+|[KMGT]i|[kMGT])?$"}
+RESOURCES = QUANTITIES | {"properties": {"memory": MEMORY}}
+HOSTS = list_of(matching(rf"(\*\.)?{_NAME}"))
+PATHS = list_of(matching("(/[-._A-Za-z0-9]+)+"))
+COLLECTOR = matching("|https?://[^/@ ]+(/[^ ]*)?|(grpcs?://)?[^/@ ]+:[0-9]+/?")
 PEER = record(namespaceSelector=OBJECT, podSelector=OBJECT, ipBlock=OBJECT)
 
 POD = {
-    "drainSeconds": integer(0),
+    "drainSeconds": or_null(integer(0)),
     "labels": TEXTS,
     "annotations": TEXTS,
     "env": map_of(
@@ -110,7 +151,7 @@ POD = {
 WORKLOAD = POD | {
     "startupSeconds": integer(1),
     "rollout": record(maxSurge=COUNT, maxUnavailable=COUNT),
-    "resources": record(requests=QUANTITIES, limits=QUANTITIES),
+    "resources": record(requests=RESOURCES, limits=RESOURCES),
 }
 WORKER = WORKLOAD | {
     "flags": flags(settings.EngineSettings, settings.TransferSettings),
@@ -133,7 +174,8 @@ def shared(fields: dict[str, Schema]) -> dict[str, Schema]:
 
 
 def layer(optional: dict[str, Schema], **required: Schema) -> Schema:
-    return record(**shared(optional), **required) | {"required": list(required)}
+    replicas = or_null(integer(0))
+    return record(**shared(optional), **required, replicas=replicas) | {"required": list(required)}
 
 
 def base_layer(fields: dict[str, Schema], *required: str) -> Schema:
@@ -153,7 +195,6 @@ def autoscaling(target: Schema) -> Schema:
 def pool(target: Schema) -> Schema:
     return layer(
         WORKER,
-        replicas=integer(0),
         port=UNPRIVILEGED_PORT,
         metricsPort=UNPRIVILEGED_PORT,
         autoscaling=autoscaling(target),
@@ -193,22 +234,29 @@ def values() -> Schema:
             metricsKey=SECRET,
             existingSecret=OPTIONAL_NAME,
         ),
-        tls=whole(enabled=SWITCH, existingSecret=OPTIONAL_NAME, serverName=OPTIONAL_NAME),
+        tls=whole(
+            betweenPods=SWITCH,
+            enabled=SWITCH,
+            generation=integer(1),
+            existingSecret=OPTIONAL_NAME,
+            serverName=OPTIONAL_NAME,
+        ),
         logs=whole(format=choices["log_format"], level=choices["log_level"]),
-        tracing=whole(endpoint=TEXT, sampleRatio={"type": "number", "minimum": 0, "maximum": 1}),
+        tracing=whole(
+            endpoint=COLLECTOR, sampleRatio={"type": "number", "minimum": 0, "maximum": 1}
+        ),
         serviceAccount=whole(create=SWITCH, name=OPTIONAL_NAME, annotations=TEXTS),
-        pods=base_layer(POD, "drainSeconds", "disruptionBudget"),
+        pods=base_layer(POD, "disruptionBudget"),
         router=layer(
             WORKLOAD,
-            replicas=integer(0),
-            flags=flags(settings.RouterSettings),
+            flags=flags(settings.RouterSettings, settings.AccessSettings),
             listenAddress=one_of("0.0.0.0", "::"),
             port=UNPRIVILEGED_PORT,
             grpcPort=UNPRIVILEGED_PORT,
             preStopSeconds=integer(0),
             autoscaling=autoscaling({"type": "number", "minimum": 0.05, "maximum": 32}),
         ),
-        workers=base_layer(WORKER, "tensorParallel", "gpu", "rdma", "startupSeconds", "rollout"),
+        workers=base_layer(WORKER, "tensorParallel", "gpu", "rdma", "startupSeconds"),
         prefill=pool(integer(1)),
         decode=pool({"type": "number", "minimum": 0.01, "maximum": 1}),
         autoscaler=whole(
@@ -229,8 +277,10 @@ def values() -> Schema:
             enabled=SWITCH,
             className=OPTIONAL_NAME,
             annotations=TEXTS,
-            hosts=list_of(matching(rf"(\*\.)?{_NAME}")),
+            hosts=HOSTS,
             tlsSecret=OPTIONAL_NAME,
+            extraPaths=PATHS,
+            grpc=whole(enabled=SWITCH, annotations=TEXTS, hosts=HOSTS, extraPaths=PATHS),
         ),
         networkPolicy=whole(enabled=SWITCH, clients=list_of(PEER), scrapers=list_of(PEER)),
         monitoring=whole(
@@ -246,5 +296,37 @@ def values() -> Schema:
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema, "definitions": WORKER}
 
 
+def facts() -> dict[str, Any]:
+    router = settings.RouterSettings()
+    sized_by = (
+        "request_timeout",
+        "router_processes",
+        "media_processes",
+        "request_memory_mb",
+        "result_memory_mb",
+        "max_media_mb",
+        "media_memory_mb",
+        "media_cache_mb",
+    )
+    health = [f"/grpc.health.v1.Health/{method}" for method in ("Check", "Watch")]
+    return {
+        "publicPaths": {
+            "http": sorted(guard._USER_PATHS | PROBE_PATHS),
+            "grpc": sorted([*access._USER_METHODS, *health]),
+        },
+        "publicPrefixes": ["/v1/models"],
+        "routerDefaults": {name.replace("_", "-"): getattr(router, name) for name in sized_by},
+        "mediaProcessMib": MediaLimits().memory_bytes // MIB,
+        "cpuPoolShare": sizing._CPU_POOL_SHARE,
+        "maxLoadedLoras": settings.EngineSettings().max_loaded_loras,
+        "quantizedAtLoad": list(AT_LOAD_METHODS),
+    }
+
+
+def files() -> dict[Path, dict[str, Any]]:
+    return {CHART / "values.schema.json": values(), CHART / "files/facts.json": facts()}
+
+
 if __name__ == "__main__":
-    print(json.dumps(values(), indent=1))
+    for path, content in files().items():
+        path.write_text(json.dumps(content, indent=1) + "\n")

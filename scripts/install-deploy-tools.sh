@@ -8,10 +8,10 @@ PATH=$PATH:$prefix/kubernetes/bin:$prefix/prometheus/bin
 
 has() { for program; do command -v "$program" >/dev/null || return 1; done; }
 
-if ! has helm kube-apiserver etcd; then
+if ! has helm kube-apiserver kube-controller-manager etcd; then
     if ! installer=$(command -v micromamba || command -v mamba || command -v conda); then
-        echo "Put helm, kube-apiserver and etcd on PATH, or install micromamba, which gets them" \
-            "from conda-forge." >&2
+        echo "Put helm, kube-apiserver, kube-controller-manager and etcd on PATH, or install" \
+            "micromamba, which gets them from conda-forge." >&2
         exit 1
     fi
     "$installer" create --yes --quiet --prefix "$prefix/kubernetes" \

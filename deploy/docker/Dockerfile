@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build -f deploy/docker/Dockerfile --target cpu  -t kvrelay:0.1.0-cpu  .
-#   docker build -f deploy/docker/Dockerfile --target cuda -t kvrelay:0.1.0-cuda .
+#   docker build -f deploy/docker/Dockerfile --target cpu  -t kvrelay:0.2.0-cpu  .
+#   docker build -f deploy/docker/Dockerfile --target cuda -t kvrelay:0.2.0-cuda .
 ARG CPU_BASE=debian:bookworm-slim
 # `devel`, because FlashInfer compiles with nvcc as it starts. The major version is torch's.
 ARG CUDA_BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04

@@ -15,10 +15,10 @@ _PREFILL, _DECODE, _RUNNING = 'role="prefill"', 'role="decode"', 'state="running
 
 _PREFILL_BUSY = each_worker(rate("busy_seconds_total", _PREFILL))
 _DECODE_MEMORY = each_worker(series("kv_usage_ratio", _DECODE))
-_DECODE_SEATS = " / ".join(
+_DECODE_SLOTS = " / ".join(
     each_worker(series(name, _DECODE, _RUNNING)) for name in ("sequences", "sequences_limit")
 )
-# A request holds its decode pages and seat while it waits for prefill.
+# A request holds its decode pages and slot while it waits for prefill.
 _IN_DECODE = {
     stage: of_workers(rate("stage_duration_seconds_sum", _DECODE, matcher), keep="stage")
     for stage, matcher in (("pull", 'stage="pull"'), ("any", 'stage!="queue"'))
@@ -29,9 +29,9 @@ WHICH_POOL = [
          "prefill also fill decode.", "percentunit", {"": f"avg({_PREFILL_BUSY})"}, (0.7, 0.85)),
     Stat("2. Decode memory", "Red while prefill is not: grow decode.", "percentunit",
          {"": f"avg({_DECODE_MEMORY})"}, (0.7, 0.85)),
-    Stat("3. Decode seats", "Of --max-running-requests. Red while prefill is not: grow decode, or "
+    Stat("3. Decode slots", "Of --max-running-requests. Red while prefill is not: grow decode, or "
          "raise the flag if inter-token latency allows.", "percentunit",
-         {"": f"avg({_DECODE_SEATS})"}, (0.7, 0.85)),
+         {"": f"avg({_DECODE_SLOTS})"}, (0.7, 0.85)),
     Stat("4. Busiest router", "Of one core. Red: add routers.", "percentunit",
          {"": f"max({rate('process_cpu_seconds_total')})"}, (0.6, 0.8)),
 ]  # fmt: skip
@@ -40,12 +40,12 @@ _WAITS = [
     Graph("Before the first token, p95", "'for prefill' holds the prefill worker's own stages "
           "and the transfer. 'own prompt' is computed by decode itself.", "s",
           {"router: preparing": percentiles("request_preparation_seconds")["p95"],
-           "decode: waiting for room": stage_p95("decode", "queue"),
+           "decode: queued": stage_p95("decode", "queue"),
            "decode: waiting for prefill": stage_p95("decode", "pull"),
            "decode: own prompt": stage_p95("decode", "prefill"),
-           "prefill: waiting for room": stage_p95("prefill", "queue"),
+           "prefill: queued": stage_p95("prefill", "queue"),
            "prefill: computing": stage_p95("prefill", "prefill")}),
-    Graph("Decode seats held for prefill", "The share of seat time spent waiting for a prefill "
+    Graph("Decode slots held for prefill", "The share of slot time spent waiting for a prefill "
           "or a transfer. When it is high, more decode workers will not help.", "percentunit",
           {"share": f"{_IN_DECODE['pull']} / {_IN_DECODE['any']}"}),
 ]  # fmt: skip
@@ -68,7 +68,7 @@ _DECODE_ROWS = each_worker(rate("rows_total", _DECODE, 'kind="decode"'))
 _DECODE_POOL = [
     Graph("Memory in use", "Pages that cannot be evicted. The autoscaler follows it.",
           "percentunit", {"{{worker}}": _DECODE_MEMORY}),
-    Graph("Sequences", "Those that wait lack pages or a seat.", "short",
+    Graph("Sequences", "Those that wait lack pages or a slot.", "short",
           {"{{state}}": of_workers(series("sequences", _DECODE), "state")}, stacked=True),
     Graph("Retractions", "Streams paused for memory, or for a higher priority.", "ops",
           {"{{role}}": of_workers(rate("retractions_total"), "role")}),

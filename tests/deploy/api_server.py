@@ -1,4 +1,4 @@
-"""A real kube-apiserver and etcd, with no node and no controller."""
+"""A real kube-apiserver and etcd, with no node, and no controller unless one is asked for."""
 
 import contextlib
 import secrets
@@ -36,9 +36,9 @@ class ApiServer:
         place = ("--kubeconfig", self._kubeconfig, "--namespace", namespace)
         return helm(*arguments, *place, values=values)
 
-    def deploy(self, namespace, verb, values, *arguments):
+    def deploy(self, namespace, verb, values, *arguments, chart=CHART):
         """Installs or upgrades a release, and returns its objects as the server has them."""
-        self.helm(namespace, verb, "kvrelay", CHART, *arguments, values=values)
+        self.helm(namespace, verb, "kvrelay", chart, *arguments, values=values)
         manifest = self.helm(namespace, "get", "manifest", "kvrelay")
         stored = {}
         for each in filter(None, yaml.safe_load_all(manifest)):
@@ -50,6 +50,17 @@ class ApiServer:
             _checked(self.http.patch(path, json=each, headers=patch, params=trial))
             stored[each["kind"], name] = _checked(self.http.get(path))
         return stored
+
+    def controllers(self):
+        """Runs those that turn Deployments into pods."""
+        return daemon(
+            self._kubeconfig.with_name("controllers.log"),
+            tool("kube-controller-manager"),
+            f"--kubeconfig={self._kubeconfig}",
+            "--controllers=deployment,replicaset",
+            "--leader-elect=false",
+            "--secure-port=0",
+        )
 
     def create(self, body, namespace=None, **parameters):
         path = self._path(body, namespace)

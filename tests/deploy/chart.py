@@ -46,6 +46,21 @@ def container_of(objects, role):
     return pod_of(objects, role)["spec"]["containers"][0]
 
 
+def forwards(ingress, port, path):
+    """An ImplementationSpecific path is taken at its widest, as any string that starts so."""
+    (rule,) = ingress["spec"]["rules"]
+    for each in rule["http"]["paths"]:
+        assert each["backend"]["service"] == {"name": "kvrelay", "port": {"name": port}}
+        matches = {
+            "Exact": path == each["path"],
+            "Prefix": f"{path}/".startswith(each["path"].rstrip("/") + "/"),
+            "ImplementationSpecific": path.startswith(each["path"]),
+        }
+        if matches[each["pathType"]]:
+            return True
+    return False
+
+
 def keda_queries(job):
     """Each pool's, for routers that are scraped under `job`."""
     scaled = {"autoscaling": {"enabled": True}}

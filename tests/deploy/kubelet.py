@@ -119,10 +119,36 @@ def selects(selector, labels):
     )
 
 
+class HostsFile:
+    """The cluster's DNS."""
+
+    def __init__(self, path):
+        self._path = path
+
+    def __enter__(self):
+        require_isolation()
+        self._path.touch()
+        self.publish([], [])
+        subprocess.run(["mount", "-n", "--bind", self._path, "/etc/hosts"], check=True)
+        return self
+
+    def __exit__(self, *exception):
+        subprocess.run(["umount", "-n", "--lazy", "/etc/hosts"], check=True)
+
+    def publish(self, services, pods):
+        lines = [
+            f"{pod.address} {each['metadata']['name']}.{each['metadata']['namespace']}.svc\n"
+            for each in services
+            for pod in pods
+            if selects({"matchLabels": each["spec"]["selector"]}, pod.labels)
+        ]
+        with self._path.open("r+") as file:  # one write of one size, since it may be being read
+            file.write("".join(["127.0.0.1 localhost\n", *lines]).ljust(4000, "\n"))
+
+
 @contextlib.contextmanager
 def pods_of(objects, folder):
     """Yields the pods, by component and not yet started, once their Services' names resolve."""
-    require_isolation()
     addresses, pods = (f"127.0.1.{host}" for host in itertools.count(1)), {}
     for (kind, _), each in objects.items():
         if kind in ("Deployment", "Pod"):
@@ -130,15 +156,7 @@ def pods_of(objects, folder):
             replicas = itertools.islice(addresses, each["spec"].get("replicas", 1))
             component = template["metadata"]["labels"]["app.kubernetes.io/component"]
             pods[component] = [Pod(template, at, objects, folder / at) for at in replicas]
-    lines = [
-        f"{pod.address} {name}.{each['metadata']['namespace']}.svc\n"
-        for (kind, name), each in objects.items()
-        for pod in itertools.chain(*pods.values())
-        if kind == "Service" and selects({"matchLabels": each["spec"]["selector"]}, pod.labels)
-    ]
-    (folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
-    subprocess.run(["mount", "-n", "--bind", folder / "hosts", "/etc/hosts"], check=True)
-    try:
+    with HostsFile(folder / "hosts") as hosts:
+        services = [each for (kind, _), each in objects.items() if kind == "Service"]
+        hosts.publish(services, list(itertools.chain(*pods.values())))
         yield pods
-    finally:
-        subprocess.run(["umount", "-n", "/etc/hosts"], check=True)

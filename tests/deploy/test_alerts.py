@@ -59,6 +59,7 @@ HEALTHY = {
     f'transfer_bytes_total{{{D},transport="nixl"}}': per_second(1000),
     f'transfer_bytes_total{{{D},transport="grpc"}}': level(0),
     f'pages{{{D},state="quarantined"}}': f"0 8+0x5 0+0x{MINUTES}",
+    f"worker_weights_mismatch{{{D}}}": f"0 1+0x2 0+0x{MINUTES}",  # until the update's call
     life(1): "1 1 stale",
     life(2): "_x2 1 1 stale",
     life(3): f"_x4 1+0x{MINUTES}",
@@ -86,6 +87,7 @@ FAULTS = {
     "RouterSaturated": {"process_cpu_seconds_total{}": per_second(0.9)},
     "WorkersNotReady": {'workers{role="decode",state="starting"}': level(1)},
     "WorkerRestarting": {life(3): "_x4 1 1 stale", life(4): f"_x6 1+0x{MINUTES}"},
+    "WeightsMismatch": {f"worker_weights_mismatch{{{D}}}": level(1)},
     "TransfersFailing": {f"transfer_failures_total{{{D}}}": per_second(0.05)},
     "TransfersOverGrpc": OVER_GRPC,
     "PagesQuarantined": {f'pages{{{D},state="quarantined"}}': level(8)},

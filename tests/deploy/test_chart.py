@@ -13,6 +13,17 @@ from tests.deploy.kubelet import selects
 
 ROLES = ("router", "prefill", "decode")
 AUTOSCALED = {"autoscaling": {"enabled": True}}
+GPU = {"gpu": {"enabled": True}}
+GIB = 2**30
+
+
+def workers_with(flags, **settings):
+    return {"workers": {"flags": flags, **settings}}
+
+
+def memory_of(objects, role, kind):
+    size = container_of(objects, role)["resources"][kind]["memory"]
+    return int(size[:-2]) * {"Mi": 2**20, "Gi": GIB}[size[-2:]]
 
 
 @pytest.fixture(scope="module")
@@ -20,10 +31,10 @@ def rdma():
     return render({}, "--values", CHART / "examples/rdma.yaml")
 
 
-def test_the_schema_offers_todays_flags():
-    generated = runpy.run_path(CHART.parents[2] / "scripts/chart_schema.py")["values"]()
-    committed = json.loads((CHART / "values.schema.json").read_text())
-    assert committed == generated, "run `make chart-schema`"
+def test_the_schema_and_the_facts_follow_the_source():
+    files = runpy.run_path(CHART.parents[2] / "scripts/chart_schema.py")["files"]()
+    for path, generated in files.items():
+        assert json.loads(path.read_text()) == generated, "run `make chart-schema`"
 
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
@@ -70,13 +81,137 @@ def test_the_cli_takes_each_examples_arguments(file):
         ({"auth": {"existingSecret": "mine", "clusterToken": "x"}}, "holds every key"),
         ({"auth": {"apiKeys": ["x"], "adminApiKey": "x"}}, "must differ"),
         ({"auth": {"apiKeys": ["x"], "requireApiKey": False}}, "needs auth.requireApiKey"),
-        ({"tls": {"existingSecret": "mine"}}, "needs tls.enabled"),
+        ({"tls": {"existingSecret": "mine", "betweenPods": False}}, "needs tls.betweenPods"),
+        ({"tls": {"enabled": True, "betweenPods": False}}, "leave tls.betweenPods on"),
+        ({"tls": {"existingSecret": "mine", "generation": 2}}, "only a generated certificate"),
+        ({"auth": {"existingSecret": "mine"}}, "Argo CD.*Set tls.existingSecret"),
+        (
+            {"decode": AUTOSCALED | {"replicas": 3}},
+            "decode.replicas contradicts decode.autoscaling",
+        ),
+        ({"router": AUTOSCALED | {"replicas": 2}}, "router.replicas contradicts"),
+        ({"workers": {"rollout": {"maxSurge": 0, "maxUnavailable": "0%"}}}, "both 0"),
+        ({"service": {"grpcPort": 30000}}, "service.grpcPort must differ"),
+        ({"router": {"flags": {"reasoning-parser": "nonsense"}}}, "reasoning-parser"),
+        ({"router": {"flags": {"tool-call-parser": "nonsense"}}}, "tool-call-parser"),
+        ({"router": {"flags": {"allowed-media-hosts": ["http://a"]}}}, "allowed-media-hosts"),
+        ({"router": {"flags": {"allowed-origins": ["app.example"]}}}, "allowed-origins"),
+        ({"router": {"flags": {"api-key": ["x"]}}}, "api-key"),
+        ({"tracing": {"endpoint": "collector"}}, "endpoint"),
+        ({"tracing": {"endpoint": "https://user:word@collector"}}, "endpoint"),
+        ({"model": {"flags": {"json-model-override-args": "{a: 1}"}}}, "a JSON object"),
+        ({"model": {"flags": {"json-model-override-args": "null"}}}, "a JSON object"),
+        (workers_with({"logit-processor": ["module:function"]}), "logit-processor"),
+        (workers_with({"ep-size": 4}, tensorParallel=6), "ep-size 4 .* tensorParallel of 6"),
+        (workers_with({"lora-paths": ["a=b", "a=c"]}), "a name of its own"),
+        (workers_with({"lora-paths": ["a=b"], "max-loaded-loras": 0}), "raise max-loaded-loras"),
+        (workers_with({"backend": "reference", "deterministic": True}), "cannot be deterministic"),
+        (workers_with({"backend": "flashinfer", "dtype": "float32"}, **GPU), "dtype: float32"),
+        (workers_with({"host-cache-gb": 1, "disable-radix-cache": True}), "disable-radix-cache"),
+        (workers_with({"host-cache-gb": 1, "mem-fraction-static": 1}), "no memory for host-cache"),
+        (
+            workers_with({"host-cache-gb": 64}, resources={"limits": {"memory": "32Gi"}}, **GPU),
+            "limits.memory of .* is 32Gi, too little for host-cache-gb",
+        ),
+        (
+            {
+                "router": {
+                    "flags": {"media-cache-mb": 900},
+                    "resources": {"limits": {"memory": 1e9}},
+                }
+            },
+            "too little for media-cache-mb",
+        ),
+        (
+            {"model": {"flags": {"load-format": "dummy"}}, **workers_with({"quantization": "awq"})},
+            "no checkpoint for `quantization: awq`",
+        ),
         ({"ingress": {"enabled": True}}, "needs ingress.hosts"),
     ],
 )
 def test_a_mistake_is_refused_by_name(values, named):
     with pytest.raises(Refused, match=named):
         render(values)
+
+
+def test_values_that_the_services_take_are_not_refused():
+    hosts = ["Files.corp, *.corp", "10.1.0.0/16", "fd00::/8"]
+    router = {"reasoning-parser": "qwen3", "tool-call-parser": "qwen25"}
+    router |= {"allowed-media-hosts": hosts, "allowed-origins": ["https://app.example:8443", "*"]}
+    flags = {"ep-size": 2, "lora-paths": ["a=b", "hub/c"], "logit-processor": ["n=a.b:f"]}
+    values = workers_with(flags, tensorParallel=4) | {"router": {"flags": router}}
+    values["model"] = {"flags": {"json-model-override-args": ' {"num_hidden_layers": 2}'}}
+    for endpoint in ("otel:4317", "grpcs://[::1]:4317", "http://otel/v1/traces"):
+        objects = render(values | {"tracing": {"endpoint": endpoint}})
+        assert f"--otlp-traces-endpoint={endpoint}" in container_of(objects, "router")["args"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "pool_share"),
+    [({}, {}, 0.1), ({"mem-fraction-static": 0.5}, {}, 0.5), ({}, GPU, 0)],
+    ids=["cpu", "cpu-with-a-larger-pool", "gpu"],
+)
+def test_a_workers_memory_covers_its_caches_beside_its_pool(flags, settings, pool_share):
+    objects = render(
+        workers_with(flags | {"host-cache-gb": 64, "vision-cache-mb": 4096}, **settings)
+    )
+    for role in ROLES[1:]:
+        left = memory_of(objects, role, "requests") * (1 - pool_share) - 64e9 - 4 * GIB
+        assert 1 * GIB < left < 4 * GIB
+
+
+def test_every_flag_that_sizes_memory_raises_the_request():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    offered = {
+        "router": schema["properties"]["router"]["properties"]["flags"]["properties"],
+        "decode": schema["definitions"]["flags"]["properties"],
+    }
+    for role, flags in offered.items():
+        # max-media-mb bounds one prompt, so only the limit follows it.
+        sizes = {name for name in flags if name.endswith(("-mb", "-gb"))} - {"max-media-mb"}
+        assert sizes
+        for name in sizes:
+            objects = render({role: {"flags": {name: 20_000}}})
+            assert memory_of(objects, role, "requests") > 20_000 * 2**20, name
+
+
+def test_a_routers_memory_covers_the_bounds_of_each_process():
+    text, decoder = 1.5 * GIB, 4 * GIB
+    assert memory_of(render({}), "router", "limits") > text + 2.5 * GIB + 2 * decoder
+    flags = {"router-processes": 4, "media-memory-mb": 8192, "media-processes": 3}
+    flags["max-media-mb"] = 1024
+    objects = render({"router": {"flags": flags}})
+    assert memory_of(objects, "router", "requests") > 4 * 8 * GIB
+    assert memory_of(objects, "router", "limits") > 4 * (text + 32.5 * GIB + 3 * decoder)
+    objects = render({"router": {"resources": {"limits": {"memory": "400Mi"}}}})
+    assert memory_of(objects, "router", "requests") == memory_of(objects, "router", "limits")
+
+
+@pytest.mark.parametrize(
+    ("values", "decode"),
+    [
+        ({}, (2, "100%", 0)),
+        ({"decode": {"replicas": 1}}, (1, "100%", 0)),
+        ({"workers": GPU}, (1, 1, 0)),
+        ({"workers": {"hostNetwork": True}}, (2, 0, 1)),
+        ({"workers": GPU, "decode": {"replicas": 3}}, (3, 0, 1)),
+        ({"workers": GPU, "decode": {"replicas": 3, "rollout": {"maxUnavailable": 0}}}, (3, 1, 0)),
+        ({"workers": GPU, "decode": {"rollout": {"maxSurge": 0}}}, (1, 0, 1)),
+    ],
+)
+def test_a_rollout_keeps_a_decode_worker_unless_it_is_told_not_to(values, decode):
+    spec = render(values)["Deployment", "kvrelay-decode"]["spec"]
+    rollout = spec["strategy"]["rollingUpdate"]
+    assert (spec["replicas"], rollout["maxSurge"], rollout["maxUnavailable"]) == decode
+
+
+def test_a_stopping_pod_outlasts_the_longest_request_unless_it_hangs():
+    objects = render({"router": {"flags": {"request-timeout": 5000.5}}})
+    for role in ROLES:
+        container = container_of(objects, role)
+        assert "--drain-timeout=5001" in container["args"]
+        assert pod_of(objects, role)["spec"]["terminationGracePeriodSeconds"] > 5001
+        assert container["livenessProbe"]["terminationGracePeriodSeconds"] < 60
 
 
 def test_a_pool_overrides_what_the_workers_share_even_with_false_or_zero():
@@ -117,7 +252,7 @@ def test_a_worker_gets_a_gpu_for_each_rank_and_what_rdma_needs(rdma):
         assert deployment["strategy"]["rollingUpdate"]["maxSurge"] == 0
         assert deployment["replicas"] == {"prefill": 1, "decode": 2}[role]  # minReplicas
         assert not [each for each in container["env"] if "API_KEY" in each["name"]]
-    assert "limits" not in container_of(rdma, "router")["resources"]
+    assert list(container_of(rdma, "router")["resources"]["limits"]) == ["memory"]
 
 
 def test_the_grace_period_outlasts_the_pause_and_the_drain():
@@ -145,12 +280,18 @@ def test_only_routers_and_workers_reach_a_workers_grpc_port(rdma):
 def test_existing_secrets_make_the_output_repeatable():
     values = {
         "auth": {"existingSecret": "keys"},
-        "tls": {"enabled": True, "existingSecret": "certificate", "serverName": "llm.example.com"},
+        "tls": {"existingSecret": "certificate", "serverName": "llm.example.com"},
     }
     objects = render(values)
     assert objects == render(values)
     assert "Secret" not in {kind for kind, _ in objects}
     assert "--tls-server-name=llm.example.com" in container_of(objects, "router")["args"]
+
+
+def test_secrets_that_are_generated_anew_replace_every_pod():
+    """As under `helm template`. A pod that kept the old ones could not work with later pods."""
+    first, second = render({}), render({})
+    assert not [role for role in ROLES if pod_of(first, role) == pod_of(second, role)]
 
 
 def test_two_releases_dashboards_differ_in_name_uid_and_title():
@@ -176,7 +317,7 @@ def test_a_cpu_worker_always_has_limits():
     resources = {"requests": {"memory": "8Gi"}, "limits": {"cpu": 4}}
     objects = render({"decode": {"resources": resources}})
     limits = [container_of(objects, role)["resources"]["limits"] for role in ROLES[1:]]
-    assert limits == [{"cpu": "1", "memory": "3Gi"}, {"cpu": 4, "memory": "8Gi"}]
+    assert limits == [{"cpu": "1", "memory": "3072Mi"}, {"cpu": 4, "memory": "8Gi"}]
 
 
 def test_workers_that_share_a_single_node_volume_stay_together():

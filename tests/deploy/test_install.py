@@ -2,9 +2,11 @@
 
 import base64
 import subprocess
+from datetime import date
 
 import pytest
 import yaml
+from cryptography import x509
 
 from tests.deploy.api_server import api_server
 from tests.deploy.chart import CHART, EXAMPLES, Refused, container_of, pod_of
@@ -59,6 +61,21 @@ def test_a_key_taken_out_of_the_values_stops_working_and_reloads_no_model(api):
     )
     assert (old, len(new)) == ("one two", 40)
     assert [pod_of(after, role) == pod_of(before, role) for role in ROLES] == [False, True, True]
+
+
+def test_raising_the_generation_renews_the_certificate_once_and_replaces_every_pod(api):
+    namespace = api.add_namespace("renewal")
+    values = {"auth": {"existingSecret": "mine"}}  # refused only where there is no cluster to ask
+    before = api.deploy(namespace, "install", values)
+    values["tls"] = {"generation": 2}
+    renewed, later = (api.deploy(namespace, "upgrade", values) for _ in range(2))
+    assert secrets_of(before) != secrets_of(renewed) == secrets_of(later)
+    for role in ROLES:
+        assert pod_of(before, role) != pod_of(renewed, role) == pod_of(later, role)
+    pem = secret_of(later, {"name": "kvrelay-tls", "key": "tls.crt"})
+    expires = x509.load_pem_x509_certificate(pem.encode()).not_valid_after_utc.date()
+    stated = later["Secret", "kvrelay-tls"]["metadata"]["annotations"]["kvrelay/expires"]
+    assert abs(expires - date.fromisoformat(stated)).days <= 1
 
 
 def test_the_notes_export_one_key_of_several(api):

@@ -8,18 +8,20 @@ import subprocess
 import httpx
 import pytest
 
-from tests.deploy.chart import render
+from tests.deploy.chart import forwards, render
 from tests.deploy.kubelet import pods_of, secret_of, selects
 from tests.support.processes import wait_for
 from tests.support.tiny_models import random_tokens
 
 NAME = 'a "model": $(KVRELAY_CLUSTER_TOKEN) $$ {{ .Values }} #\\'
 SHAPES = {
-    "plain": {"decode": {"replicas": 2}},
+    "defaults": {},
+    "plain": {"tls": {"betweenPods": False}, "decode": {"replicas": 1}},
     "tls": {
         "tls": {"enabled": True},
         "auth": {"apiKeys": ["first", "$(second)"]},
         "prefill": {"tensorParallel": 2},
+        "decode": {"replicas": 1},
     },
 }
 
@@ -37,6 +39,7 @@ def values_for(model):
             "flags": {"disaggregate": "always", "served-model-name": NAME},
         },
         "workers": {"flags": {"max-total-tokens": 4096}},
+        "ingress": {"enabled": True, "hosts": ["llm.example.com"]},
         "monitoring": {"serviceMonitor": {"enabled": True}, "podMonitor": {"enabled": True}},
     }
 
@@ -51,16 +54,19 @@ class Release:
         return secret_of(self.objects, {"name": "kvrelay-keys", "key": key})
 
     def call(self, path, body=None):
+        return self.send("POST" if body else "GET", path, body).raise_for_status().json()
+
+    def send(self, method, path, body=None):
+        """With a user's key."""
         scheme = self.router.container["readinessProbe"]["httpGet"]["scheme"]
-        response = httpx.request(
-            "POST" if body else "GET",
+        return httpx.request(
+            method,
             f"{scheme}://kvrelay.llm.svc:30000{path}",
             json=body,
             headers={"Authorization": f"Bearer {self.key('api-keys').split()[-1]}"},
             verify=self.trusting({"name": "kvrelay-tls", "key": "ca.crt"}),
             timeout=120,
         )
-        return response.raise_for_status().json()
 
     def trusting(self, reference):
         if ("Secret", reference.get("name")) not in self.objects:
@@ -106,6 +112,16 @@ def test_a_request_goes_through_prefill_and_decode(release):
     workers = release.call("/workers")["workers"]
     expected = {(f"{pod.address}:{pod.port('grpc')}", "nixl") for pod in release.workers}
     assert {(worker["address"], worker["transport"]) for worker in workers} == expected
+
+
+def test_the_ingress_exposes_a_route_if_a_users_key_opens_it(release):
+    routes = release.call("/openapi.json")["paths"]
+    assert {"/flush_cache", "/v1/chat/completions"} < routes.keys()
+    for template, methods in routes.items():
+        path = template.replace("{", "").replace("}", "")
+        statuses = {release.send(method, path).status_code for method in methods}
+        is_users = 401 not in statuses and path != "/metrics"
+        assert forwards(release.objects["Ingress", "kvrelay"], "http", path) == is_users, path
 
 
 def test_every_probe_passes(release):

@@ -22,7 +22,7 @@ from tests.deploy.tools import daemon, tool
 from tests.router.harness import events_of
 from tests.support.processes import free_ports, wait_for
 from tests.support.tiny_models import random_tokens
-from tests.telemetry.fronts import Scrape
+from tests.telemetry.entrypoints import Scrape
 
 KEY = "the-metrics-key-of-this-test"
 RULES = FOLDER.parent / "alerts.yaml"

@@ -1,4 +1,4 @@
-"""`kvrelay serve --ray` on a real cluster of two nodes. Their GPUs exist only in Ray's books."""
+"""`kvrelay serve --ray` on a real cluster of two nodes. Their GPUs exist only in Ray's accounts."""
 
 import contextlib
 import json

@@ -50,10 +50,14 @@ auth:
   # metrics-key. Argo CD and `helm template` need this: they cannot read generated keys back.
   existingSecret: ""
 
-# TLS on every port, and mutual TLS between the pods.
 tls:
+  # Mutual TLS between the pods. KV pages that travel over NIXL are outside it.
+  betweenPods: true
+  # TLS on the ports of callers, probes and Prometheus too.
   enabled: false
-  # A Secret with tls.crt, tls.key and ca.crt. Default: one is generated, and kept through upgrades.
+  # The generated certificate lasts ten years, and is kept through upgrades. Raise this to renew it.
+  generation: 1
+  # Instead, a Secret with tls.crt, tls.key and ca.crt. Argo CD and `helm template` need this.
   existingSecret: ""
   # A name in that certificate. Default: <full name>.<namespace>.svc
   serverName: ""
@@ -69,8 +73,9 @@ serviceAccount:
   annotations: {}
 
 pods:
-  # After SIGTERM, to finish requests or hand them on. The grace period follows from it.
-  drainSeconds: 60
+  # The most time after SIGTERM to finish requests or hand them on. The grace period follows from
+  # it. Default: the router's request-timeout, an hour, so that no answer is cut short.
+  drainSeconds: null
   labels: {}
   annotations: {}
   # NAME: value, or NAME: {secretKeyRef: ...} and the like.
@@ -100,7 +105,8 @@ pods:
     capabilities: {drop: [ALL]}
 
 router:
-  replicas: 2
+  # Default: 2. Leave `replicas` out wherever `autoscaling` is enabled.
+  replicas: null
   flags: {}
   # "::" in an IPv6 cluster.
   listenAddress: 0.0.0.0
@@ -109,9 +115,11 @@ router:
   startupSeconds: 300
   # A draining router refuses new requests, so it first waits for proxies to stop sending them.
   preStopSeconds: 10
-  rollout: {maxSurge: 1, maxUnavailable: 0}
+  # maxSurge and maxUnavailable. Default: all the new routers start, and then the old ones go.
+  rollout: {}
+  # Unless you set them, the memory request and limit follow from the flags.
   resources:
-    requests: {cpu: 250m, memory: 512Mi}
+    requests: {cpu: 250m}
   # The target is in cores. A router uses about one for each of its --router-processes.
   autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 8, target: 0.6}
 
@@ -132,29 +140,32 @@ workers:
     # if the nodes' container runtime has LimitMEMLOCK=infinity.
     runAsRoot: false
   hostNetwork: false
-  # The size of /dev/shm, which NCCL and UCX use. What is used of it counts as the pod's memory.
+  # The size of /dev/shm, which NCCL uses. What is used of it counts as the pod's memory.
   sharedMemory: 1Gi
   # To download the model, load it and compile kernels.
   startupSeconds: 1800
-  # An old pod goes before its replacement comes, so a rollout needs no spare GPU.
-  rollout: {maxSurge: 0, maxUnavailable: 1}
+  # maxSurge and maxUnavailable. Default: new pods start before old ones go. With GPUs or
+  # hostNetwork, one old pod at a time goes first, unless it is the only decode worker.
+  rollout: {}
+  # Unless you set it, the memory request is 3Gi and what the flags take, such as host-cache-gb.
   # Without a GPU, a limit that is left out equals its request: the pool and threads follow it.
   resources:
-    requests: {cpu: "1", memory: 3Gi}
+    requests: {cpu: "1"}
 
 prefill:
-  # 0 makes a colocated server.
-  replicas: 1
+  # Default: 1. 0 makes a colocated server.
+  replicas: null
   port: 8100
   metricsPort: 8101
   # The target is queued prompt tokens for each worker.
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 8192}
 
 decode:
-  replicas: 1
+  # Default: 2, or 1 with GPUs.
+  replicas: null
   port: 8200
   metricsPort: 8201
-  # The target is the share of the KV pool in use and, with KEDA, of the seats.
+  # The target is the share of the KV pool in use and, with KEDA, of the slots.
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8, target: 0.7}
 
 # How the prefill and decode pools scale, once their `autoscaling.enabled` is set.
@@ -183,13 +194,17 @@ service:
   grpcPort: 30001
   annotations: {}
 
-# For the HTTP port.
+# Only users' routes and RPCs, and the health checks.
 ingress:
   enabled: false
   className: ""
   annotations: {}
   hosts: []
   tlsSecret: ""
+  # Further routes to expose, such as /metrics or /update_weights_from_disk.
+  extraPaths: []
+  # A second Ingress, with the same annotations and these. Default hosts: the same.
+  grpc: {enabled: true, annotations: {}, hosts: [], extraPaths: []}
 
 # Only routers and other workers reach a worker. `clients` and `scrapers` are NetworkPolicy
 # peers, and an empty list lets anyone in. Workers' metrics ports stay shut unless there are

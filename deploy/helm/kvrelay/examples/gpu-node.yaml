@@ -1,5 +1,6 @@
-# One node with three GPUs of 24 GB or more. With a single GPU, set prefill.replicas to 0 and
-# decode.replicas to 1. Pods see only their own GPU, so pages travel between them over TCP.
+# One node with three GPUs of 24 GB or more. Pods see only their own GPU, so pages travel between
+# them over TCP. With a single GPU, set prefill.replicas to 0, decode.replicas to 1 and
+# decode.rollout.maxSurge to 0: nothing is then served during an upgrade.
 model:
   name: Qwen/Qwen2.5-7B-Instruct
 

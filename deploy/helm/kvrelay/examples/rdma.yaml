@@ -44,7 +44,7 @@ decode:
   tensorParallel: 8
   flags:
     max-running-requests: 256
-  # Grows at 70% of the seats or of the pages. With pools this large, the seats come first.
+  # Grows at 70% of the slots or of the pages. With pools this large, the slots come first.
   autoscaling:
     enabled: true
     minReplicas: 2
@@ -58,11 +58,6 @@ ingress:
   className: nginx
   hosts: [llm.example.com]
   tlsSecret: llm-example-com
-  annotations:
-    nginx.ingress.kubernetes.io/backend-protocol: HTTPS
-    nginx.ingress.kubernetes.io/proxy-body-size: 8m
-    nginx.ingress.kubernetes.io/proxy-buffering: "off"
-    nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
 
 networkPolicy:
   clients:

@@ -133,6 +133,15 @@ groups:
           summary: "The worker at {{ $labels.address }} had {{ $value }} lives in 30 minutes."
           runbook: docs/operations.md#kvrelayworkerrestarting
 
+      - alert: KvrelayWeightsMismatch
+        expr: |
+          max by (namespace, job, role, worker) (kvrelay_worker_weights_mismatch{role!=""}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The files of {{ $labels.worker }} are not the fleet's weights or adapters."
+          runbook: docs/operations.md#kvrelayweightsmismatch
+
       - alert: KvrelayTransfersFailing
         expr: |
           max by (namespace, job, role, worker) (

@@ -23,8 +23,7 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate: {{ toJson $own.rollout }}
-  # Time for every router to find a new pod, and for it to turn unready if its weights are stale.
-  minReadySeconds: 15
+  minReadySeconds: {{ include "kvrelay.minReadySeconds" (list $root .role) }}
   progressDeadlineSeconds: {{ add $own.startupSeconds $own.drainSeconds 600 }}
   selector:
     matchLabels:
@@ -34,7 +33,7 @@ spec:
     metadata:
       {{- $labels := include "kvrelay.selector" $root | fromYaml }}
       labels: {{ merge (set $labels "app.kubernetes.io/component" .role) ($own.labels | default dict) | toJson }}
-      annotations: {{ merge (dict "checksum/keys" (include "kvrelay.keysChecksum" .)) ($own.annotations | default dict) | toJson }}
+      annotations: {{ merge (dict "checksum/keys" (include "kvrelay.secretsChecksum" .)) ($own.annotations | default dict) | toJson }}
     spec:
       {{- include "kvrelay.podBasics" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ add ($own.preStopSeconds | default 0) $own.drainSeconds 10 }}
@@ -81,7 +80,7 @@ spec:
         {{- with $own.sharedMemory }}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ toJson . }}}}
         {{- end }}
-        {{- if $values.tls.enabled }}
+        {{- if include "kvrelay.usesTls" $root }}
         - {name: tls, secret: {secretName: {{ include "kvrelay.tlsSecret" $root | quote }}}}
         {{- end }}
         {{- range $own.volumes }}
@@ -103,7 +102,7 @@ spec:
             {{- if $own.sharedMemory }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}
-            {{- if $values.tls.enabled }}
+            {{- if include "kvrelay.usesTls" $root }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
             {{- range $own.volumeMounts }}
@@ -138,13 +137,6 @@ imagePullSecrets:
 {{- join "\n" $lines -}}
 {{- end }}
 
-{{/* Changes with the keys that a pod reads, so a new API key reloads no model. */}}
-{{- define "kvrelay.keysChecksum" -}}
-{{- $values := .root.Values -}}
-{{- $auth := eq .role "router" | ternary $values.auth (pick $values.auth "clusterToken" "metricsKey") -}}
-{{- list (include "kvrelay.host" .root) $auth $values.hubToken.value | toJson | sha256sum -}}
-{{- end }}
-
 {{/* Takes (dict "settings" "alive" "ready"), of which the last two are probe handlers. */}}
 {{- define "kvrelay.probes" -}}
 startupProbe:
@@ -152,6 +144,7 @@ startupProbe:
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: {{ div (add1 .settings.startupSeconds) 2 }}
+  terminationGracePeriodSeconds: 30
 readinessProbe:
   {{- toYaml .ready | nindent 2 }}
   periodSeconds: 3
@@ -162,4 +155,6 @@ livenessProbe:
   periodSeconds: 10
   timeoutSeconds: 10
   failureThreshold: 6
+  # A pod that hangs has nothing to drain.
+  terminationGracePeriodSeconds: 30
 {{- end }}

@@ -47,12 +47,23 @@ matchExpressions:
 {{ .Values.tls.enabled | ternary "https" "http" }}
 {{- end }}
 
+{{/* Not empty if the pods have a certificate. */}}
+{{- define "kvrelay.usesTls" -}}
+{{ if or .Values.tls.betweenPods .Values.tls.enabled }}true{{ end }}
+{{- end }}
+
 {{- define "kvrelay.tlsServerName" -}}
 {{ .Values.tls.serverName | default (include "kvrelay.host" .) }}
 {{- end }}
 
+{{/* Of the generated Secret's name. The usual one may be that of the Ingress's own certificate. */}}
+{{- define "kvrelay.tlsSuffix" -}}
+{{- $isTaken := eq .Values.ingress.tlsSecret (printf "%s-tls" (include "kvrelay.fullname" .)) -}}
+{{- and $isTaken (not .Values.tls.enabled) | ternary "pod-tls" "tls" -}}
+{{- end }}
+
 {{- define "kvrelay.tlsSecret" -}}
-{{ .Values.tls.existingSecret | default (printf "%s-tls" (include "kvrelay.fullname" .)) }}
+{{ .Values.tls.existingSecret | default (printf "%s-%s" (include "kvrelay.fullname" .) (include "kvrelay.tlsSuffix" .)) }}
 {{- end }}
 
 {{- define "kvrelay.keysSecret" -}}

@@ -1,4 +1,10 @@
-{{/* Takes (list root role), and gives that role's settings as JSON, with every layer applied. */}}
+{{/* What the chart knows of the source, as JSON. `make chart-schema` writes it. */}}
+{{- define "kvrelay.facts" -}}
+{{ .Files.Get "files/facts.json" }}
+{{- end }}
+
+{{/* Takes (list root role), and gives that role's settings as JSON, with every layer applied and
+with the defaults that follow from other values. */}}
 {{- define "kvrelay.settings" -}}
 {{- $values := (first .).Values -}}
 {{- $role := last . -}}
@@ -14,7 +20,17 @@
     {{- $_ := set $merged $key $value -}}
   {{- end -}}
 {{- end -}}
+{{- if kindIs "invalid" $merged.drainSeconds -}}
+  {{- $_ := set $merged "drainSeconds" (include "kvrelay.requestTimeout" (first .) | int) -}}
+{{- end -}}
+{{- include "kvrelay.addRollout" (list $role $merged) -}}
 {{- toJson $merged -}}
+{{- end }}
+
+{{/* The most that a request may take, in whole seconds. */}}
+{{- define "kvrelay.requestTimeout" -}}
+{{- $default := get (include "kvrelay.facts" . | fromJson).routerDefaults "request-timeout" -}}
+{{- get .Values.router.flags "request-timeout" | default $default | ceil | int -}}
 {{- end }}
 
 {{/* A value as a container is to see it. Helm would print 1000000 as 1e+06, and the kubelet
@@ -48,9 +64,10 @@ would replace $(NAME) with a variable, which may be a secret. */}}
   {{- $_ := set $flags "otlp-traces-endpoint" . -}}
   {{- $_ := set $flags "trace-sample-ratio" $values.tracing.sampleRatio -}}
 {{- end -}}
-{{- if $values.tls.enabled -}}
+{{- if include "kvrelay.usesTls" .root -}}
   {{- $flags = merge $flags (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key" "tls-ca" "/tls/ca.crt") -}}
   {{- $_ := set $flags "tls-server-name" (include "kvrelay.tlsServerName" .root) -}}
+  {{- $_ := set $flags "tls-internal-only" (not $values.tls.enabled) -}}
 {{- end -}}
 {{- include "kvrelay.flags" $flags -}}
 {{- include "kvrelay.flags" $values.model.flags -}}

@@ -21,7 +21,7 @@ spec:
   {{- $scope := printf "%s,role=%q" (include "kvrelay.matchers" (list $ $autoscaler.seriesLabels)) $role }}
   {{- $loads := list (printf "%s{%s}" (get $signals $role) $scope) }}
   {{- if eq $role "decode" }}
-  {{- /* Short requests fill the seats long before the pages. */}}
+  {{- /* Short requests fill the slots long before the pages. */}}
   {{- $loads = append $loads (printf "sum without (state) (kvrelay_sequences{%s}) / ignoring (state) kvrelay_sequences_limit{%s,state=%q}" $scope $scope "running") }}
   {{- end }}
   triggers:

@@ -1,5 +1,6 @@
 {{- $own := include "kvrelay.settings" (list . "router") | fromJson }}
 {{- $pod := dict "root" . "role" "router" "settings" $own }}
+{{- include "kvrelay.addRouterMemory" $pod }}
 {{- include "kvrelay.deployment" $pod }}
           args:
             {{- $flags := dict "host" $own.listenAddress "port" $own.port "grpc-port" $own.grpcPort }}

@@ -1,7 +1,8 @@
 {{- range $role := list "prefill" "decode" }}
 {{- $own := include "kvrelay.settings" (list $ $role) | fromJson }}
-{{- include "kvrelay.addDevices" $own }}
 {{- $pod := dict "root" $ "role" $role "settings" $own }}
+{{- include "kvrelay.addWorkerMemory" $pod }}
+{{- include "kvrelay.addDevices" $own }}
 ---
 {{ include "kvrelay.deployment" $pod }}
           args:
@@ -15,9 +16,10 @@
           {{- /* Both answer only once the model is loaded. The kubelet's gRPC probe has no TLS. */}}
           {{- $alive := dict "grpc" (dict "port" $own.port) }}
           {{- $ready := dict "grpc" (dict "port" $own.port "service" "readiness") }}
-          {{- if $.Values.tls.enabled }}
-          {{- $alive = dict "httpGet" (dict "path" "/health" "port" "metrics" "scheme" "HTTPS") }}
-          {{- $ready = dict "httpGet" (dict "path" "/ready" "port" "metrics" "scheme" "HTTPS") }}
+          {{- if include "kvrelay.usesTls" $ }}
+          {{- $scheme := include "kvrelay.scheme" $ | upper }}
+          {{- $alive = dict "httpGet" (dict "path" "/health" "port" "metrics" "scheme" $scheme) }}
+          {{- $ready = dict "httpGet" (dict "path" "/ready" "port" "metrics" "scheme" $scheme) }}
           {{- end }}
           {{- include "kvrelay.probes" (dict "settings" $own "alive" $alive "ready" $ready) | nindent 10 }}
 ---

@@ -29,7 +29,7 @@ spec:
       env:
         - {name: HOST, value: {{ include "kvrelay.host" . | quote }}}
         - {name: PORT, value: "{{ int .Values.service.port }}"}
-        - {name: ROLES, value: {{ or .Values.prefill.replicas .Values.prefill.autoscaling.enabled | empty | ternary "decode" "prefill decode" }}}
+        - {name: ROLES, value: {{ (include "kvrelay.settings" (list . "prefill") | fromJson).replicas | empty | ternary "decode" "prefill decode" }}}
         {{- if .Values.auth.requireApiKey }}
         - name: API_KEYS
           valueFrom:
