@@ -6,14 +6,14 @@ import time
 from array import array
 from pathlib import Path
 
-from kvrelay.engine.assembly import Blueprint, load_rank
-from kvrelay.hub import model_folder
-from kvrelay.models.adapter_bank import pack_adapter
-from kvrelay.models.lora import read_adapter
-from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.config.hub import model_folder
+from kvrelay.config.settings import DEFAULT_MODEL, EngineSettings
+from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.engine.assembly import EngineConfig, load_rank
+from kvrelay.layers.lora import pack_adapter
+from kvrelay.layers.lora_checkpoint import read_adapter
+from kvrelay.scheduler.sequence import Kind, Sequence
 from kvrelay.scheduler.step import Step
-from kvrelay.settings import DEFAULT_MODEL, EngineSettings
 from tests.support.tiny_models import save_tiny_adapter
 
 _RANK, _PAGE_SIZE, _PROMPT, _TRIALS = 16, 16, 256, 15
@@ -23,10 +23,12 @@ _STEPS = {"decode, 1 row": 1, "decode, 16 rows": 16, f"prompt, {_PROMPT} rows": 
 def step_of(decode_rows: int, adapter: str) -> Step:
     step, pages = Step(_PAGE_SIZE), array("i", range(_PROMPT // _PAGE_SIZE))
     if not decode_rows:
-        step.add_chunk(Sequence([1] * _PROMPT, b"", None, adapter=adapter, pages=pages), _PROMPT)
+        step.add_chunk(Sequence(Kind.PREFILL, [1] * _PROMPT, adapter=adapter, pages=pages), _PROMPT)
     for _ in range(decode_rows):
-        sequence = Sequence([1] * _PROMPT, b"", SamplingParams(1), adapter=adapter, pages=pages)
-        sequence.planned = _PROMPT - 1
+        sequence = Sequence(
+            Kind.GENERATE, [1] * _PROMPT, SamplingParams(1), adapter=adapter, pages=pages
+        )
+        sequence.num_scheduled = _PROMPT - 1
         step.add_decode_rows([sequence])
     return step
 
@@ -34,8 +36,8 @@ def step_of(decode_rows: int, adapter: str) -> Step:
 def main() -> None:
     model = model_folder(DEFAULT_MODEL)
     settings = EngineSettings(backend="cpu", cpu_threads=1, max_total_tokens=_PROMPT)
-    executor = load_rank(Blueprint(model, settings)).executor
-    decoder, dtype = executor.decoder, executor.decoder.kernels.activation_dtype
+    model_runner = load_rank(EngineConfig(model, settings)).model_runner
+    decoder, dtype = model_runner.decoder, model_runner.decoder.kernels.activation_dtype
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_adapter(Path(folder), model, r=_RANK)
         adapter = read_adapter(Path(folder), decoder.spec, _RANK, dtype)
@@ -46,7 +48,7 @@ def main() -> None:
 
     def seconds(step: Step) -> float:
         started = time.thread_time()
-        executor.enqueue(step)
+        model_runner.execute(step)
         return time.thread_time() - started
 
     for name, rows in _STEPS.items():

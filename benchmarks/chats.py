@@ -19,7 +19,7 @@ from benchmarks.rig.caller import Caller, calling
 from benchmarks.rig.deployment import Deployment, deployed, log_folder
 from benchmarks.rig.prompts import token_ids, words
 from benchmarks.servers import describe_machine
-from kvrelay.settings import DEFAULT_MODEL, EngineSettings
+from kvrelay.config.settings import DEFAULT_MODEL, EngineSettings
 
 _POLICIES = ("cache_aware", "round_robin")
 _APIS: dict[Api, str] = {"generate": "token ids", "chat": "messages"}

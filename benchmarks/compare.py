@@ -31,11 +31,11 @@ from benchmarks.figures import (
 )
 from benchmarks.peers import LLAMA_FLAGS, add_peer_arguments, peers_from
 from benchmarks.servers import Running, Server, describe_machine, kvrelay_server, running
-from kvrelay.bench.endpoint import Endpoint
 from kvrelay.bench.load import Benchmark, Report, run
 from kvrelay.bench.workload import PRESETS
+from kvrelay.client.http import Endpoint
+from kvrelay.config.settings import DEFAULT_MODEL
 from kvrelay.errors import SetupError
-from kvrelay.settings import DEFAULT_MODEL
 
 __all__ = ["LLAMA_FLAGS", "Comparison", "Measurement", "Spread", "compare", "peers_from"]
 

@@ -12,12 +12,12 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-from kvrelay.engine.assembly import Blueprint, load_rank
-from kvrelay.engine.executor import Executor
-from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.config.settings import EngineSettings
+from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.engine.assembly import EngineConfig, load_rank
+from kvrelay.engine.model_runner import ModelRunner
+from kvrelay.scheduler.sequence import Kind, Sequence
 from kvrelay.scheduler.step import Step
-from kvrelay.settings import EngineSettings
 
 _EXPERTS, _CHOSEN, _EXPERT_SIZE = 64, 8, 1024
 _PAGE_SIZE, _VOCAB, _TRIALS = 16, 2048, 21
@@ -38,20 +38,22 @@ def _dense(experts: int) -> dict[str, Any]:
     return {"architectures": ["LlamaForCausalLM"], "intermediate_size": experts * _EXPERT_SIZE}
 
 
-def _executor(config: dict[str, Any], settings: EngineSettings) -> Executor:
+def _model_runner(config: dict[str, Any], settings: EngineSettings) -> ModelRunner:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_SHAPE | config))
-        return load_rank(Blueprint(Path(folder), settings, dummy_weights=True)).executor
+        return load_rank(EngineConfig(Path(folder), settings, dummy_weights=True)).model_runner
 
 
-def _seconds(executor: Executor, rows: int, trial: int) -> float:
+def _seconds(model_runner: ModelRunner, rows: int, trial: int) -> float:
     """Each row and trial has another token, and so other experts."""
     step = Step(_PAGE_SIZE)
     for row in range(rows):
         token = (trial * rows + row) % _VOCAB
-        step.add_decode_rows([Sequence([token], b"", SamplingParams(1), pages=array("i", [row]))])
+        step.add_decode_rows(
+            [Sequence(Kind.GENERATE, [token], SamplingParams(1), pages=array("i", [row]))]
+        )
     started = time.thread_time()
-    executor.enqueue(step)
+    model_runner.execute(step)
     return time.thread_time() - started
 
 
@@ -65,7 +67,9 @@ def main() -> None:
         max_total_tokens=max(_ROWS) * _PAGE_SIZE,
         quantization=parser.parse_args().quantization,
     )
-    models = [_executor(each, settings) for each in (_MIXTURE, _dense(_CHOSEN), _dense(_EXPERTS))]
+    models = [
+        _model_runner(each, settings) for each in (_MIXTURE, _dense(_CHOSEN), _dense(_EXPERTS))
+    ]
     print(f"{_CHOSEN} of {_EXPERTS} experts a row, on one thread")
     for rows in _ROWS:
         trials = [[_seconds(model, rows, trial) for model in models] for trial in range(_TRIALS)]

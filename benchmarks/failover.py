@@ -23,16 +23,16 @@ from benchmarks.rig.deployment import Deployment, deployed, log_folder
 from benchmarks.rig.prompts import token_ids
 from benchmarks.rig.service import Service, total
 from benchmarks.servers import describe_machine
-from kvrelay.settings import DEFAULT_MODEL
+from kvrelay.config.settings import DEFAULT_MODEL
 
 _SAMPLING = {"temperature": 0.8, "frequency_penalty": 0.3, "ignore_eos": True}
 _SHORT = Ask("grpc", token_ids(random.Random(0), 64), max_tokens=64, sampling=_SAMPLING)
 _LONG = Ask("grpc", token_ids(random.Random(1), 640), max_tokens=8, sampling=_SAMPLING)
-_EVENTS_BEFORE_THE_BLOW = 16
+_EVENTS_BEFORE_THE_FAULT = 16
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
 _TARGETS = {"kill": "under 1 s", "freeze": "under 10 s", "drain": ""}
 _CASES = [
-    *(("mid-stream", "decode", blow) for blow in _SIGNALS),
+    *(("mid-stream", "decode", fault) for fault in _SIGNALS),
     *itertools.product(("mid-prefill", "mid-transfer"), ("prefill", "decode"), ("kill", "freeze")),
     *(("mid-transfer", role, "drain") for role in ("prefill", "decode")),
 ]
@@ -48,8 +48,8 @@ class Trial:
         _, *answers = [await self._start(ask).task for _ in range(4)]
         return sorted(answers, key=_first_token)[1]
 
-    async def disturbed(self, ask: Ask, stage: str, role: str, blow: str) -> tuple[Answer, bool]:
-        """Also whether the blow is known to have hit the request at that stage."""
+    async def disturbed(self, ask: Ask, stage: str, role: str, fault: str) -> tuple[Answer, bool]:
+        """Also whether the fault is known to have hit the request at that stage."""
         fleet = self._fleet
         pulled, failures = [await self._of_decode(x) for x in ("bytes", "failures")]
         call = self._start(ask)
@@ -58,7 +58,7 @@ class Trial:
         async def target() -> Service | None:
             assert not call.task.done(), f"The request ended before it was {stage}."
             if stage == "mid-stream":
-                is_there = len(call.answer.event_times) >= _EVENTS_BEFORE_THE_BLOW
+                is_there = len(call.answer.event_times) >= _EVENTS_BEFORE_THE_FAULT
             elif stage == "mid-transfer":
                 is_there = await self._of_decode("bytes") > pulled
             else:
@@ -70,9 +70,9 @@ class Trial:
         has_pulled = await self._of_decode("bytes") > pulled
         is_on_time = bool(call.answer.event_times) == (stage == "mid-stream")
         is_on_time &= has_pulled != (stage == "mid-prefill") or stage == "mid-stream"
-        victim.send(_SIGNALS[blow])
+        victim.send(_SIGNALS[fault])
         answer = await call.task
-        if blow == "freeze":
+        if fault == "freeze":
             victim.send(signal.SIGCONT)
         else:
             await fleet.restart(victim)
@@ -80,7 +80,7 @@ class Trial:
         if role == "decode":
             return answer, is_on_time and answer.migrations == 1
         has_failed = await self._of_decode("failures") > failures
-        return answer, is_on_time and has_failed != (blow == "drain")
+        return answer, is_on_time and has_failed != (fault == "drain")
 
     async def long_prompt(self, tokens: int) -> tuple[Answer, bool]:
         """Also whether the router kept every worker, and decode got every page from prefill."""
@@ -120,15 +120,15 @@ async def measure(fleet: Deployment, long_prompt: int, table: Table) -> bool:
         short, long = [await trial.undisturbed(ask) for ask in (_SHORT, _LONG)]
         table.add_row("mid-stream", "none", f"{_longest_pause(short):.2f} s pause")
         table.add_row("whole prompt", "none", f"{_first_token(long):.2f} s to a token")
-        for stage, role, blow in _CASES:
+        for stage, role, fault in _CASES:
             ask, expected = (_SHORT, short) if stage == "mid-stream" else (_LONG, long)
-            answer, has_hit = await trial.disturbed(ask, stage, role, blow)
+            answer, has_hit = await trial.disturbed(ask, stage, role, fault)
             if stage == "mid-stream":
                 cost = f"{_longest_pause(answer):.2f} s pause"
             else:
                 cost = f"{_first_token(answer) - _first_token(expected):+.2f} s to a token"
             verdict = "CHANGED" if answer != expected else "same" if has_hit else "same, but MISSED"
-            table.add_row(stage, f"{blow} {role}", cost, _TARGETS[blow], verdict)
+            table.add_row(stage, f"{fault} {role}", cost, _TARGETS[fault], verdict)
             is_sound &= answer == expected
         answer, is_calm = await trial.long_prompt(long_prompt)
         verdict = "no worker lost" if is_calm else "A WORKER WAS LOST"
@@ -145,7 +145,9 @@ def main() -> int:
 
     lengths = f"{len(_SHORT.tokens)} tokens mid-stream, else {len(_LONG.tokens)}"
     caption = f"One request at a time. Prompts of {lengths}. {describe_machine()}."
-    table = Table("stage", "blow", "cost", "target", "answer", box=box.SIMPLE_HEAD, caption=caption)
+    table = Table(
+        "stage", "fault", "cost", "target", "answer", box=box.SIMPLE_HEAD, caption=caption
+    )
     with (
         log_folder() as logs,
         deployed(args.model, logs, ["--max-total-tokens=8192", *flags]) as fleet,

@@ -19,12 +19,12 @@ from rich.table import Table
 
 from benchmarks.quantization import held_bytes, load
 from benchmarks.servers import Running, describe_machine, kvrelay_server, running
-from kvrelay.bench.endpoint import Connection, Endpoint
 from kvrelay.bench.load import Benchmark, run
 from kvrelay.bench.workload import Traffic
+from kvrelay.client.http import Endpoint, HttpSession
+from kvrelay.config.hub import model_folder
+from kvrelay.config.settings import DEFAULT_MODEL
 from kvrelay.errors import SetupError
-from kvrelay.hub import model_folder
-from kvrelay.settings import DEFAULT_MODEL
 
 START_RATIO_TARGET = 2
 IDLE_PERCENT_TARGET = 2
@@ -88,7 +88,7 @@ async def fill_pools(url: str, pool_tokens: int) -> list[dict[str, Any]]:
     report = await run(Benchmark(Endpoint(url), (traffic,), random.getrandbits(32)))
     if failures := report.results[0].failures:
         raise SetupError(f"Requests failed while filling the pools: {next(iter(failures))}")
-    async with Connection(Endpoint(url)) as connection:
+    async with HttpSession(Endpoint(url)) as connection:
         return list((await connection.get("/workers"))["workers"])
 
 
@@ -106,7 +106,7 @@ def check_memory(worker: dict[str, Any], weights: float, pool: float) -> list[Ch
 
 
 def _weight_bytes(folder: Path) -> int:
-    """As they are held, which may be less than their files. A hosted model packs none."""
+    """As they are held, which may be less than their files, except on the transformers back end."""
     files = folder.glob("*.safetensors")
     return held_bytes(load(folder, None)) or sum(file.stat().st_size for file in files)
 

@@ -7,13 +7,13 @@ import statistics
 import time
 
 from benchmarks.servers import describe_machine
-from kvrelay.engine.assembly import Blueprint, LoadedEngine, load_engine
-from kvrelay.engine.loop import Observer
-from kvrelay.hub import model_folder
-from kvrelay.sampling.params import SampledToken, SamplingParams
-from kvrelay.scheduler.sequence import Sequence
-from kvrelay.settings import DEFAULT_MODEL, EngineSettings
-from kvrelay.transfer.shards import LocalShard
+from kvrelay.config.hub import model_folder
+from kvrelay.config.settings import DEFAULT_MODEL, EngineSettings
+from kvrelay.core.sampling_params import SampledToken, SamplingParams
+from kvrelay.engine.assembly import EngineConfig, LoadedEngine, load_engine
+from kvrelay.engine.step_loop import Observer
+from kvrelay.kv_transfer.rank_pool import LocalRankPool
+from kvrelay.scheduler.sequence import Kind, Sequence
 from kvrelay.worker.host_cache import attach_host_tier
 
 _WAYS = ("computed", "host tier", "pool")
@@ -29,7 +29,7 @@ class FirstToken(Observer):
 
 async def first_token(engine: LoadedEngine, prompt: list[int]) -> tuple[float, SampledToken]:
     observer, started = FirstToken(), time.perf_counter()
-    engine.loop.submit(Sequence(prompt.copy(), b"", SamplingParams(1)), observer)
+    engine.loop.submit(Sequence(Kind.GENERATE, prompt.copy(), SamplingParams(1)), observer)
     token = await observer.token
     return time.perf_counter() - started, token
 
@@ -37,10 +37,10 @@ async def first_token(engine: LoadedEngine, prompt: list[int]) -> tuple[float, S
 async def measure(model: str, prefix: int, repeats: int) -> dict[str, float]:
     """Median seconds. The pool holds one prompt, so each pushes the one before it out."""
     engine = load_engine(
-        Blueprint(model_folder(model), EngineSettings(max_total_tokens=prefix + 1))
+        EngineConfig(model_folder(model), EngineSettings(max_total_tokens=prefix + 1))
     )
     gigabytes = 4 * engine.pool.pages * engine.page_bytes / 1e9
-    await attach_host_tier(engine, [LocalShard(0, engine.pool, None)], gigabytes)
+    await attach_host_tier(engine, [LocalRankPool(0, engine.pool, None)], gigabytes)
     running, rng = asyncio.create_task(engine.loop.run()), random.Random(0)
     seconds: dict[str, list[float]] = {way: [] for way in _WAYS}
     for _ in range(repeats):
@@ -56,7 +56,7 @@ async def measure(model: str, prefix: int, repeats: int) -> dict[str, float]:
         assert len(tokens) == 1
     running.cancel()
     whole_pages = prefix - prefix % engine.pool.page_size
-    assert engine.loop.scheduler.paging.hit_tokens["host"] == repeats * whole_pages
+    assert engine.loop.scheduler.kv_manager.hit_tokens["host"] == repeats * whole_pages
     return {way: statistics.median(each) for way, each in seconds.items()}
 
 

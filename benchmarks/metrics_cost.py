@@ -1,7 +1,7 @@
 """What metrics cost: throughput with and without them, and the CPU time spent in them.
 
 Metrics have no switch, so a whole cluster runs in this process, where they can be cut out between
-runs. Its services and the load then share one interpreter lock, which can only add to the cost.
+runs. Its services and the load then share one GIL, which can only add to the cost.
 """
 
 import argparse
@@ -20,9 +20,7 @@ import aiohttp
 from prometheus_client import Counter, Gauge, Histogram
 
 from benchmarks.servers import describe_machine
-from kvrelay.addresses import bind_port
-from kvrelay.engine.loop import StepLoop
-from kvrelay.settings import (
+from kvrelay.config.settings import (
     DEFAULT_MODEL,
     EngineSettings,
     FleetSettings,
@@ -32,29 +30,39 @@ from kvrelay.settings import (
     TransferSettings,
     WorkerSettings,
 )
-from kvrelay.telemetry.timeline import Timeline
-from kvrelay.worker.host import listening_worker
+from kvrelay.core.addresses import bind_port
+from kvrelay.engine.step_loop import StepLoop
+from kvrelay.worker.main import listening_worker
+from kvrelay.worker.timeline import Timeline
 from kvrelay_decode.service import DECODE
 from kvrelay_prefill.service import PREFILL
-from kvrelay_router.fleet import Fleet
-from kvrelay_router.fleet_metrics import FleetMetrics
-from kvrelay_router.fronts import serve_fronts
-from kvrelay_router.metrics import RequestMeter, RouterMetrics
-from kvrelay_router.relay import Relay
-from kvrelay_router.token_metrics import LoopCounter, LoopHistogram
+from kvrelay_router.dispatch.dispatcher import Dispatcher
+from kvrelay_router.dispatch.worker_metrics import FleetMetrics
+from kvrelay_router.entrypoints.server import serve_entrypoints
+from kvrelay_router.serving.metrics import LoopCounter, LoopHistogram, RequestMeter, RouterMetrics
+from kvrelay_router.workers.registry import WorkerRegistry
 
 TARGET = 0.02
 
 _PROMPT_TOKENS, _NEW_TOKENS, _SCRAPES = 80, 64, 50
 _CUT_OUT: list[tuple[type, str]] = [
-    *((Counter, "inc"), (Gauge, "inc"), (Gauge, "dec"), (Histogram, "observe")),
-    *((LoopCounter, "inc"), (LoopHistogram, "observe")),
-    *((Timeline, "look"), (StepLoop, "_count")),
+    (Counter, "inc"),
+    (Gauge, "inc"),
+    (Gauge, "dec"),
+    (Histogram, "observe"),
+    (LoopCounter, "inc"),
+    (LoopHistogram, "observe"),
+    (Timeline, "update"),
+    (StepLoop, "_count"),
 ]
-# Whole methods, so also the books that replies need whether or not there are metrics.
+# Whole methods, so also the accounting that replies need whether or not there are metrics.
 _TIMED: list[tuple[type, str]] = [
-    *((RequestMeter, "record"), (RequestMeter, "expect"), (RouterMetrics, "_conclude")),
-    *((Timeline, "look"), (Timeline, "end"), (StepLoop, "_count")),
+    (RequestMeter, "record"),
+    (RequestMeter, "expect"),
+    (RouterMetrics, "_conclude"),
+    (Timeline, "update"),
+    (Timeline, "end"),
+    (StepLoop, "_count"),
 ]
 
 
@@ -66,12 +74,12 @@ async def cluster(model: ModelSettings) -> AsyncIterator[str]:
             await stack.enter_async_context(listening_worker(role, *groups, WorkerSettings()))
             for role in (PREFILL, DECODE)
         ]
-        fleet = Fleet(FleetSettings(workers[0].address, workers[1].address, True))
+        fleet = WorkerRegistry(FleetSettings(workers[0].address, workers[1].address, True))
         with bind_port("127.0.0.1", 0) as one, bind_port("127.0.0.1", 0) as two:
             settings = RouterSettings(port=one.getsockname()[1], grpc_port=two.getsockname()[1])
-        relay = Relay(fleet, settings)
-        generations = await stack.enter_async_context(serve_fronts(relay, model, settings))
-        generations.metrics.of_workers = FleetMetrics(fleet, relay.lobby).exposition
+        dispatcher = Dispatcher(fleet, settings)
+        engine = await stack.enter_async_context(serve_entrypoints(dispatcher, model, settings))
+        engine.metrics.of_workers = FleetMetrics(fleet, dispatcher.filter).exposition
         for duty in (fleet.follow(), *(worker.run() for worker in workers)):
             stack.callback(asyncio.create_task(duty).cancel)
         while not fleet.can_generate:

@@ -26,7 +26,7 @@ from benchmarks.rig.deployment import Deployment, deployed, log_folder
 from benchmarks.rig.memory import MemoryWatch
 from benchmarks.rig.prompts import token_ids
 from benchmarks.servers import describe_machine
-from kvrelay.settings import DEFAULT_MODEL
+from kvrelay.config.settings import DEFAULT_MODEL
 
 _LOADS = (0.7, 1.0, 3.0, 10.0)
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 48, 24

@@ -17,12 +17,12 @@ import transformers
 from PIL import Image
 
 from benchmarks.servers import describe_machine, kvrelay_server, running
-from kvrelay.bench.endpoint import Connection, Endpoint
+from kvrelay.client.http import Endpoint, HttpSession
+from kvrelay.config.hub import model_folder
 from kvrelay.errors import SetupError
-from kvrelay.hub import model_folder
 
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_PHOTO = Path(__file__).parents[1] / "tests" / "media" / "photos" / "coffee.jpg"
+_PHOTO = Path(__file__).parents[1] / "tests" / "support" / "photos" / "coffee.jpg"
 _QUESTIONS = "What does this picture show?", "Which colours do you see in it?"
 _LARGE = 6000, 4000
 
@@ -60,7 +60,7 @@ async def first_token_at(url: str, file: bytes, question: str) -> float:
     image = {"url": f"data:image/jpeg;base64,{base64.b64encode(file).decode()}"}
     content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": question}]
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1, "stream": True}
-    async with Connection(Endpoint(url)) as connection:
+    async with HttpSession(Endpoint(url)) as connection:
         async for _ in connection.stream("/v1/chat/completions", body):
             pass
     return time.perf_counter() - began
@@ -70,7 +70,7 @@ async def gaps_beside(url: str, file: bytes) -> tuple[list[float], list[float]]:
     """A text stream's gaps before a picture is sent, and until it is answered."""
     body = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True, "stream": True}
     before, times = 100, list[float]()
-    async with Connection(Endpoint(url)) as connection, asyncio.TaskGroup() as tasks:
+    async with HttpSession(Endpoint(url)) as connection, asyncio.TaskGroup() as tasks:
         workers, picture = await _worker_states(connection), None
         async for _ in connection.stream("/v1/completions", body):
             times.append(time.perf_counter())
@@ -84,7 +84,7 @@ async def gaps_beside(url: str, file: bytes) -> tuple[list[float], list[float]]:
     return gaps[: before - 1], gaps[before - 1 :]
 
 
-async def _worker_states(connection: Connection) -> list[tuple[str, str]]:
+async def _worker_states(connection: HttpSession) -> list[tuple[str, str]]:
     workers = (await connection.get("/workers"))["workers"]
     return [(worker["id"], worker["state"]) for worker in workers]
 

@@ -1,11 +1,10 @@
 """Measure the host's work in a decode step, which a GPU would have to wait for.
 
-The real scheduler and step loop run over a runner that computes nothing. Times are CPU time.
+The real scheduler and step loop run over an executor that computes nothing. Times are CPU time.
 """
 
 import argparse
 import asyncio
-import functools
 import gc
 import json
 import random
@@ -21,23 +20,24 @@ from typing import Any, cast
 import torch
 
 from benchmarks.servers import describe_machine
-from kvrelay.cache.pages import PageCache
-from kvrelay.engine.buffers import StepBuffers, host_batch
+from kvrelay.core.clock import LOOP_CLOCK
+from kvrelay.core.sampling_params import SampledToken, SamplingParams
+from kvrelay.engine.input_buffers import StepBuffers, host_batch
 from kvrelay.engine.limits import EngineLimits
-from kvrelay.engine.loop import Observer, StepLoop
+from kvrelay.engine.step_loop import Observer, StepLoop
 from kvrelay.kernels.interface import Sampled
-from kvrelay.sampling.params import SampledToken, SamplingParams
+from kvrelay.kv_cache.page_cache import PageCache
+from kvrelay.rpc.convert import encode_sampling
 from kvrelay.sampling.sampler import sample
-from kvrelay.scheduler.batching import SchedulerConfig
+from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.sequence import Kind, Sequence
 from kvrelay.scheduler.step import Step
 from kvrelay.telemetry.spans import Span
-from kvrelay.telemetry.timeline import Timeline, no_durations
 from kvrelay.v1 import worker_pb2 as pb
-from kvrelay.wire import encode_sampling
-from kvrelay_decode.job import Job
-from kvrelay_decode.outbox import Outbox
+from kvrelay.worker.timeline import Timeline, no_durations
+from kvrelay_decode.buffers import EventBuffer, InputBudget
+from kvrelay_decode.service import SequenceHandler
 
 TARGET_MS = 1.0
 PLANNING = "planning and bookkeeping"
@@ -50,10 +50,10 @@ _WAITING = 64
 _TOKEN = SampledToken(7, -1.5)
 
 
-class HeldRunner:
+class HeldExecutor:
     """Its steps end when it is told to end them."""
 
-    last_progress = 0.0
+    seconds_without_progress = 0.0
 
     def __init__(self) -> None:
         self.held: deque[tuple[Step, Future[list[SampledToken]]]] = deque()
@@ -71,31 +71,36 @@ class Traffic:
         pages = sequences * (length // _PAGE_SIZE + 2)
         config = SchedulerConfig(_PAGE_SIZE, sequences, *_CHUNK_ROWS)
         limits = EngineLimits(_VOCAB, length, pages * _PAGE_SIZE, sequences + _WAITING)
-        self._runner = HeldRunner()
-        self.loop = StepLoop(Scheduler(config, PageCache(pages)), self._runner, limits, True)
+        self._executor = HeldExecutor()
+        self.loop = StepLoop(
+            Scheduler(config, PageCache(pages)), self._executor, LOOP_CLOCK, limits, True
+        )
         self._random = random.Random(0)
         self._prompt = self._random.choices(range(_VOCAB), k=context)
 
     def submit(self, new_tokens: int) -> None:
         seed = self._random.getrandbits(64)
-        sampling = SamplingParams(new_tokens, 0.8, 50, 0.95, seed=seed)
-        self.loop.submit(Sequence(self._prompt.copy(), seed.to_bytes(16), sampling), Observer())
+        sampling = SamplingParams(new_tokens, temperature=0.8, top_k=50, top_p=0.95, seed=seed)
+        self.loop.submit(
+            Sequence(Kind.GENERATE, self._prompt.copy(), sampling, root=seed.to_bytes(16)),
+            Observer(),
+        )
 
     async def advance(self) -> Step:
         """End the oldest step, and return once the loop has committed it and launched another."""
         await self._launched()
-        step, result = self._runner.held.popleft()
+        step, result = self._executor.held.popleft()
         result.set_result([_TOKEN] * len(step.draws))
         await self._launched()
         return step
 
     async def _launched(self) -> None:
-        while len(self._runner.held) < 2:  # noqa: ASYNC110
+        while len(self._executor.held) < 2:  # noqa: ASYNC110
             await asyncio.sleep(0)
 
 
 async def steady_steps(sequences: int, context: int, steps: int) -> tuple[list[float], Step]:
-    """The seconds of admit, plan and commit in each step while every sequence decodes."""
+    """The seconds of admit, schedule and commit in each step while every sequence decodes."""
     warm_up = sequences * context // _CHUNK_ROWS[1] + 4
     traffic = Traffic(sequences, context, warm_up + steps + 4)
     running = asyncio.create_task(traffic.loop.run())
@@ -131,24 +136,26 @@ async def turnover_steps(sequences: int, context: int, steps: int) -> list[float
 async def event_steps(step: Step, steps: int) -> list[float]:
     """The decode service's events for the tokens of `step`, up to the bytes of their message."""
     engine = SimpleNamespace(loop=None, sampling=SimpleNamespace(speculates=False))
-    worker: Any = SimpleNamespace(engine=engine, puller=None, root=str.encode)
-    worker.timeline = lambda sequence, terms: Timeline(sequence, Span(), "", no_durations())
-    outbox, jobs = Outbox(), []
+    worker: Any = SimpleNamespace(engine=engine, puller=None)
+    worker.timeline = lambda sequence, context: Timeline(sequence, Span(), "", no_durations())
+    budget, events, handlers = InputBudget(len(step.draws)), EventBuffer(), []
     for key, draw in enumerate(step.draws):
         start = pb.SequenceStart(sampling=encode_sampling(draw.sampling))
-        jobs.append(Job(worker, start, functools.partial(outbox.add, key), lambda: None))
+        handler = SequenceHandler(worker, budget, events, key, start, lambda: None)
+        handler._task.cancel()  # there is no engine to submit it to
+        handlers.append(handler)
     seconds = []
     for _ in range(1 + steps):  # a first token also carries its sequence's history
         started = time.thread_time()
-        for job in jobs:
-            job.sampled([_TOKEN])
-        (await outbox.take()).SerializeToString()
+        for handler in handlers:
+            handler.sampled([_TOKEN])
+        (await events.take()).SerializeToString()
         seconds.append(time.thread_time() - started)
     return seconds[1:]
 
 
 def runner_work(step: Step) -> dict[str, Callable[[], object]]:
-    """What the runner's threads do around the kernels. They share the loop's interpreter lock."""
+    """What the executor's threads do around the kernels. They share the loop's GIL."""
     rows = len(step.tokens)
     buffers = StepBuffers(rows, rows, len(step.pages), _CPU)
     drawn = Sampled(torch.full((rows,), _TOKEN.id).int(), torch.randn(rows), torch.randn(rows))
@@ -156,10 +163,10 @@ def runner_work(step: Step) -> dict[str, Callable[[], object]]:
     logits = torch.empty(rows, 1)
 
     def sampled() -> Any:
-        return sample(kernels, logits, step.draws)
+        return sample(kernels, logits, step.draws, tuple)
 
     return {
-        "host batch and buffers": lambda: buffers.write(host_batch(step, 0)),
+        "host batch and buffers": lambda: buffers.write(host_batch(step, 0, {})),
         "sampling parameters": sampled,
         "tokens to a list": sampled().to_list,
     }

@@ -12,11 +12,11 @@ import torch
 from tokenizers import Tokenizer
 
 from benchmarks.adapters import step_of
-from kvrelay.engine.assembly import Blueprint, LoadedRank, load_rank
-from kvrelay.hub import model_folder
+from kvrelay.config.hub import model_folder
+from kvrelay.config.settings import DEFAULT_MODEL, EngineSettings
+from kvrelay.engine.assembly import EngineConfig, LoadedRank, load_rank
 from kvrelay.kernels.cpu.backend import CpuKernels
-from kvrelay.kernels.interface import Batch
-from kvrelay.settings import DEFAULT_MODEL, EngineSettings
+from kvrelay.kernels.interface import ForwardBatch
 
 _WINDOW, _PAGE_SIZE, _TRIALS = 256, 16, 7
 _STEPS = {"decode, 1 row": 1, "decode, 16 rows": 16, "prompt, 256 rows": 0}
@@ -30,12 +30,12 @@ def load(model: Path, method: Any, threads: int | None = None) -> LoadedRank:
         max_total_tokens=_WINDOW,
         max_running_requests=16,
     )
-    return load_rank(Blueprint(model, settings))
+    return load_rank(EngineConfig(model, settings))
 
 
 def held_bytes(rank: LoadedRank) -> int:
     """Of its matrices. `weights.size` counts 16 bits for a bfloat16, which x86 holds in 12."""
-    kernels = rank.executor.decoder.kernels
+    kernels = rank.model_runner.decoder.kernels
     assert isinstance(kernels, CpuKernels)
     return kernels.slabs.taken
 
@@ -55,9 +55,12 @@ def perplexity(rank: LoadedRank, texts: list[list[int]]) -> float:
     places, pages, losses = ints(*range(_WINDOW)), _WINDOW // _PAGE_SIZE, []
     tables = (ints(0, _WINDOW), ints(_WINDOW), ints(0, pages), ints(*range(pages)))
     for text in texts:
-        batch = Batch(ints(*text), places, places, *tables, _WINDOW)
-        logits = rank.executor.decoder.forward(batch, rank.pool.layers, None, lambda: None)
-        assert logits is not None
+        batch = ForwardBatch(ints(*text), places, places, *tables, _WINDOW)
+        states = rank.model_runner.decoder.hidden_states(
+            batch, rank.pool.layers, None, lambda: None
+        )
+        assert states is not None
+        logits = rank.model_runner.decoder.logits(states)
         losses.append(float(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(text[1:]))))
     return math.exp(statistics.mean(losses))
 
@@ -86,7 +89,7 @@ def main() -> None:
 
     def milliseconds(rank: LoadedRank, rows: int) -> float:
         step, started = step_of(rows, ""), clock()
-        rank.executor.enqueue(step)
+        rank.model_runner.execute(step)
         return 1e3 * (clock() - started)
 
     for name, rows in _STEPS.items():  # in turn, so that no model's weights stay in cache

@@ -19,7 +19,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.servers import describe_machine, kvrelay_server, running
-from kvrelay.settings import DEFAULT_MODEL
+from kvrelay.config.settings import DEFAULT_MODEL
 
 _FIELDS = [
     "customer_has_accepted_the_terms_of_service",

@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.servers import describe_machine, kvrelay_server, running
-from kvrelay.bench.endpoint import Endpoint
 from kvrelay.bench.load import Benchmark, run
 from kvrelay.bench.workload import Traffic
+from kvrelay.client.http import Endpoint
+from kvrelay.config.settings import DEFAULT_MODEL
 from kvrelay.errors import SetupError
-from kvrelay.settings import DEFAULT_MODEL
 
 _FLAGS = {"colocated": ["--prefill", "0"], "split": ["--disaggregate", "always"]}
 _TARGET = 1.10

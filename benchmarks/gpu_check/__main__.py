@@ -17,11 +17,11 @@ from benchmarks.gpu_check.catalogue import all_checks
 from benchmarks.gpu_check.isolation import Check, Outcome, run_checks
 from benchmarks.gpu_check.speed import measure_engine
 from benchmarks.gpu_check.stage import GPU, REHEARSAL
-from kvrelay.machine import usable_cores
+from kvrelay.process.machine import usable_cores
 
 _REHEARSAL = "REHEARSAL on the CPU, in Triton's interpreter: this says nothing about any GPU."
 _ENGINE, _BASELINE = "speed of kvrelay", "speed of transformers"
-_MOST_PROCESSES = 8  # each holds a CUDA context
+_MAX_PROCESSES = 8  # each holds a CUDA context
 _CHECKS_SHARE = 0.6  # of the time, so that a hung check leaves some for the benchmark
 
 
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> int:
     print(machine, ", ".join(f"{name} {number}" for name, number in versions.items()), sep="\n")
     stage.set_environment()
     cores, seconds, started = usable_cores(), options.minutes * 60, time.monotonic()
-    processes = min(cores, _MOST_PROCESSES)
+    processes = min(cores, _MAX_PROCESSES)
     prepare = partial(stage.prepare_process, cores // processes)
     share = _CHECKS_SHARE if speeds else 1
     outcomes = _printed(run_checks(checks, processes, seconds * share, prepare))

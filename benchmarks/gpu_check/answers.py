@@ -14,11 +14,11 @@ import grpc
 import torch
 
 from benchmarks.gpu_check.stage import Stage, name_of
-from kvrelay.engine.assembly import Blueprint
-from kvrelay.sampling.params import SampledToken
-from kvrelay.settings import EngineSettings, TransferSettings
+from kvrelay.config.settings import EngineSettings, TransferSettings
+from kvrelay.core.sampling_params import SampledToken
+from kvrelay.engine.assembly import EngineConfig
 from kvrelay.worker.assembly import assembled_worker
-from kvrelay.worker.parts import Role, Worker
+from kvrelay.worker.context import Role, WorkerContext
 from kvrelay_decode.service import DECODE
 from kvrelay_prefill.service import PREFILL
 from tests.support.families import CASES
@@ -35,7 +35,7 @@ def check_accuracy(
     stage: Stage, dtype: torch.dtype, transport: Transport | None = None, **flags: Any
 ) -> str:
     """Against transformers in float32 on the same tokens, with replay and overlap on."""
-    most, most_on_average = (0.005, 0.005) if dtype == torch.float32 else (0.15, 0.02)
+    max_error, max_on_average = (0.005, 0.005) if dtype == torch.float32 else (0.15, 0.02)
     with _tiny_model(stage) as folder:
         answers = generate_all(stage, folder, transport, dtype=name_of(dtype), **flags)
         errors = [
@@ -45,7 +45,9 @@ def check_accuracy(
         ]
     worst, average = max(errors), statistics.mean(errors)
     summary = f"logprobs within {worst:.2g}, and {average:.2g} on average"
-    assert worst < most and average < most_on_average, f"{summary}: over {most}, {most_on_average}"
+    assert worst < max_error and average < max_on_average, (
+        f"{summary}: over {max_error}, {max_on_average}"
+    )
     return summary
 
 
@@ -106,16 +108,16 @@ def generate_all(stage: Stage, folder: Path, transport: Transport | None, **flag
         chunked_prefill_size=stage.chunk_rows,
     )
     gc.collect()  # an earlier engine's graphs must not be destroyed in the middle of a capture
-    return asyncio.run(_serve(stage, Blueprint(folder, replace(settings, **flags)), transport))
+    return asyncio.run(_serve(stage, EngineConfig(folder, replace(settings, **flags)), transport))
 
 
-async def _serve(stage: Stage, blueprint: Blueprint, transport: Transport | None) -> Answers:
+async def _serve(stage: Stage, engine_config: EngineConfig, transport: Transport | None) -> Answers:
     prompts = prompts_of(stage)
     async with contextlib.AsyncExitStack() as stack:
         transfer, prefill = TransferSettings(transport or "grpc"), None
-        decode = await stack.enter_async_context(_worker(DECODE, blueprint, transfer))
+        decode = await stack.enter_async_context(_worker(DECODE, engine_config, transfer))
         if transport:
-            prefill = await stack.enter_async_context(_worker(PREFILL, blueprint, transfer))
+            prefill = await stack.enter_async_context(_worker(PREFILL, engine_config, transfer))
         cluster = await stack.enter_async_context(routed(prefill, decode))
         tasks = await stack.enter_async_context(asyncio.TaskGroup())  # ends all if a step fails
         workers = filter(None, (prefill, decode))
@@ -141,11 +143,11 @@ async def _serve(stage: Stage, blueprint: Blueprint, transport: Transport | None
 
 @contextlib.asynccontextmanager
 async def _worker(
-    role: Role, blueprint: Blueprint, transfer: TransferSettings
-) -> AsyncIterator[Worker]:
+    role: Role, engine_config: EngineConfig, transfer: TransferSettings
+) -> AsyncIterator[WorkerContext]:
     server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    async with assembled_worker(role, blueprint, transfer, server, address) as worker:
+    async with assembled_worker(role, engine_config, transfer, server, address) as worker:
         await server.start()
         try:
             yield worker

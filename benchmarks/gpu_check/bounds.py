@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.kernels.devices import fence
-from kvrelay.models.spec import DecoderSpec
 
 _TRIALS = 5
 _CALLS_PER_TRIAL = 10

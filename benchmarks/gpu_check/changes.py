@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.gpu_check.stage import Stage
-from kvrelay.sampling.params import SampledToken
+from kvrelay.core.sampling_params import SampledToken
 from tests.support.engines import generate, running_engine
 from tests.support.tiny_models import logprob_errors, random_tokens, save_tiny_model
 

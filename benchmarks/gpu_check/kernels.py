@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu_check.stage import Stage
-from kvrelay.engine.buffers import StepBuffers
-from kvrelay.kernels.interface import AttentionShape, Batch, Kernels, SamplingBatch
-from kvrelay.kernels.reference import ReferenceKernels
+from kvrelay.engine.input_buffers import StepBuffers
+from kvrelay.kernels.interface import AttentionShape, ForwardBatch, Kernels, SamplingBatch
+from kvrelay.kernels.reference.backend import ReferenceKernels
 from kvrelay.kernels.triton.backend import TritonKernels
 from tests.kernels.low_rank import random_low_rank
 from tests.kernels.triton.steps import (
@@ -227,7 +227,7 @@ def _attend(
     kernels: Kernels[Any],
     queries: Tensor,
     kv: Tensor,
-    host: Batch,
+    host: ForwardBatch,
     layer: AttentionShape,
     replayed: bool,
 ) -> Tensor:
@@ -246,5 +246,5 @@ def _attend(
     return replay().clone()
 
 
-def _buffers(host: Batch, device: torch.device) -> StepBuffers:
+def _buffers(host: ForwardBatch, device: torch.device) -> StepBuffers:
     return StepBuffers(len(host.slots), len(host.kv_lengths), len(host.pages), device)

@@ -13,13 +13,13 @@ import torch
 
 from benchmarks.gpu_check import bounds
 from benchmarks.gpu_check.stage import Stage, Workload
-from kvrelay.engine.assembly import Blueprint, load_engine
-from kvrelay.engine.loop import Observer, StepLoop
+from kvrelay.config.settings import EngineSettings
+from kvrelay.core.sampling_params import SampledToken, SamplingParams
+from kvrelay.engine.assembly import EngineConfig, load_engine
+from kvrelay.engine.step_loop import Observer, StepLoop
 from kvrelay.errors import RequestError
-from kvrelay.models.families import decoder_spec
-from kvrelay.sampling.params import SampledToken, SamplingParams
-from kvrelay.scheduler.sequence import Sequence
-from kvrelay.settings import EngineSettings
+from kvrelay.models.registry import decoder_spec
+from kvrelay.scheduler.sequence import Kind, Sequence
 from tests.support.routing import until
 from tests.support.tiny_models import random_tokens
 
@@ -61,7 +61,7 @@ def measure_engine(stage: Stage) -> Speed:
     )
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
         Path(folder, "config.json").write_text(json.dumps(workload.config))
-        engine = load_engine(Blueprint(Path(folder), settings, dummy_weights=True))
+        engine = load_engine(EngineConfig(Path(folder), settings, dummy_weights=True))
     spec, loop = decoder_spec(workload.config), engine.loop
 
     async def measure() -> list[Timing]:
@@ -115,7 +115,9 @@ async def time_decode(loop: StepLoop, workload: Workload, rows: int) -> tuple[fl
     """The seconds of a step, and the tokens of KV that it reads, while all the rows decode."""
     context, steps = workload.decode_context, workload.decode_steps
     sampling = SamplingParams(min(loop.limits.context_length, loop.limits.pool_tokens) - context)
-    sequences = [_sequence(loop, context, f"{rows} {row}", sampling) for row in range(rows)]
+    sequences = [_sequence(Kind.GENERATE, loop, context, f"{rows} {row}") for row in range(rows)]
+    for sequence in sequences:
+        sequence.sampling = sampling
     for sequence in sequences[:-1]:
         loop.submit(sequence, Observer())
     last = _Progress()  # to be admitted, so every other sequence is decoding once it is
@@ -139,10 +141,10 @@ async def time_decode(loop: StepLoop, workload: Workload, rows: int) -> tuple[fl
 
 async def time_prefill(loop: StepLoop, tokens: int, run: int) -> float:
     """From submitting a prompt until its pages may be announced, as on a prefill worker."""
-    sequence, progress = _sequence(loop, tokens, f"prefill {run}", None), _Progress()
+    sequence, progress = _sequence(Kind.PREFILL, loop, tokens, f"prefill {run}"), _Progress()
     before, started = loop.counters.prompt_rows, time.perf_counter()
     loop.submit(sequence, progress)
-    while sequence.filled < tokens:
+    while sequence.num_computed < tokens:
         await progress.change()
     seconds = time.perf_counter() - started
     await _end(loop, [sequence])
@@ -150,9 +152,9 @@ async def time_prefill(loop: StepLoop, tokens: int, run: int) -> float:
     return seconds
 
 
-def _sequence(loop: StepLoop, length: int, salt: str, sampling: SamplingParams | None) -> Sequence:
+def _sequence(kind: Kind, loop: StepLoop, length: int, salt: str) -> Sequence:
     """With a root of its own, so that it shares no page."""
-    return Sequence(random_tokens(length, 0, loop.limits.vocab_size), salt.encode(), sampling)
+    return Sequence(kind, random_tokens(length, 0, loop.limits.vocab_size), root=salt.encode())
 
 
 async def _end(loop: StepLoop, sequences: list[Sequence]) -> None:

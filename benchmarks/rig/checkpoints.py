@@ -1,4 +1,4 @@
-"""Random weights: a tiny model that can chat, and an adapter for any model."""
+"""Tiny models that can chat or see, and an adapter for any model, all with random weights."""
 
 import json
 import shutil
@@ -7,28 +7,31 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from kvrelay.hub import model_folder
-from kvrelay.settings import DEFAULT_MODEL
+from kvrelay.config.hub import model_folder
+from kvrelay.config.settings import DEFAULT_MODEL
 
 _HIDDEN, _MLP, _LAYERS, _HEADS, _KV_HEADS = 64, 96, 2, 4, 2
 _KV = _HIDDEN // _HEADS * _KV_HEADS
 _RANK = 4
+_TINY_DECODER = {
+    "hidden_size": _HIDDEN,
+    "intermediate_size": _MLP,
+    "num_hidden_layers": _LAYERS,
+    "num_attention_heads": _HEADS,
+    "num_key_value_heads": _KV_HEADS,
+    "tie_word_embeddings": False,
+}
+_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def save_tiny_chat_model(folder: Path) -> Path:
+def save_tiny_chat_model(folder: Path, context_length: int = 8192) -> Path:
     """The default model's tokenizer and vocabulary, around two narrow layers."""
     real = model_folder(DEFAULT_MODEL, weights=False)
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         shutil.copy(real / name, folder)
-    config = json.loads((real / "config.json").read_text()) | {
-        "hidden_size": _HIDDEN,
-        "intermediate_size": _MLP,
-        "num_hidden_layers": _LAYERS,
-        "num_attention_heads": _HEADS,
-        "num_key_value_heads": _KV_HEADS,
-        "tie_word_embeddings": False,
-    }
+    config = json.loads((real / "config.json").read_text()) | _TINY_DECODER
+    config["max_position_embeddings"] = context_length
     (folder / "config.json").write_text(json.dumps(config))
     of_a_layer: dict[str, tuple[int, ...]] = {
         "input_layernorm": (_HIDDEN,),
@@ -44,6 +47,27 @@ def save_tiny_chat_model(folder: Path) -> Path:
         **{f"model.layers.{i}.{k}": v for i in range(_LAYERS) for k, v in of_a_layer.items()},
     }
     _save_random(folder / "model.safetensors", shapes, spread=0.2)
+    return folder
+
+
+def save_tiny_vision_config(folder: Path, context_length: int) -> Path:
+    """SmolVLM's tokenizer and processor around narrow layers, for --load-format dummy."""
+    real = model_folder(_VISION_MODEL, weights=False)
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in real.glob("*.json"):
+        shutil.copy(file, folder)
+    config = json.loads((real / "config.json").read_text())
+    config["text_config"] |= _TINY_DECODER | {
+        "head_dim": _HIDDEN // _HEADS,
+        "max_position_embeddings": context_length,
+    }
+    config["vision_config"] |= {
+        "hidden_size": _HIDDEN,
+        "intermediate_size": _MLP,
+        "num_hidden_layers": 1,
+        "num_attention_heads": _HEADS,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import aiohttp
 
 from benchmarks.rig.service import Service
-from kvrelay.addresses import bind_port
+from kvrelay.core.addresses import bind_port
 
 PATIENCE_SECONDS = 180
 _POLL_SECONDS = 0.05

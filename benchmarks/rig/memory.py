@@ -10,8 +10,8 @@ import psutil
 
 from benchmarks.rig.service import Service
 
-MOST_GROWTH = 0.05
-MOST_MORE_FILES = 32
+MAX_GROWTH = 0.05
+MAX_MORE_FILES = 32
 LEAST_SAMPLES = 4
 
 
@@ -26,7 +26,7 @@ class Trend:
     @property
     def is_flat(self) -> bool:
         (memory, later_memory), (files, later_files) = self.mebibytes, self.files
-        return later_memory <= memory * (1 + MOST_GROWTH) and later_files <= files + MOST_MORE_FILES
+        return later_memory <= memory * (1 + MAX_GROWTH) and later_files <= files + MAX_MORE_FILES
 
     def __str__(self) -> str:
         return "{:.0f} → {:.0f} MiB, {:.0f} → {:.0f} files".format(*self.mebibytes, *self.files)

@@ -18,7 +18,7 @@ _EXIT_SECONDS = 120
 _PROGRAM = """
 import sys
 from kvrelay.cli.main import main
-from kvrelay.launch.lifetime import die_with_parent
+from kvrelay.process.signals import die_with_parent
 die_with_parent(int(sys.argv.pop(1)))
 main()
 """

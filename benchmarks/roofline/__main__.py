@@ -10,10 +10,10 @@ from typing import Any
 from benchmarks.roofline.ceilings import BandwidthProbe, matmul_rate, matmul_type
 from benchmarks.roofline.steps import Case, kernel_shares, seconds
 from benchmarks.servers import describe_machine
-from kvrelay.engine.assembly import Blueprint, LoadedRank, load_rank
-from kvrelay.hub import model_folder
-from kvrelay.machine import usable_cores
-from kvrelay.settings import DEFAULT_MODEL, EngineSettings
+from kvrelay.config.hub import model_folder
+from kvrelay.config.settings import DEFAULT_MODEL, EngineSettings
+from kvrelay.engine.assembly import EngineConfig, LoadedRank, load_rank
+from kvrelay.process.machine import usable_cores
 
 _CASES = (
     Case("decode, 1 row", 1, 1, 192, target=0.75),
@@ -32,7 +32,7 @@ def load(model: Path, quantization: Any, threads: int) -> LoadedRank:
         max_total_tokens=max(case.sequences * case.length for case in _CASES),
         max_running_requests=max(case.sequences for case in _CASES),
     )
-    rank = load_rank(Blueprint(model, settings))
+    rank = load_rank(EngineConfig(model, settings))
     rank.pool.raw.fill_(0x2C)  # memory never written would all be one cached page of zeros
     return rank
 

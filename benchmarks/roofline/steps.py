@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.quantization import held_bytes
+from kvrelay.core.sampling_params import SamplingParams
 from kvrelay.engine.assembly import LoadedRank
-from kvrelay.models.layer import all_projections
-from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.layers.blocks import all_projections
+from kvrelay.scheduler.sequence import Kind, Sequence
 from kvrelay.scheduler.step import Step
 
 
@@ -31,32 +31,32 @@ class Case:
 
     def steps(self, rank: LoadedRank) -> list[Step]:
         """A prompt is cut into the chunks that the scheduler would make."""
-        size, vocabulary = rank.pool.page_size, range(rank.executor.decoder.spec.vocab_size)
+        size, vocabulary = rank.pool.page_size, range(rank.model_runner.decoder.spec.vocab_size)
         pages, sequences = -(-self.length // size), []
         for first in range(0, self.sequences * pages, pages):
             tokens, table = random.choices(vocabulary, k=self.length), range(first, first + pages)
-            sampling = SamplingParams(1, temperature=0) if self.is_decode else None
-            sequences.append(Sequence(tokens, b"", sampling, pages=array("i", table)))
-            sequences[-1].planned = self.length - self.rows
+            kind = Kind.GENERATE if self.is_decode else Kind.PREFILL
+            sequences.append(Sequence(kind, tokens, SamplingParams(1), pages=array("i", table)))
+            sequences[-1].num_scheduled = self.length - self.rows
         steps = []
-        while left := self.length - sequences[0].planned:
+        while left := self.length - sequences[0].num_scheduled:
             steps.append(Step(size))
             if self.is_decode:
                 steps[-1].add_decode_rows(sequences)
             else:
-                steps[-1].add_chunk(sequences[0], min(left, rank.scheduling.chunk_rows))
+                steps[-1].add_chunk(sequences[0], min(left, rank.scheduler_config.chunk_rows))
         return steps
 
     def bytes_read(self, rank: LoadedRank) -> float:
         """By a decode step: the weights once, as they are held, and each sequence's KV."""
-        weights, pool = rank.executor.decoder.weights, rank.pool
+        weights, pool = rank.model_runner.decoder.weights, rank.pool
         unread = 0 if weights.embedding is weights.head else weights.embedding.nbytes
         tokens = self.sequences * self.length
         return float(held_bytes(rank) - unread + tokens * pool.page_bytes / pool.page_size)
 
     def flops(self, rank: LoadedRank) -> float:
         """Of a prompt, with nothing for masked scores or for the last layer past its KV."""
-        decoder = rank.executor.decoder
+        decoder = rank.model_runner.decoder
         spec = decoder.spec
         weights = sum(
             each.inputs.total * sum(part.total for part in each.outputs.values())
@@ -71,7 +71,7 @@ class Case:
 def seconds(rank: LoadedRank, steps: list[Step]) -> float:
     started = time.perf_counter()
     for step in steps:
-        rank.executor.enqueue(step)
+        rank.model_runner.execute(step)
     return time.perf_counter() - started
 
 

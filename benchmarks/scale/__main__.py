@@ -11,7 +11,7 @@ import uvloop
 
 from benchmarks.scale import growth, placement, relay
 from benchmarks.servers import describe_machine
-from kvrelay.text.tokenizer import keep_torch_out
+from kvrelay_router.tokenizer.tokenizer import keep_torch_out
 
 Row = dict[str, float]
 
@@ -62,8 +62,8 @@ def main() -> None:
     options = parser.parse_args()
 
     keep_torch_out()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     print(f"Simulated: no model runs. {describe_machine()}")
     figures = {}
     for name in [options.part] if options.part else PARTS:

@@ -13,16 +13,17 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from benchmarks.scale.growth_of_text import Work, answering, holding_back, one_request
-from kvrelay.cache.host_tier import HostTier
-from kvrelay.cache.names import PageName, extend_names
-from kvrelay.cache.pages import PageCache
-from kvrelay.sampling.params import SamplingParams
-from kvrelay.scheduler.batching import SchedulerConfig
+from kvrelay.core.clock import LOOP_CLOCK
+from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.kv_cache.host_tier import HostTier
+from kvrelay.kv_cache.page_cache import PageCache
+from kvrelay.kv_cache.page_hash import PageHash, extend_hashes
+from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.scheduler.sequence import Sequence
-from kvrelay_router.abort_signals import AbortSignals
-from kvrelay_router.cluster import AbortOrder
-from kvrelay_router.known_pages import KnownPages
+from kvrelay.scheduler.sequence import Kind, Sequence
+from kvrelay_router.core.admin import AbortOrder
+from kvrelay_router.serving.abort import AbortSignals
+from kvrelay_router.workers.prefix_index import PrefixIndex
 
 FACTOR = 10
 # Times the factor. Ten times the data misses the CPU's caches more; quadratic work would give 10.
@@ -32,24 +33,27 @@ _PAGE, _ROOT = 16, bytes(16)
 _RUNS = 3
 
 
-def naming_a_prompt(tokens: int) -> Work:
+def hashing_a_prompt(tokens: int) -> Work:
     prompt = list(range(tokens))
-    return lambda: extend_names([], _ROOT, prompt, _PAGE)
+    return lambda: extend_hashes([], _ROOT, prompt, _PAGE)
 
 
-def naming_an_answer(tokens: int) -> Work:
+def hashing_an_answer(tokens: int) -> Work:
     def work() -> None:
-        names, sequence = list[PageName](), []
+        names, sequence = list[PageHash](), []
         for token in range(tokens):
             sequence.append(token)
-            extend_names(names, _ROOT, sequence, _PAGE)
+            extend_hashes(names, _ROOT, sequence, _PAGE)
 
     return work
 
 
-def _scheduler(streams: int, seats: int) -> tuple[Scheduler, list[Sequence]]:
-    scheduler = Scheduler(SchedulerConfig(_PAGE, seats, 4096, 512), PageCache(streams * 8))
-    sequences = [Sequence([n] * 4 * _PAGE, _ROOT, SamplingParams(16)) for n in range(streams)]
+def _scheduler(streams: int, slots: int) -> tuple[Scheduler, list[Sequence]]:
+    scheduler = Scheduler(SchedulerConfig(_PAGE, slots, 4096, 512), PageCache(streams * 8))
+    sequences = [
+        Sequence(Kind.GENERATE, [n] * 4 * _PAGE, SamplingParams(16), root=_ROOT)
+        for n in range(streams)
+    ]
     return scheduler, sequences
 
 
@@ -60,13 +64,13 @@ def _arrive(scheduler: Scheduler, sequences: list[Sequence]) -> None:
 
 
 def admitting(streams: int) -> Work:
-    """Half find a seat, and the others queue."""
+    """Half find a running slot, and the others queue."""
     scheduler, sequences = _scheduler(streams, streams // 2)
     return lambda: _arrive(scheduler, sequences)
 
 
 def ending(streams: int) -> Work:
-    """In any order, while the queue takes their seats."""
+    """In any order, while the queue takes their slots."""
     scheduler, sequences = _scheduler(streams, streams // 2)
     _arrive(scheduler, sequences)
     random.Random(0).shuffle(sequences)
@@ -102,7 +106,7 @@ def _fill(cache: PageCache, pages: int, first: int, tier: HostTier | None = None
 
 def evicting(pages: int, has_tier: bool = False) -> Work:
     cache = PageCache(pages)
-    tier = HostTier(cache, 2 * pages, most_per_save=8) if has_tier else None
+    tier = HostTier(cache, 2 * pages, max_per_save=8) if has_tier else None
     _fill(cache, pages, 0, tier)
     return lambda: _fill(cache, pages, pages, tier)
 
@@ -113,7 +117,7 @@ def telling_a_router(pages: int) -> Work:
     _fill(cache, pages, 0)
 
     def work() -> None:
-        known = KnownPages()
+        known = PrefixIndex(LOOP_CLOCK)
         with cache.directory.followed(lambda: None) as changes:
             while changes:
                 known.update(*map(b"".join, changes.take(1024)))
@@ -126,8 +130,8 @@ def telling_a_router(pages: int) -> Work:
 CASES: dict[str, tuple[Callable[[int], Work], int]] = {
     "tokens of an answer: text, stop strings, whole reply": (answering, 2000),
     "tokens that nearly match a long stop string": (holding_back, 2000),
-    "tokens of a prompt: naming its pages": (naming_a_prompt, 8000),
-    "tokens of an answer: naming its pages": (naming_an_answer, 2000),
+    "tokens of a prompt: hashing its pages": (hashing_a_prompt, 8000),
+    "tokens of an answer: hashing its pages": (hashing_an_answer, 2000),
     "streams: queueing and admission": (admitting, 1000),
     "streams: ending them": (ending, 1000),
     "streams: aborting each by its id": (aborting, 1000),

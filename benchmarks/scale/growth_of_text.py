@@ -5,16 +5,16 @@ import itertools
 from collections.abc import Callable
 
 from benchmarks.scale.script import Script
-from kvrelay.hub import model_folder
-from kvrelay.sampling.params import SampledToken
-from kvrelay.settings import DEFAULT_MODEL
-from kvrelay.text.stops import StopStrings
-from kvrelay.text.tokenizer import Tokenizer
-from kvrelay.text.vocabulary import Vocabulary
-from kvrelay_router.answer import Answer, PromptReport, whole_answers
-from kvrelay_router.cluster import Route, TokenUpdate
-from kvrelay_router.options import Length, Sampling, Stops, TextOptions
-from kvrelay_router.request import FieldNames, GenerationRequest
+from kvrelay.config.hub import model_folder
+from kvrelay.config.settings import DEFAULT_MODEL
+from kvrelay.core.sampling_params import SampledToken
+from kvrelay_router.core.request import FieldNames, InferenceRequest
+from kvrelay_router.core.request_state import RequestKind, RequestStats, TokenUpdate
+from kvrelay_router.serving.output_collector import OutputCollector
+from kvrelay_router.serving.output_processor import OutputProcessor, PromptOutput
+from kvrelay_router.tokenizer.detokenizer import StopStrings
+from kvrelay_router.tokenizer.tokenizer import ChatOptions, Tokenizer
+from kvrelay_router.tokenizer.vocabulary import Vocabulary
 
 Work = Callable[[], object]
 
@@ -22,30 +22,38 @@ Work = Callable[[], object]
 @functools.cache
 def _speech() -> tuple[Vocabulary, list[int]]:
     folder = model_folder(DEFAULT_MODEL, weights=False)
-    vocabulary, ids = Tokenizer.load(folder, folder).vocabulary, Script(folder).ids
+    tokenizer = Tokenizer.load(folder, folder, ChatOptions(), None, trust_remote_code=False)
+    vocabulary, ids = tokenizer.vocabulary, Script(folder).ids
     for token in ids:  # each is spelled once
         vocabulary.bytes_of(token)
     return vocabulary, ids
 
 
-def one_request(name: str) -> GenerationRequest:
-    return GenerationRequest(
+def one_request(name: str) -> InferenceRequest:
+    return InferenceRequest(
+        kind=RequestKind.GENERATE,
         names=FieldNames("prompt"),
         prompt=[1],
         id=name,
-        length=Length(),
-        sampling=Sampling(),
-        stops=Stops(strings=["the ships that sank", "\n\nUser:"]),
-        text=TextOptions(),
+        stop=["the ships that sank", "\n\nUser:"],
     )
 
 
 def answering(tokens: int) -> Work:
     vocabulary, ids = _speech()
     spoken = itertools.islice(itertools.cycle(ids), tokens)
-    updates = [TokenUpdate([SampledToken(token, 0)], None, Route("")) for token in spoken]
-    answer = Answer(vocabulary, one_request("a"), PromptReport([1], 1, [], None), None, 0, 0)
-    return lambda: whole_answers(map(answer.extend, updates))
+    updates = [TokenUpdate([SampledToken(token, 0)], None, RequestStats("")) for token in spoken]
+    answer = OutputProcessor(
+        vocabulary, one_request("a"), PromptOutput([1], 1, [], None), None, 0, 0
+    )
+
+    def gather() -> object:
+        answers = OutputCollector()
+        for update in updates:
+            answers.add(answer.extend(update))
+        return answers.as_deltas()
+
+    return gather
 
 
 def holding_back(tokens: int) -> Work:

@@ -20,8 +20,8 @@ from benchmarks.rig.checkpoints import save_tiny_chat_model
 from benchmarks.rig.service import Service
 from benchmarks.scale.script import Script
 from benchmarks.scale.streams import Reading, over_grpc, over_http
-from kvrelay.addresses import bind_port
-from kvrelay.tasks import first_to_end
+from kvrelay.core.addresses import bind_port
+from kvrelay.core.tasks import first_to_end
 
 TARGET = 20_000
 APIS = ("completions", "chat", "grpc")

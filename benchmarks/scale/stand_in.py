@@ -14,18 +14,18 @@ from unittest import mock
 import uvloop
 
 from benchmarks.scale.script import Script
-from kvrelay.engine import assembly
-from kvrelay.engine.runner import ModelRunner
-from kvrelay.sampling.params import SampledToken
-from kvrelay.scheduler.step import Step
-from kvrelay.settings import (
+from kvrelay.config.settings import (
     EngineSettings,
     GpuSettings,
     ModelSettings,
     TransferSettings,
     WorkerSettings,
 )
-from kvrelay.worker.host import listening_worker
+from kvrelay.core.sampling_params import SampledToken
+from kvrelay.engine import assembly
+from kvrelay.engine.executor import DeviceExecutor
+from kvrelay.scheduler.step import Step
+from kvrelay.worker.main import listening_worker
 from kvrelay_decode.service import DECODE
 
 _TOKENS_PER_STREAM = 1024
@@ -73,7 +73,7 @@ async def serve(model: Path, port: int, streams: int) -> None:
     steps = TimedSteps(Script(model))
     asyncio.get_running_loop().add_reader(sys.stdin, steps.read_pace)
 
-    class TimedRunner(ModelRunner):
+    class TimedExecutor(DeviceExecutor):
         def launch(self, step: Step) -> Future[list[SampledToken]]:
             return steps.launch(step)
 
@@ -87,7 +87,7 @@ async def serve(model: Path, port: int, streams: int) -> None:
         disable_cuda_graph=True,
     )
     groups = ModelSettings(str(model)), engine, GpuSettings(), TransferSettings("grpc")
-    with mock.patch.object(assembly, ModelRunner.__name__, TimedRunner):
+    with mock.patch.object(assembly, DeviceExecutor.__name__, TimedExecutor):
         async with listening_worker(DECODE, *groups, WorkerSettings(port=port)) as worker:
             # Every prompt fits in one step, so that all the streams run side by side.
             scheduler = worker.engine.loop.scheduler

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.rig.memory import Trend
 from benchmarks.soak.counters import Counters
-from benchmarks.soak.faults import Blow, Faults
+from benchmarks.soak.faults import Fault, FaultInjector
 from benchmarks.soak.traffic import Traffic
 
 MEMORY_SECONDS = 120  # a shorter run is all warm-up
@@ -16,7 +16,7 @@ _SCRAPE_LAG_SECONDS = 1.5
 class Report:
     seconds: float
     traffic: Traffic
-    faults: Faults
+    faults: FaultInjector
     counters: Counters
     trends: list[Trend]
     migrations: int  # by the routers' count
@@ -33,8 +33,8 @@ class Report:
 
     def rows(self) -> list[tuple[str, str]]:
         traffic, total = self.traffic, self.counters.total
-        dealt = Counter(map(_label, self.faults.blows))
-        hits = Counter(_label(blow) for blow in self.faults.blows if self._has_hit(blow))
+        dealt = Counter(map(_label, self.faults.injected))
+        hits = Counter(_label(fault) for fault in self.faults.injected if self._has_hit(fault))
         note = "" if self.seconds >= MEMORY_SECONDS else " (too short to judge)"
         return [
             ("answered whole", f"{traffic.answered.total()} ({_listed(traffic.answered)})"),
@@ -49,18 +49,18 @@ class Report:
             *((f"memory of {trend.name}", f"{trend}{note}") for trend in self.trends),
         ]
 
-    def _has_hit(self, blow: Blow) -> bool:
+    def _has_hit(self, fault: Fault) -> bool:
         """A request that was running then migrated or, for a prefill worker, a pull failed."""
-        if blow.kind == "stutter" or (blow.kind, blow.worker.role) == ("drain", "prefill"):
-            return blow.found_it_busy  # its requests stay where they are
-        if blow.worker.role == "decode":
-            return any(sent < blow.ended_at and blow.at < end for sent, end in self.traffic.moved)
-        latest = blow.ended_at + _SCRAPE_LAG_SECONDS
-        return any(blow.at < seen < latest for seen in self.counters.failed_pull_times)
+        if fault.kind == "stutter" or (fault.kind, fault.worker.role) == ("drain", "prefill"):
+            return fault.found_it_busy  # its requests stay where they are
+        if fault.worker.role == "decode":
+            return any(sent < fault.ended_at and fault.at < end for sent, end in self.traffic.moved)
+        latest = fault.ended_at + _SCRAPE_LAG_SECONDS
+        return any(fault.at < seen < latest for seen in self.counters.failed_pull_times)
 
 
-def _label(blow: Blow) -> str:
-    return f"{blow.worker.role} worker: {blow.kind}"
+def _label(fault: Fault) -> str:
+    return f"{fault.worker.role} worker: {fault.kind}"
 
 
 def _listed(counts: Counter[str]) -> str:

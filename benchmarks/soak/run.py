@@ -11,7 +11,7 @@ from benchmarks.rig.deployment import Deployment, deployed
 from benchmarks.rig.memory import MemoryWatch
 from benchmarks.rig.service import total
 from benchmarks.soak.counters import Counters
-from benchmarks.soak.faults import Faults
+from benchmarks.soak.faults import FaultInjector
 from benchmarks.soak.report import Report
 from benchmarks.soak.scripts import ADAPTER, write_scripts
 from benchmarks.soak.traffic import Traffic
@@ -19,7 +19,7 @@ from benchmarks.soak.traffic import Traffic
 # A pool holds one or two of the longer requests, so eviction and retraction never stop.
 _WORKER_FLAGS = ("--max-total-tokens=1536", "--chunked-prefill-size=64")
 _TINY_HOST_GB, _HOST_GB = 0.001, 0.1  # about 4,000 tokens of the tiny model, and of the default
-# A slow request can meet more than three blows, through no fault of its own.
+# A slow request can meet more than three faults by chance.
 _ROUTER_FLAGS = ("--max-migrations=16",)
 
 
@@ -48,7 +48,7 @@ async def soak(plan: Plan, folder: Path) -> Report:
 
 async def _disturb(plan: Plan, fleet: Deployment, callers: list[Caller]) -> Report:
     traffic = Traffic(callers, await write_scripts(callers[0], plan.seed, plan.scripts))
-    faults, counters = Faults(fleet, callers[0], traffic, plan.seed), Counters()
+    faults, counters = FaultInjector(fleet, callers[0], traffic, plan.seed), Counters()
     memory = MemoryWatch([*fleet.routers, fleet.prefill[0], fleet.decode[0]])
     async with asyncio.TaskGroup() as group:
         watching = [group.create_task(counters.follow(worker)) for worker in fleet.workers]

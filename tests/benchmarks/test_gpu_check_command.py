@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 NOT_ON_A_GPU_HOST = (
     *("pytest", "fastapi", "starlette", "pydantic", "uvicorn", "uvloop", "aiohttp", "orjson"),
     *("grpc_health", "grpc_reflection", "prometheus_client", "psutil", "flashinfer", "nixl", "ray"),
-    "opentelemetry",
+    *("opentelemetry", "cachetools"),
 )
 
 
@@ -47,6 +47,7 @@ def test_the_rehearsal_passes_with_only_what_a_gpu_host_has(tmp_path):
         assert check["status"] == ("skipped" if needs_more else "ok"), check
 
 
+@pytest.mark.slow
 def test_it_fails_where_there_is_no_gpu(tmp_path):
     result = make_gpu_check(tmp_path, "")
     assert result.returncode != 0
@@ -59,6 +60,7 @@ def own_environment(monkeypatch):
 
 
 @pytest.mark.usefixtures("own_environment")
+@pytest.mark.slow
 def test_a_failed_check_is_named_and_fails_the_command(monkeypatch, tmp_path, capsys):
     checks = [Check("a bad toy", partial(int, "one")), Check("a good toy", partial(str, "fine"))]
     monkeypatch.setattr(command, "all_checks", lambda stage: checks)

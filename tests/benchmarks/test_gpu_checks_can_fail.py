@@ -9,12 +9,14 @@ from triton.runtime.interpreter import GridExecutor
 
 from benchmarks.gpu_check import answers, changes, kernels
 from benchmarks.gpu_check.stage import REHEARSAL
-from kvrelay.engine.executor import Executor
+from kvrelay.engine.model_runner import ModelRunner
 from kvrelay.kernels.flashinfer import backend
 from kvrelay.kernels.triton.backend import TritonKernels
-from kvrelay.transfer.grpc_transport import GrpcReader
-from kvrelay.transfer.transport import PullFailed
+from kvrelay.kv_transfer.grpc_transport import GrpcReader
+from kvrelay.kv_transfer.transport import PullFailed
 from tests.kernels.flashinfer import stand_in
+
+pytestmark = pytest.mark.slow
 
 HALF = torch.float16
 ONE_REQUEST = replace(REHEARSAL, requests=((3, 2),))
@@ -140,7 +142,9 @@ def test_new_weights_that_leave_the_matrices_as_they_were(fault):
 
 
 def test_overlap_that_loses_the_drawn_tokens(monkeypatch):
-    monkeypatch.setattr(Executor, "_settle", lambda self, tokens: tokens.clamp_(min=0))
+    monkeypatch.setattr(
+        ModelRunner, "_resolve_future_tokens", lambda self, tokens: tokens.clamp_(min=0)
+    )
     with pytest.raises(AssertionError, match="token 1 of request 0"):
         answers.check_replay(ONE_REQUEST)
 

@@ -10,11 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.gpu_check import bounds, report
 from benchmarks.gpu_check.speed import WARM_UP_STEPS, Speed, Timing, time_decode
 from benchmarks.gpu_check.stage import LLAMA_3_8B, REHEARSAL
-from kvrelay.engine.assembly import Blueprint, load_engine, load_rank
-from kvrelay.models.families import decoder_spec
-from kvrelay.scheduler.sequence import Sequence
+from kvrelay.config.settings import EngineSettings
+from kvrelay.engine.assembly import EngineConfig, load_engine, load_rank
+from kvrelay.models.registry import decoder_spec
+from kvrelay.scheduler.sequence import Kind, Sequence
 from kvrelay.scheduler.step import Step
-from kvrelay.settings import EngineSettings
 
 
 def test_a_decode_step_reads_all_of_llama_but_its_embedding_and_norms():
@@ -25,20 +25,20 @@ def test_a_decode_step_reads_all_of_llama_but_its_embedding_and_norms():
 
 
 def test_prefill_flops_are_those_that_torch_counts_less_the_masked_scores(tiny_model):
-    blueprint = Blueprint(tiny_model, EngineSettings(backend="reference", max_total_tokens=64))
+    blueprint = EngineConfig(tiny_model, EngineSettings(backend="reference", max_total_tokens=64))
     rank, spec, tokens = load_rank(blueprint), blueprint.spec(), 40
-    sequence, step = Sequence([1] * tokens, b"", None), Step(16)
+    sequence, step = Sequence(Kind.PREFILL, [1] * tokens), Step(16)
     sequence.pages.extend([0, 1, 2])
     step.add_chunk(sequence, tokens)
     with FlopCounterMode(display=False) as counter:
-        rank.executor.enqueue(step)
+        rank.model_runner.execute(step)
     masked = (spec.layers - 1) * 4 * spec.heads * spec.head_dim * tokens * (tokens - 1) // 2
     assert bounds.prefill_flops(spec, tokens) == counter.get_total_flops() - masked
 
 
 async def test_decode_counts_the_kv_that_its_steps_read(tiny_model):
     settings = EngineSettings(backend="reference", max_total_tokens=1024, chunked_prefill_size=16)
-    loop = load_engine(Blueprint(tiny_model, settings)).loop
+    loop = load_engine(EngineConfig(tiny_model, settings)).loop
     read, commit = [], loop.scheduler.commit
 
     def note(step, tokens):

@@ -6,10 +6,8 @@ import sys
 import pytest
 
 from benchmarks.scale import growth, placement, relay
-from kvrelay.sampling.params import SamplingParams
-from kvrelay_router.cluster import TokenRequest
-from kvrelay_router.known_pages import PromptNames
-from kvrelay_router.placement import Placement
+from kvrelay_router.core.request_state import PromptHashes
+from kvrelay_router.routing.policies import CacheAware
 
 
 def lines_run(work):
@@ -35,14 +33,13 @@ def test_ten_times_the_size_is_ten_times_the_work(name):
     assert lines_run(case(3200)) < 12 * lines_run(case(320))
 
 
-async def test_a_prefix_that_all_workers_hold_is_not_searched_on_each():
+def test_a_prefix_that_all_workers_hold_is_not_searched_on_each():
     def lines_for(prompt_tokens):
         everyone = placement.fleet_of(256, 256, random.Random(0))
-        request = TokenRequest("a", list(range(prompt_tokens)), SamplingParams(1))
-        names = PromptNames(request.prompt, "", "", b"")
-        for link in everyone:
-            link.pages.update(b"".join(names.on(link.description)[:-2]), b"")
-        return lines_run(lambda: Placement("auto").decode_worker(everyone, names))
+        hashes = PromptHashes(list(range(prompt_tokens)), "", "", b"")
+        for worker in everyone:
+            worker.pages.update(b"".join(hashes.under(worker.hash_scheme)[:-2]), b"")
+        return lines_run(lambda: CacheAware().choose(everyone, hashes))
 
     assert lines_for(8000) < 1.05 * lines_for(80)
 

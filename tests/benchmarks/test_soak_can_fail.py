@@ -11,7 +11,7 @@ from benchmarks.rig.asks import Answer, Ask, Choice, RequestFailed
 from benchmarks.rig.caller import Caller
 from benchmarks.rig.memory import Trend
 from benchmarks.soak.counters import Counters
-from benchmarks.soak.faults import Faults
+from benchmarks.soak.faults import FaultInjector
 from benchmarks.soak.report import MEMORY_SECONDS, Report
 from benchmarks.soak.scripts import Script
 from benchmarks.soak.traffic import Traffic
@@ -40,7 +40,7 @@ async def problems(alter=lambda answer: None, trend=((100, 104), (30, 35)), trac
     await asyncio.sleep(0)
     traffic.finish()
     await client
-    faults, trends = Faults(None, None, traffic, 0), [Trend("router-0", *trend)]
+    faults, trends = FaultInjector(None, None, traffic, 0), [Trend("router-0", *trend)]
     return Report(MEMORY_SECONDS, traffic, faults, Counters(), trends, 1, tracebacks).problems()
 
 

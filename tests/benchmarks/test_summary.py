@@ -3,7 +3,7 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from kvrelay.bench.completion import Answer, Failure, token_chunk_times
+from kvrelay.bench.completion import RequestFailure, RequestTiming, token_chunk_times
 from kvrelay.bench.summary import latency, summarize
 from kvrelay.bench.workload import LatencyLimits, Traffic
 
@@ -18,9 +18,9 @@ def test_percentiles_agree_with_numpy(count):
 
 
 def test_a_run_worked_out_by_hand():
-    steady = Answer(100.0, 101.0, [100.2, 100.3, 100.4, 100.5, 100.6], 10, 0, 5)
-    merged = Answer(101.0, 103.0, [102.0, 102.8], 10, 8, 5)
-    refused = Failure(102.0, 104.0, "HTTP 429: full")
+    steady = RequestTiming(100.0, 101.0, [100.2, 100.3, 100.4, 100.5, 100.6], 10, 0, 5)
+    merged = RequestTiming(101.0, 103.0, [102.0, 102.8], 10, 8, 5)
+    refused = RequestFailure(102.0, 104.0, "HTTP 429: full")
     summary = summarize(TRAFFIC, [steady, merged, refused], LatencyLimits(500, 500))
 
     assert (summary.completed, summary.failed, summary.failures) == (2, 1, {"HTTP 429: full": 1})
@@ -38,12 +38,12 @@ def test_a_run_worked_out_by_hand():
 
 @pytest.mark.parametrize(("ttft", "itl", "good"), [(1000, 250, 1), (999, 250, 0), (1000, 249, 0)])
 def test_goodput_needs_both_limits(ttft, itl, good):
-    answer = Answer(0.0, 2.0, [1.0, 1.25, 1.5], 10, 0, 3)
+    answer = RequestTiming(0.0, 2.0, [1.0, 1.25, 1.5], 10, 0, 3)
     assert summarize(TRAFFIC, [answer], LatencyLimits(ttft, itl)).good_requests == good
 
 
 def test_a_one_token_answer_has_no_gap():
-    summary = summarize(TRAFFIC, [Answer(0.0, 1.0, [0.5], 10, 0, 1)], LatencyLimits())
+    summary = summarize(TRAFFIC, [RequestTiming(0.0, 1.0, [0.5], 10, 0, 1)], LatencyLimits())
     assert (summary.itl_ms, summary.tpot_ms, summary.good_requests) == (None, None, 1)
 
 

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from kvrelay.bench.endpoint import Endpoint
 from kvrelay.bench.load import Benchmark, run
 from kvrelay.bench.workload import Traffic
+from kvrelay.client.http import Endpoint
 from kvrelay.errors import SetupError
 
 ONE_REQUEST = Traffic(1, input_len=6, output_len=4, concurrency=1)

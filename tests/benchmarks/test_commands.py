@@ -9,10 +9,10 @@ import sys
 import pytest
 from aiohttp import web
 
-from kvrelay.bench.endpoint import root_url
 from kvrelay.cli.bench import bench
 from kvrelay.cli.chat import chat
 from kvrelay.cli.status import status
+from kvrelay.client.http import root_url
 from kvrelay.errors import SetupError
 
 SMALL = ("--requests", 4, "--concurrency", 1, "--input-len", 6, "--output-len", 3)
@@ -186,6 +186,19 @@ def test_status_says_why_a_worker_is_not_ready(invoke, server):
     server.workers = lambda: web.json_response({"workers": [WORKER | {"reason": ""}, down]})
     *table, reason = invoke(status, "--url", server.url).stdout.splitlines()
     assert (len(table), reason) == (3, "prefill-0123abcd: The cluster token is [wrong].")
+
+
+def test_status_shows_each_workers_weights(invoke, server):
+    old = {"weight_version": "200", "model_path": "org/model", "revision": "v1", "weights_id": "ab"}
+    new = {"weight_version": "auto-cd", "model_path": "/new\x1b", "weights_id": "cd"}
+    workers = [WORKER | old | {"id": "a"}, WORKER | new | {"id": "b"}, WORKER | old | {"id": "c"}]
+    server.workers = lambda: web.json_response({"workers": workers})
+    lines = invoke(status, "--url", server.url).stdout.splitlines()
+    assert [line.split()[3] for line in lines[:4]] == ["version", "200", "auto-cd", "200"]
+    assert lines[4:] == [
+        "Weights 200 (org/model@v1, id ab): a, c",
+        "Weights auto-cd (/new, id cd): b",
+    ]
 
 
 def test_status_knows_another_kind_of_server(invoke, server):
