@@ -15,8 +15,8 @@ from benchmarks.adapters import step_of
 from kvrelay.config.hub import model_folder
 from kvrelay.config.settings import DEFAULT_MODEL, EngineSettings
 from kvrelay.engine.assembly import EngineConfig, LoadedRank, load_rank
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.cpu.backend import CpuKernels
-from kvrelay.kernels.interface import ForwardBatch
 
 _WINDOW, _PAGE_SIZE, _TRIALS = 256, 16, 7
 _STEPS = {"decode, 1 row": 1, "decode, 16 rows": 16, "prompt, 256 rows": 0}

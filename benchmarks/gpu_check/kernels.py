@@ -9,7 +9,8 @@ from torch import Tensor
 
 from benchmarks.gpu_check.stage import Stage
 from kvrelay.engine.input_buffers import StepBuffers
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch, Kernels, SamplingBatch
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.interface import AttentionShape, Kernels, SamplingBatch
 from kvrelay.kernels.reference.backend import ReferenceKernels
 from kvrelay.kernels.triton.backend import TritonKernels
 from tests.kernels.low_rank import random_low_rank

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.input_buffers import StepBuffers
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.extensions import latent_kernels
-from kvrelay.kernels.interface import ForwardBatch, Kernels
+from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.latent import Compression, LatentShape
 from tests.kernels.expert_checks import REFERENCE, exact_randn, on_device, stacked
 from tests.kernels.triton.steps import (

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvrelay.kernels.interface import LOW_RANK_ALIGNMENT, NO_ADAPTER, LowRank
+from kvrelay.kernels.batch import NO_ADAPTER
+from kvrelay.kernels.interface import LOW_RANK_ALIGNMENT, LowRank
 
 RANKS = ((1, 0, 19), (0, 0, 0), (8, 40, 5))  # of each part, for each adapter
 

@@ -47,10 +47,14 @@ class VisionSpec:
 
 
 class KvShape(NamedTuple):
-    """What a layer caches for each token and KV head: `planes` vectors, such as key and value."""
+    """What a layer caches for each token: `planes` vectors for each head, such as key and value."""
 
+    heads: int
     planes: int
     dim: int
+    window: int = 0  # a row sees only so many tokens; 0 is all
+    is_chunked: bool = False  # and only those since the last multiple of `window`
+    source: int | None = None  # it stores nothing, and reads this earlier layer's KV
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,8 @@ class DecoderSpec:
     def kv_shape(self, layer: int) -> KvShape:
         match self.attentions[layer]:
             case LatentAttentionSpec(rank=rank, rope_dim=rope_dim):
-                return KvShape(1, rank + rope_dim)
+                return KvShape(1, 1, rank + rope_dim)
+            case SelfAttentionSpec(window=window):
+                return KvShape(self.kv_heads, 2, self.head_dim, window or 0)
             case _:
-                return KvShape(2, self.head_dim)
+                return KvShape(self.kv_heads, 2, self.head_dim)

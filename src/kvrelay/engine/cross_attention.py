@@ -18,8 +18,8 @@ from torch import Tensor
 from kvrelay.core.media_layout import view_of
 from kvrelay.core.step_arrays import STEP_ARRAYS, Per
 from kvrelay.engine.input_buffers import as_tensor, row_adapters
+from kvrelay.kernels.batch import CrossAttentionRows, Embeds, ForwardBatch
 from kvrelay.kernels.devices import uploaded
-from kvrelay.kernels.interface import CrossAttentionRows, Embeds, ForwardBatch
 from kvrelay.scheduler.step import ExtraInputs, Step
 
 _Indexes = NDArray[np.integer[Any]]

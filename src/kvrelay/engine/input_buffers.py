@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.step_arrays import STEP_ARRAYS, ArrayLayout, Per
+from kvrelay.kernels.batch import NO_ADAPTER, Embeds, ForwardBatch
 from kvrelay.kernels.devices import upload, uploaded
-from kvrelay.kernels.interface import NO_ADAPTER, Embeds, ForwardBatch
 from kvrelay.scheduler.step import Step
 
 

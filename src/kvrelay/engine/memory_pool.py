@@ -18,7 +18,7 @@ class KvPool:
 
     def __init__(self, decoder: Decoder[Any], pages: int, page_size: int) -> None:
         spec, device, dtype = decoder.spec, decoder.kernels.device, decoder.kernels.kv_dtype
-        planes, dim = spec.kv_shape(0)  # the pool gives every layer the same
+        planes, dim = spec.kv_shape(0)[1:3]  # the pool gives every layer the same
         head_shape = (spec.layers, planes, page_size, dim)
         self.pages = pages
         self.page_size = page_size

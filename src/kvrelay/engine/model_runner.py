@@ -15,8 +15,9 @@ from torch import Tensor
 from kvrelay.engine.cross_attention import SplitStep
 from kvrelay.engine.input_buffers import DirectWriter, StepBuffers, as_tensor, host_batch
 from kvrelay.engine.memory_pool import KvPool
+from kvrelay.kernels.batch import CrossAttentionRows, ForwardBatch
 from kvrelay.kernels.devices import uploaded
-from kvrelay.kernels.interface import CrossAttentionRows, ForwardBatch, Kernels
+from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.sampling.sampler import LastTokens, Samples, sample
 from kvrelay.scheduler.config import SchedulerConfig

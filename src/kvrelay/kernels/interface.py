@@ -1,4 +1,4 @@
-"""What a back end provides, and the tensors that describe a step to it."""
+"""What a back end provides."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -10,41 +10,14 @@ import torch
 from torch import Tensor
 
 from kvrelay.config.layer_specs import Activation
-from kvrelay.core.step_arrays import StepArrays
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.quantized import Matrix
 
 Weight = TypeVar("Weight")  # a back end's own form of a matrix and its bias
 Result = TypeVar("Result")
 Extension = TypeVar("Extension")
 
-NO_ADAPTER = -1
 LOW_RANK_ALIGNMENT = 16
-
-
-class Embeds(NamedTuple):
-    """Given in place of some tokens' embeddings. A step with these is never captured."""
-
-    rows: Tensor  # int32
-    values: Tensor  # float32 [len(rows), hidden]
-
-
-class CrossAttentionRows(NamedTuple):
-    """The rows that also attend to images. A step with these is never captured."""
-
-    rows: Tensor
-    is_ahead: Tensor  # bool, for each of them: it comes before every image
-    batch: "ForwardBatch"  # a sequence for each of them, over the pages of the images that it sees
-
-
-@dataclass(eq=False, slots=True)
-class ForwardBatch(StepArrays[Tensor]):
-    """One step's inputs as tensors. `StepArrays` declares and explains the index arrays."""
-
-    max_rows: int  # of any one sequence
-    adapters: Tensor | None = None  # [rows] each row's adapter or `NO_ADAPTER`, if any has one
-    embeds: Embeds | None = None
-    crossing: CrossAttentionRows | None = None
-    is_planned: bool = True  # it is the one that `plan_attention` was given
 
 
 class LowRank(NamedTuple):

@@ -11,8 +11,9 @@ from typing import Generic, NamedTuple
 
 from torch import Tensor
 
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.experts import Stacked
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.kernels.interface import AttentionShape
 
 
 @dataclass(frozen=True, slots=True)

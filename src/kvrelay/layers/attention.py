@@ -8,7 +8,8 @@ from torch import Tensor
 from kvrelay.config.layer_specs import SelfAttentionSpec
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.distributed.sharding import Shard
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.interface import AttentionShape
 from kvrelay.layers.linear import Linear
 from kvrelay.layers.qk_norm import QkNorm
 from kvrelay.layers.rotary import shared_query_scales, shared_rotary_table

@@ -17,7 +17,8 @@ from kvrelay.config.layer_specs import (
 )
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.distributed.sharding import Shard
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.interface import AttentionShape
 from kvrelay.layers.attention import SelfAttention
 from kvrelay.layers.cross_attention import CrossAttention
 from kvrelay.layers.mla import LatentAttention

@@ -6,7 +6,8 @@ from torch import Tensor
 from kvrelay.config.layer_specs import CrossAttentionSpec
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.distributed.sharding import Shard
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.interface import AttentionShape
 from kvrelay.layers.linear import Linear
 from kvrelay.layers.norm import read_gain
 from kvrelay.layers.rotary import shared_rotary_table

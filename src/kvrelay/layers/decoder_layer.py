@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.config.layer_specs import CrossAttentionSpec
-from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.layers.blocks import build_blocks
 from kvrelay.layers.norm import Norm
 from kvrelay.loader.weight_loader import WeightLoader

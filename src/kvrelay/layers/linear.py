@@ -5,7 +5,7 @@ import functools
 from torch import Tensor
 
 from kvrelay.config.layer_specs import Activation
-from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.loader.projection import Projection
 from kvrelay.loader.weight_loader import WeightLoader
 

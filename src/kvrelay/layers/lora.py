@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.distributed.sharding import Shard
-from kvrelay.kernels.interface import LOW_RANK_ALIGNMENT, NO_ADAPTER, Kernels, LowRank
+from kvrelay.kernels.batch import NO_ADAPTER
+from kvrelay.kernels.interface import LOW_RANK_ALIGNMENT, Kernels, LowRank
 from kvrelay.kernels.memory import mapped_bytes
 from kvrelay.layers.blocks import all_projections
 from kvrelay.layers.lora_checkpoint import Adapter

@@ -12,8 +12,9 @@ from torch import Tensor
 from kvrelay.config.layer_specs import LatentAttentionSpec
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.distributed.sharding import Shard
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.extensions import latent_kernels
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.kernels.interface import AttentionShape
 from kvrelay.kernels.latent import Compression, LatentShape
 from kvrelay.layers.linear import Linear
 from kvrelay.layers.rotary import shared_rotary_table

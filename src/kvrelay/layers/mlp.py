@@ -5,7 +5,7 @@ from torch import Tensor
 from kvrelay.config.layer_specs import DenseMlpSpec
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.distributed.sharding import Shard
-from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.layers.linear import Linear
 from kvrelay.loader.projection import Axis, Projection
 from kvrelay.loader.weight_loader import WeightLoader

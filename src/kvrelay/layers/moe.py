@@ -12,9 +12,9 @@ from kvrelay.config.layer_specs import MoeSpec
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.config.weight_names import ExpertLayout
 from kvrelay.distributed.sharding import Shard
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.experts import Experts
 from kvrelay.kernels.extensions import expert_kernels
-from kvrelay.kernels.interface import ForwardBatch
 from kvrelay.kernels.quantized import Matrix
 from kvrelay.layers.linear import Linear
 from kvrelay.layers.mlp import DenseMlp

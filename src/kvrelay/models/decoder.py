@@ -9,7 +9,8 @@ from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.distributed.collectives import Collectives
 from kvrelay.distributed.sharding import Shard
 from kvrelay.errors import SetupError
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch, Kernels, Weight
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.interface import AttentionShape, Kernels, Weight
 from kvrelay.layers.lora import AdapterBank
 from kvrelay.layers.rotary import MRope
 from kvrelay.loader.reader import TensorSource, WeightReader
@@ -85,12 +86,13 @@ class Decoder(Generic[Weight]):
         weights = self.weights
         kv_only = rows is not None and len(rows) == 0
         residual, update = self._embedded(batch)
-        for layer, kv in zip(weights.layers, kv_layers, strict=True):
+        for index, (layer, kv) in enumerate(zip(weights.layers, kv_layers, strict=True)):
             on_layer()
-            stored: Any = layer.store(residual, update, kv, batch)
+            own = batch.of_layer(index)
+            stored: Any = layer.store(residual, update, kv, own)
             if kv_only and layer is weights.layers[-1]:
                 return None
-            update = layer.finish(residual, stored, kv, batch)
+            update = layer.finish(residual, stored, kv, own)
 
         x = weights.final_norm(residual, update)
         return x if rows is None else x[rows]

@@ -47,7 +47,7 @@ def footprint_of(spec: DecoderSpec) -> Footprint:
     stored = spec.quantization if isinstance(spec.quantization, CheckpointFormat) else None
     layer_bytes = in_layers * (stored.bits_per_weight / 8 if stored else _FLOAT_BYTES)
     shapes = map(spec.kv_shape, range(spec.layers))
-    per_token = sum(planes * dim for planes, dim in shapes) * spec.kv_heads * _FLOAT_BYTES
+    per_token = sum(each.heads * each.planes * each.dim for each in shapes) * _FLOAT_BYTES
     return Footprint(
         decoder="transformers" if spec.transformers_class else "native",
         quantization=stored.name if stored else None,

@@ -11,8 +11,9 @@ import torch
 from torch.testing import assert_close
 
 from kvrelay.core.step_arrays import NO_SLOT
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.cpu.backend import CpuKernels
-from kvrelay.kernels.interface import ForwardBatch, SamplingBatch
+from kvrelay.kernels.interface import SamplingBatch
 from tests.kernels.low_rank import random_low_rank
 from tests.kernels.oracle import oracle_type
 

@@ -19,7 +19,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from kvrelay.kernels.interface import ForwardBatch, LowRank, SamplingBatch
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.interface import LowRank, SamplingBatch
 from kvrelay.kernels.triton.backend import TritonKernels
 from tests.kernels.quantized_matrices import random_quantized
 from tests.kernels.triton.deepseek_launches import run_deepseek

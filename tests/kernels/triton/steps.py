@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.step_arrays import NO_SLOT
-from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from kvrelay.config.layer_specs import Activation
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.cpu.build import compiled_library
 from kvrelay.kernels.cpu.library import KvLayer, start_library
 from kvrelay.kernels.cpu.matrices import PackedWeight, Packer
 from kvrelay.kernels.cpu.recording import ActivationPool, Call, fused, is_profiled, run_calls
-from kvrelay.kernels.interface import ForwardBatch, Kernels, LowRank, Result, Sampled, SamplingBatch
+from kvrelay.kernels.interface import Kernels, LowRank, Result, Sampled, SamplingBatch
 from kvrelay.kernels.memory import Slabs
 from kvrelay.kernels.quantized import Matrix
 from kvrelay.process.machine import usable_cores

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.cpu.backend import CpuKernels, describe
 from kvrelay.kernels.cpu.experts import PackedStack
 from kvrelay.kernels.cpu.library import declare
-from kvrelay.kernels.interface import ForwardBatch
 from kvrelay.kernels.latent import Compression, LatentKernels, latent_sizes
 
 _ARGUMENT_COUNTS = {

@@ -12,8 +12,9 @@ import flashinfer
 import torch
 from torch import Tensor
 
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.flashinfer.workspace import Workspace
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.kernels.interface import AttentionShape
 
 LAYOUT = "HND"  # a page is [kv_head, token, dim]
 # One compiled module serves prefill and decode, at any group size and with fp8 pools. "fa3" neither

@@ -5,11 +5,12 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.flashinfer.attention import PlannedAttention
 from kvrelay.kernels.flashinfer.latent import FlashInferLatent
 from kvrelay.kernels.flashinfer.requirements import check_dtype, check_machine, check_supported
 from kvrelay.kernels.flashinfer.workspace import Workspace
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.kernels.interface import AttentionShape
 from kvrelay.kernels.latent import LatentShape
 from kvrelay.kernels.triton.backend import TritonKernels
 

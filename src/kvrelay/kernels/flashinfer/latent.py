@@ -12,8 +12,8 @@ import torch
 from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.flashinfer.workspace import Workspace
-from kvrelay.kernels.interface import ForwardBatch
 from kvrelay.kernels.latent import LatentShape, latent_sizes
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.kernels.triton.latent import TritonLatent

@@ -9,14 +9,8 @@ from torch import Tensor
 
 from kvrelay.config.layer_specs import Activation
 from kvrelay.core.step_arrays import NO_SLOT
-from kvrelay.kernels.interface import (
-    NO_ADAPTER,
-    ForwardBatch,
-    Kernels,
-    LowRank,
-    Sampled,
-    SamplingBatch,
-)
+from kvrelay.kernels.batch import NO_ADAPTER, ForwardBatch
+from kvrelay.kernels.interface import Kernels, LowRank, Sampled, SamplingBatch
 from kvrelay.kernels.quantized import Matrix, dense
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.core.step_arrays import NO_SLOT
-from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.latent import Compression, LatentKernels, latent_sizes
 from kvrelay.kernels.reference.backend import DenseWeight
 from kvrelay.kernels.stack import WeightList

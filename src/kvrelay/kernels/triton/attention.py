@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.triton import flash
 from kvrelay.kernels.triton.kv_format import readable
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from kvrelay.config.layer_specs import Activation
 from kvrelay.errors import SetupError
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.cuda_graphs import CudaGraphs, graph_size
-from kvrelay.kernels.interface import ForwardBatch, Kernels, LowRank, Result, Sampled, SamplingBatch
+from kvrelay.kernels.interface import Kernels, LowRank, Result, Sampled, SamplingBatch
 from kvrelay.kernels.quantized import Format, Matrix, check_same_format, dense
 from kvrelay.kernels.reference.backend import DenseWeight
 from kvrelay.kernels.triton.activation import (

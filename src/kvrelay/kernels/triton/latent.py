@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.latent import Compression, LatentKernels, latent_sizes
 from kvrelay.kernels.triton import flash
 from kvrelay.kernels.triton.backend import TritonKernels

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.core.step_arrays import NO_SLOT
-from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.triton.kv_format import mantissa_bits, store_entries, writable
 
 _NO_SLOT = tl.constexpr(NO_SLOT)

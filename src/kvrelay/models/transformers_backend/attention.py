@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.errors import SetupError
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch, Kernels
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.interface import AttentionShape, Kernels
 
 # Our two attention implementations. Only the second asks for masks, which costs a host sync.
 SERVING, LEARNING_WINDOWS = "kvrelay", "kvrelay_windows"

@@ -12,7 +12,8 @@ from kvrelay.config.layer_specs import SelfAttentionSpec
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.config.settings import EngineSettings
 from kvrelay.errors import SetupError
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.interface import AttentionShape
 from kvrelay.loader.reader import TensorSource
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.transformers_backend.attention import ForwardPass

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.config.rope import LENGTH_DEPENDENT
-from kvrelay.kernels.interface import ForwardBatch
+from kvrelay.kernels.batch import ForwardBatch
 
 
 class RopeSelector:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.errors import SetupError
-from kvrelay.kernels.interface import AttentionShape, ForwardBatch, Kernels
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.interface import AttentionShape, Kernels
 from kvrelay.kernels.reference.backend import ReferenceKernels
 from kvrelay.models.transformers_backend.attention import (
     LEARNING_WINDOWS,

@@ -1,0 +1,41 @@
+"""The tensors that describe a step to a back end."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvrelay.core.step_arrays import StepArrays
+
+NO_ADAPTER = -1
+
+
+class Embeds(NamedTuple):
+    """Given in place of some tokens' embeddings. A step with these is never captured."""
+
+    rows: Tensor  # int32
+    values: Tensor  # float32 [len(rows), hidden]
+
+
+class CrossAttentionRows(NamedTuple):
+    """The rows that also attend to images. A step with these is never captured."""
+
+    rows: Tensor
+    is_ahead: Tensor  # bool, for each of them: it comes before every image
+    batch: "ForwardBatch"  # a sequence for each of them, over the pages of the images that it sees
+
+
+@dataclass(eq=False, slots=True)
+class ForwardBatch(StepArrays[Tensor]):
+    """One step's inputs as tensors. `StepArrays` declares and explains the index arrays."""
+
+    max_rows: int  # of any one sequence
+    adapters: Tensor | None = None  # [rows] each row's adapter or `NO_ADAPTER`, if any has one
+    embeds: Embeds | None = None
+    crossing: CrossAttentionRows | None = None
+    is_planned: bool = True  # it is the one that `plan_attention` was given
+    # For layers outside the first cache group: this step, with their own page tables.
+    by_layer: "dict[int, ForwardBatch] | None" = None
+
+    def of_layer(self, layer: int) -> "ForwardBatch":
+        return self.by_layer.get(layer, self) if self.by_layer else self
