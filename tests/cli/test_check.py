@@ -64,5 +64,4 @@ def test_a_refusal_is_one_line_and_status_1(check, changes, reason):
 
 def test_a_format_that_only_its_own_file_states_is_not_taken_for_floats(check, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    done = check(LLAMA)
-    assert done.returncode == 1 and "'modelopt' is not supported" in done.stderr
+    assert "Quantization  modelopt" in check(LLAMA).stdout

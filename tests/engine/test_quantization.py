@@ -14,7 +14,14 @@ from tests.support.engines import PLAIN, generate, idle, running_engine
 from tests.support.expert_families import EXPERT_CASES
 from tests.support.families import CASES
 from tests.support.in_process import in_process_cluster
-from tests.support.quantized_checkpoints import UNQUANTIZED, Awq, Fp8, Gptq, save_quantized
+from tests.support.quantized_checkpoints import (
+    UNQUANTIZED,
+    Awq,
+    Fp8,
+    Gptq,
+    MixedModelOpt,
+    save_quantized,
+)
 from tests.support.tiny_models import (
     logprob_errors,
     peft_errors,
@@ -121,6 +128,37 @@ async def test_two_ranks_with_an_adapter_and_an_update_in_another_order(tiny_mod
         after = await cluster.generate(PROMPT, adapter="a")
     assert max(peft_errors(old_twin, adapter, PROMPT, before.tokens)) < 0.005
     assert max(peft_errors(new_twin, adapter, PROMPT, after.tokens)) < 0.005
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"backend": "reference"},
+        pytest.param({"tp_size": 2}, marks=pytest.mark.slow),
+        pytest.param({"backend": "triton"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+async def test_nvfp4_experts_with_fp8_attention_before_and_after_an_update(tmp_path, flags):
+    """Two ranks split each expert inside a group."""
+    sizes = {"hidden_size": 64, "num_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 1}
+    (old, old_twin), (new, new_twin) = (
+        save_quantized(
+            save_tiny_model(
+                folder / "f", "qwen3_moe", seed=seed, moe_intermediate_size=48, **sizes
+            ),
+            folder,
+            MixedModelOpt("self_attn"),
+        )
+        for seed, folder in enumerate([tmp_path / "old", tmp_path / "new"])
+    )
+    async with in_process_cluster(old, dtype="float32", colocated=True, **SMALL | flags) as cluster:
+        before = await cluster.generate(PROMPT, 2)
+        await cluster.update_weights(str(new))
+        after = await cluster.generate(PROMPT, 2)
+    assert max(logprob_errors(old_twin, PROMPT, before.tokens)) < 0.005
+    assert max(logprob_errors(new_twin, PROMPT, after.tokens)) < 0.005
 
 
 class Conv1dGptq(Gptq):

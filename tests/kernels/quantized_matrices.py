@@ -13,6 +13,8 @@ KINDS = {
     "uint4 shuffled": (Format.UINT4, 32, True),
     "uint8 in odd groups": (Format.UINT8, 24, False),
     "fp8": (Format.FP8, 128, False),
+    "nvfp4": (Format.NVFP4, 16, False),
+    "mxfp4": (Format.MXFP4, 32, False),
 }
 WIDENED = [name for name in KINDS if name != "int8"]
 
@@ -24,6 +26,8 @@ def random_quantized(name: str, outputs: int, inputs: int) -> tuple[QuantizedMat
     count, zeros = int(groups[-1]) + 1, None
     if shuffled:
         groups = groups[torch.randperm(inputs)]
+    if kind.is_fp4:
+        return _random_fp4(kind, outputs, groups)
     if kind == Format.INT8:
         codes = torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8)
     elif kind == Format.FP8:  # every byte but the two NaNs
@@ -40,6 +44,27 @@ def random_quantized(name: str, outputs: int, inputs: int) -> tuple[QuantizedMat
         for i, group in enumerate(groups.tolist())
     ]
     return QuantizedMatrix(kind, codes, scales, groups, zeros, shuffled), torch.stack(columns, 1)
+
+
+def e2m1(codes: Tensor) -> Tensor:
+    """By the OCP Microscaling specification: a sign, two bits of exponent and one of mantissa."""
+    sign, exponent, mantissa = codes >> 3, (codes >> 1 & 3).float(), (codes & 1).float()
+    sizes = torch.where(exponent == 0, mantissa / 2, 2 ** (exponent - 1) * (1 + mantissa / 2))
+    return torch.where(sign == 1, -sizes, sizes)
+
+
+def _random_fp4(kind: Format, outputs: int, groups: Tensor) -> tuple[QuantizedMatrix, Tensor]:
+    inputs, shape = len(groups), (outputs, int(groups[-1]) + 1)
+    codes, factors = torch.randint(16, (outputs, inputs), dtype=torch.uint8), None
+    if kind == Format.NVFP4:  # every scale but NaN
+        scales = torch.randint(127, shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
+        factors = (torch.rand(outputs) + 0.5) / 400 / inputs**0.5
+        steps = scales.float() * factors[:, None]
+    else:
+        powers = torch.randint(-4, 0, shape) - inputs.bit_length() // 2
+        scales, steps = (powers + 127).byte().view(torch.float8_e8m0fnu), 2.0**powers
+    matrix = QuantizedMatrix(kind, codes, scales, groups, global_scales=factors)
+    return matrix, e2m1(codes) * steps[:, groups]
 
 
 def butterflies(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvrelay.config.quantization import checkpoint_format
 from kvrelay.config.settings import EngineSettings
 from kvrelay.engine.assembly import EngineConfig, load_rank
 from kvrelay.errors import SetupError
@@ -15,8 +16,11 @@ from tests.support.quantized_checkpoints import (
     WEIGHTS,
     Awq,
     Compressed,
+    CompressedFp4,
     Fp8,
     Gptq,
+    MixedModelOpt,
+    ModelOpt,
     calibrate,
     change_config,
     save_quantized,
@@ -50,6 +54,12 @@ WRITERS = {
     "compressed int8 packed": Compressed("pack-quantized", num_bits=8, strategy="channel"),
     "compressed int4": Compressed("pack-quantized", **INT4),
     "compressed int4 asymmetric": Compressed("pack-quantized", **INT4, symmetric=False),
+    "compressed nvfp4": CompressedFp4("NVFP4"),
+    "compressed mxfp4": CompressedFp4("MXFP4"),
+    "modelopt fp8": ModelOpt("FP8"),
+    "modelopt nvfp4": ModelOpt(),
+    "modelopt mxfp4": ModelOpt("MXFP4"),
+    "modelopt mixed": MixedModelOpt("self_attn"),
 }
 
 
@@ -94,6 +104,24 @@ async def test_on_the_other_back_ends(floats, tmp_path, backend):
 async def test_ignored_layers_and_a_quantized_head(floats, tmp_path, skipped):
     quantized, twin = save_quantized(floats, tmp_path, Awq(), skipped)
     await check_against(twin, quantized, quantization="awq_marlin")
+
+
+async def test_modelopt_stated_only_in_its_own_file_with_a_quantized_head(floats, tmp_path):
+    quantized, twin = save_quantized(floats, tmp_path, ModelOpt(), "embed")
+    change_config(quantized, quantization_config=None)
+    stated = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (quantized / "hf_quant_config.json").write_text(json.dumps(stated))
+    scale = {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())}
+    change_tensors(quantized, lambda tensors: tensors.update(scale))
+    weights = (await check_against(twin, quantized, quantization="modelopt_fp4")).decoder.weights
+    assert weights.head.nbytes < 0.7 * 500 * 64
+
+
+async def test_stacked_modules_that_differ_in_format_are_held_as_floats(floats, tmp_path, caplog):
+    skipped = UNQUANTIZED + r"|1\.mlp\.up_proj"
+    quantized, twin = save_quantized(floats, tmp_path, MixedModelOpt(r"0\..*k_proj"), skipped)
+    await check_against(twin, quantized)
+    assert caplog.text.count("differ in format") == 2
 
 
 async def test_a_model_that_compressed_tensors_saved_with_mixed_schemes(floats, tmp_path):
@@ -143,6 +171,39 @@ def compressed(weights=FLOAT8, group=(), **fields):
     return method | {"config_groups": groups} | fields
 
 
+def mixed(**layers):
+    stated = {name: {"quant_algo": algorithm} for name, algorithm in layers.items()}
+    return ModelOpt("MIXED_PRECISION").config() | {"quantized_layers": stated}
+
+
+@pytest.mark.parametrize(
+    ("config", "bits"),
+    [
+        ({"quant_algo": "FP8", "kv_cache_scheme": "FP8", "producer": {"name": "modelopt"}}, 8),
+        ({"quant_method": "modelopt_fp4", "quantization": {"quant_algo": "NVFP4"}}, 4.5),
+        (mixed(a="FP8", b="W4A16_NVFP4") | {"quant_method": "fp8"}, 4.5),
+    ],
+)
+def test_other_spellings_of_modelopt(config, bits):
+    spec = checkpoint_format({"quantization_config": config})
+    assert (spec.name, spec.bits_per_weight) == ("modelopt", bits)
+
+
+def test_the_config_alone_tells_that_a_layers_experts_differ_in_format():
+    def read(config):
+        return checkpoint_format({"num_experts": 2, "quantization_config": config})
+
+    first, second = (f"model.layers.0.mlp.experts.{number}.up_proj" for number in range(2))
+    read(mixed(**{first: "FP8", second: "FP8"}))
+    read(ModelOpt().config() | {"ignore": [first, second]})
+    for config in (
+        mixed(**{first: "FP8", second: "NVFP4"}),
+        ModelOpt().config() | {"exclude_modules": ["model.layers.0.mlp.experts.0.*"]},
+    ):
+        with pytest.raises(SetupError, match=r"layers\.0\.mlp\.experts\.0 in another format"):
+            read(config)
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -157,7 +218,13 @@ def compressed(weights=FLOAT8, group=(), **fields):
         (Awq().config() | {"zero_point": False}, "zero_point False"),
         (Fp8().config() | {"fmt": "e5m2"}, "fmt 'e5m2'"),
         (Fp8((128,)).config(), "weight_block_size"),
-        (compressed(format="nvfp4-pack-quantized"), "format 'nvfp4-pack-quantized'"),
+        (ModelOpt("W4A16_AWQ").config(), "quant_algo 'W4A16_AWQ' is not supported"),
+        ({"quant_method": "modelopt"}, "quant_algo None"),
+        (ModelOpt().config() | {"group_size": 32}, "group_size 32"),
+        (ModelOpt("MIXED_PRECISION").config(), "quantized_layers None"),
+        (mixed(a="NVFP4", b="NVFP4_SVD"), r"quantized_layers\.b\.quant_algo 'NVFP4_SVD'"),
+        (compressed(format="mxfp8-quantized"), "format 'mxfp8-quantized'"),
+        (compressed(FLOAT8 | INT4 | {"group_size": 16}), "group_size 16"),
         (compressed({"type": "float", "num_bits": 4}), r"g\.weights\.num_bits 4"),
         (compressed({"strategy": "tensor_group"}), "strategy 'tensor_group'"),
         (compressed(group={"output_activations": FLOAT8}), "output_activations"),
@@ -185,6 +252,11 @@ def test_what_is_not_implemented_is_refused_by_name(floats, config, message):
         (Fp8(), "weight", lambda x: x.to(torch.float8_e5m2), "weight' is 'F8_E5M2'"),
         (Fp8((16, 32)), "weight_scale_inv", lambda x: x.T, r"weight_scale_inv is \[2, 4\]"),
         (WRITERS["compressed int4"], "weight_scale", lambda x: x[:, :1], "fit none of the"),
+        (WRITERS["compressed nvfp4"], "weight_global_scale", torch.zeros_like, "holds zero"),
+        (ModelOpt(), "weight_scale", lambda x: torch.full_like(x, torch.nan), "scale holds NaN"),
+        (ModelOpt(), "weight_scale_2", lambda x: x.repeat(3), r"weight_scale_2 is \[3\]"),
+        (ModelOpt(), "weight", lambda x: x.repeat(1, 2), r"weight is \[64, 64\]"),
+        (ModelOpt("MXFP4"), "weight_scale", lambda x: x | 255, "scale holds NaN or too large"),
     ],
 )
 def test_a_damaged_tensor_is_named(floats, tmp_path, writer, tensor, change, message):

@@ -1,7 +1,8 @@
 """Rewrites a tiny checkpoint in a published format, beside a float twin with the same values.
 
-compressed-tensors and transformers do the writing where they can. GPTQ and AWQ are packed here,
-and tests/loader/test_quantized_layers.py holds the reader to layers that their own tools packed.
+compressed-tensors and transformers do the writing where they can. GPTQ, AWQ and ModelOpt's formats
+are packed here, and tests/loader/test_quantized_layers.py holds the reader to layers that their own
+tools packed.
 """
 
 import json
@@ -13,6 +14,8 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+
+from tests.kernels.quantized_matrices import e2m1
 
 WEIGHTS = "model.safetensors"
 UNQUANTIZED = r"embed|lm_head|wte|wpe|\.gate$|shared_expert_gate"
@@ -27,7 +30,8 @@ def save_quantized(source, folder, writer, skipped=UNQUANTIZED):
         module = name.removesuffix(".weight")
         if weight.dim() == 2 and not re.search(skipped, module):
             del stored[name]
-            tensors, floats[name] = writer.write(weight)
+            own = writer.of(module) if isinstance(writer, MixedModelOpt) else writer
+            tensors, floats[name] = own.write(weight)
             stored |= {f"{module}.{kind}": each for kind, each in tensors.items()}
     for tensors, place in ((stored, quantized), (floats, twin)):
         save_file({name: each.contiguous() for name, each in tensors.items()}, place / WEIGHTS)
@@ -136,6 +140,51 @@ class Fp8:
         }, values
 
 
+def round_to_fp4(weight, steps):
+    """Pairs of the nearest codes, and their values."""
+    codes = ((weight / steps)[..., None] - e2m1(torch.arange(16))).abs().argmin(dim=-1)
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).byte(), e2m1(codes) * steps
+
+
+@dataclass(frozen=True)
+class ModelOpt:
+    algorithm: str = "NVFP4"
+
+    def config(self):
+        return {"quant_method": "modelopt", "quant_algo": self.algorithm}
+
+    def write(self, weight):
+        if self.algorithm == "FP8":
+            return Fp8().write(weight)
+        size = 32 if self.algorithm == "MXFP4" else 16
+        peaks = weight.unflatten(1, (-1, size)).abs().amax(dim=2) / 6
+        if self.algorithm == "MXFP4":
+            powers = peaks.log2().ceil()
+            tensors, steps = {"weight_scale": (powers + 127).byte()}, 2**powers
+        else:
+            factor = peaks.max() / 448
+            scales = (peaks / factor).to(torch.float8_e4m3fn)
+            tensors = {"weight_scale": scales, "weight_scale_2": factor, "input_scale": factor + 1}
+            steps = scales.float() * factor
+        pairs, values = round_to_fp4(weight, steps.repeat_interleave(size, dim=1))
+        return tensors | {"weight": pairs}, values
+
+
+class MixedModelOpt:
+    """FP8 for the modules that match `pattern`, and NVFP4 for the others."""
+
+    def __init__(self, pattern):
+        self.pattern, self.layers = pattern, {}
+
+    def of(self, module):
+        writer = ModelOpt("FP8" if re.search(self.pattern, module) else "W4A16_NVFP4")
+        self.layers[module] = {"quant_algo": writer.algorithm}
+        return writer
+
+    def config(self):
+        return ModelOpt("MIXED_PRECISION").config() | {"quantized_layers": self.layers}
+
+
 class Compressed:
     """`weights` are the library's `QuantizationArgs`."""
 
@@ -164,15 +213,42 @@ class Compressed:
         return tensors, compressor.decompress(tensors, scheme)["weight"].float()
 
 
+class CompressedFp4(Compressed):
+    def __init__(self, preset):
+        self.layout, self.preset = f"{preset.lower()}-pack-quantized", preset
+
+    def scheme(self):
+        from compressed_tensors.quantization import preset_name_to_scheme
+
+        return preset_name_to_scheme(self.preset, ["Linear"])
+
+    def write(self, weight):
+        """The library decompresses to bfloat16, so its steps are repeated in float32."""
+        from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+        from compressed_tensors.quantization import dequantize
+
+        tensors, _ = super().write(weight)
+        scales, factor = tensors["weight_scale"], tensors.get("weight_global_scale")
+        values = dequantize(
+            unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, torch.float32),
+            (decompress_mx_scale(scales) if factor is None else scales).float(),
+            args=self.scheme().weights,
+            global_scale=factor,
+        )
+        return tensors | ({} if factor is None else {"input_global_scale": factor + 1}), values
+
+
 def calibrate(weight, arguments):
     """What llm-compressor's min-max observer would find."""
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     outputs, inputs = weight.shape
     rows, columns = {
         "tensor": (outputs, inputs),
         "channel": (1, inputs),
         "group": (1, arguments.group_size),
+        "tensor_group": (1, arguments.group_size),
         "block": arguments.block_structure,
     }[arguments.strategy]
     low, high = (
@@ -181,5 +257,7 @@ def calibrate(weight, arguments):
     )
     if arguments.strategy == "tensor":
         low, high = low[0], high[0]
-    scales, zeros = calculate_qparams(low, high, arguments)
-    return {"weight_scale": scales, "weight_zero_point": zeros}
+    factor = generate_gparam(*weight.aminmax()) if arguments.strategy == "tensor_group" else None
+    scales, zeros = calculate_qparams(low, high, arguments, factor)
+    tensors = {"weight_scale": scales, "weight_zero_point": zeros}
+    return tensors if factor is None else tensors | {"weight_global_scale": factor}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 from kvrelay.config.hf_config import ConfigFields, read_json
+from kvrelay.config.modelopt import check_experts_alike, is_modelopt, narrowest_bits
 from kvrelay.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -18,12 +19,21 @@ log = logging.getLogger(__name__)
 AT_LOAD_METHODS = ("int8", "fp8")
 WHOLE = 0  # as a group or block size: all the inputs, or all the outputs
 Block = tuple[int, int]  # the outputs and the inputs that share a scale
+NVFP4_GROUP, MXFP4_GROUP = 16, 32
 
 # Activations and KV are not quantized, so their scales are ignored.
 _ACTIVATION_SCALES = (
-    r"\.(input_scale|input_zero_point|activation_scale|([qkv]|kv)_(scale|zero_point))$"
+    r"(\.|_proj_)(input_(scale|global_scale|zero_point)|activation_scale)$"
+    r"|\.([qkv]|kv)_(scale|zero_point)$"
 )
-_COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_COMPRESSED_FORMATS = (
+    *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+)
+_FP4_STRATEGIES = {  # the group size and the type of the scales
+    "tensor_group": (NVFP4_GROUP, "torch.float8_e4m3fn"),
+    "group": (MXFP4_GROUP, "torch.uint8"),
+}
 # Formats that may be stated only in a file beside config.json.
 _OWN_FILES = {"quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
 
@@ -54,7 +64,7 @@ class CheckpointFormat(ABC):
     @property
     @abstractmethod
     def bits_per_weight(self) -> float:
-        """Of a quantized matrix, with its share of a 16-bit scale."""
+        """Of a quantized matrix, with its share of a scale."""
 
 
 QuantizationSpec = AtLoadSpec | CheckpointFormat
@@ -125,12 +135,45 @@ class Fp8Spec(CheckpointFormat):
         options.choice("fmt", "e4m3", "float8_e4m3fn")
         options.choice("expert_dtype", "fp8")
         options.choice("activation_scheme", "dynamic", "static")
-        has_blocks = options.values.get("weight_block_size") is not None
-        return cls(_block(options, "weight_block_size") if has_blocks else None)
+        return cls(_fp8_block(options))
 
     @property
     def bits_per_weight(self) -> float:
         return 8
+
+
+@dataclass(frozen=True)
+class Mxfp4Spec(CheckpointFormat):
+    """gpt-oss's experts. It has no options."""
+
+    flags = ("mxfp4",)
+
+    @classmethod
+    def from_config(cls, options: ConfigFields) -> Self:
+        return cls()
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 4 + 8 / MXFP4_GROUP
+
+
+@dataclass(frozen=True)
+class ModelOptSpec(CheckpointFormat):
+    """FP8, NVFP4 or MXFP4, which may differ from layer to layer."""
+
+    flags = ("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed")
+    unused = (_ACTIVATION_SCALES, r"\.(k_proj\.k|v_proj\.v)_bias$")  # an FP4 KV cache's offsets
+
+    narrowest_bits: float
+    block: Block | None  # of layers that are still as an FP8 original had them
+
+    @classmethod
+    def from_config(cls, options: ConfigFields) -> Self:
+        return cls(narrowest_bits(options), _fp8_block(options))
+
+    @property
+    def bits_per_weight(self) -> float:
+        return self.narrowest_bits
 
 
 class Scheme(NamedTuple):
@@ -146,6 +189,14 @@ class Scheme(NamedTuple):
     def from_config(cls, weights: ConfigFields) -> Self:
         is_float = weights.choice("type", "int", "float") == "float"
         weights.forbid("dynamic", "sub_block_structure")
+        strategy = str(weights.values.get("strategy"))
+        if is_float and weights.values.get("num_bits") == 4 and strategy in _FP4_STRATEGIES:
+            size, scale_dtype = _FP4_STRATEGIES[strategy]
+            weights.choice("group_size", size, required=True)
+            weights.choice("scale_dtype", scale_dtype)
+            weights.choice("symmetric", True)
+            weights.choice("actorder", False, "weight", "static")
+            return cls(is_float, 4, (1, size), symmetric=True, shuffled=False)
         block: Block
         match weights.choice("strategy", "tensor", "channel", "group", "block", required=True):
             case "tensor":
@@ -164,6 +215,15 @@ class Scheme(NamedTuple):
             symmetric=weights.choice("symmetric", *((True,) if is_float else (True, False))),
             shuffled=order in (True, "group", "dynamic"),
         )
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.is_float and self.bits == 4
+
+    @property
+    def bits_per_weight(self) -> float:
+        size = math.prod(self.block)
+        return 4 + 8 / size if self.is_fp4 else _with_scales(self.bits, size)
 
 
 @dataclass(frozen=True)
@@ -190,11 +250,12 @@ class CompressedTensorsSpec(CheckpointFormat):
     @property
     def bits_per_weight(self) -> float:
         """The narrowest scheme's, which a mixed checkpoint uses for its bulk."""
-        return min((_with_scales(x.bits, math.prod(x.block)) for x in self.schemes), default=16)
+        return min((scheme.bits_per_weight for scheme in self.schemes), default=16)
 
 
 _FORMATS: dict[str, type[CheckpointFormat]] = {
-    each.flags[0]: each for each in (GptqSpec, AwqSpec, Fp8Spec, CompressedTensorsSpec)
+    each.flags[0]: each
+    for each in (GptqSpec, AwqSpec, Fp8Spec, CompressedTensorsSpec, Mxfp4Spec, ModelOptSpec)
 }
 
 
@@ -215,6 +276,9 @@ def checkpoint_format(config: dict[str, Any]) -> CheckpointFormat | None:
     if not (field := _quantization_field(config)):
         return None
     options = ConfigFields(config).within(field)
+    if is_modelopt(options):
+        check_experts_alike(options, ConfigFields(config))
+        return ModelOptSpec.from_config(options)
     return _FORMATS[options.choice("quant_method", *_FORMATS, required=True)].from_config(options)
 
 
@@ -236,7 +300,7 @@ def choose_quantization(
     stored: QuantizationSpec | None, flag: str | None, rotates: bool
 ) -> QuantizationSpec | None:
     """For a `flag` that `check_quantization_flag` accepts."""
-    if isinstance(stored, Fp8Spec | CompressedTensorsSpec):
+    if isinstance(stored, Fp8Spec | CompressedTensorsSpec | ModelOptSpec):
         log.info("Only the weights are quantized: any scales for activations or KV go unused.")
     return stored or (AtLoadSpec(flag, rotates) if flag else None)
 
@@ -254,6 +318,11 @@ def _group_size(options: ConfigFields, default: int | None) -> int:
     if type(size) is not int or not (size > 0 or size == -1):
         raise options.unsupported("group_size", "only a positive integer or -1")
     return WHOLE if size == -1 else size
+
+
+def _fp8_block(options: ConfigFields) -> Block | None:
+    has_blocks = options.values.get("weight_block_size") is not None
+    return _block(options, "weight_block_size") if has_blocks else None
 
 
 def _block(options: ConfigFields, name: str) -> Block:

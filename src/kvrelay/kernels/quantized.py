@@ -12,6 +12,7 @@ from torch import Tensor
 from kvrelay.errors import SetupError
 
 INT8_GROUP = 64  # inputs that share a scale under `Format.INT8`; mirrored in int8.c
+_E2M1 = torch.tensor([sign * x for sign in (1.0, -1.0) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 _HADAMARD = functools.reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]]).double()] * 6) / 8
 
 
@@ -24,10 +25,25 @@ class Format(IntEnum):
     UINT8 = 3  # with zero points
     FP8 = 4  # E4M3
     ROTATED_INT8 = 5  # INT8 of the `rotated` matrix, for a back end that `rounds_activations`
+    NVFP4 = 6  # E2M1, with E4M3 scales and `global_scales`
+    MXFP4 = 7  # E2M1, with E8M0 scales
 
     @property
     def is_int8(self) -> bool:
         return self in (Format.INT8, Format.ROTATED_INT8)
+
+    @property
+    def is_fp4(self) -> bool:
+        return self in (Format.NVFP4, Format.MXFP4)
+
+    @property
+    def has_4_bits(self) -> bool:
+        return self.is_fp4 or self == Format.UINT4
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        """As back ends hold them."""
+        return torch.uint8 if self.is_fp4 else torch.bfloat16 if self.is_int8 else torch.float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +52,11 @@ class QuantizedMatrix:
 
     format: Format
     codes: Tensor  # [outputs, inputs] int8, uint8 or float8: a byte each, even at 4 bits
-    scales: Tensor  # [outputs, groups] float32
+    scales: Tensor  # [outputs, groups] float32, or float8 under the FP4 formats
     groups: Tensor  # [inputs] int32
     zeros: Tensor | None = None  # [outputs, groups] int16
     shuffled: bool = False  # `groups` may be in any order, as under GPTQ's desc_act
+    global_scales: Tensor | None = None  # [outputs] float32: a factor of each output's scales
 
     @property
     def shape(self) -> torch.Size:
@@ -48,9 +65,15 @@ class QuantizedMatrix:
     @property
     def nbytes(self) -> int:
         """As back ends hold it, but for padding."""
-        codes = self.codes.numel() // (2 if self.format == Format.UINT4 else 1)
-        per_group = 2 if self.format.is_int8 else 4 if self.zeros is None else 6
-        return codes + self.scales.numel() * per_group
+        codes = self.codes.numel() // (2 if self.format.has_4_bits else 1)
+        others = sum(each.nbytes for each in (self.zeros, self.global_scales) if each is not None)
+        return codes + self.scales.numel() * self.format.scale_dtype.itemsize + others
+
+    @property
+    def held_scales(self) -> Tensor:
+        """In `Format.scale_dtype`."""
+        dtype = self.format.scale_dtype
+        return self.scales.view(dtype) if self.format.is_fp4 else self.scales.to(dtype)
 
     def __getitem__(
         self, index: slice | Tensor | tuple[slice | Tensor, slice]
@@ -65,18 +88,19 @@ class QuantizedMatrix:
             scales=self.scales[outputs, kept],
             groups=groups - kept.start,
             zeros=None if self.zeros is None else self.zeros[outputs, kept],
+            global_scales=None if self.global_scales is None else self.global_scales[outputs],
         )
 
     @property
     def word_count(self) -> int:
         """A multiple of four, so that rows of words begin on 16 bytes."""
-        return -(-self.shape[1] // (32 if self.format == Format.UINT4 else 16)) * 4
+        return -(-self.shape[1] // (32 if self.format.has_4_bits else 16)) * 4
 
     def words(self) -> Tensor:
         """The codes of consecutive inputs, lowest bits first, in int32 `[outputs, word_count]`."""
-        width = self.word_count * (8 if self.format == Format.UINT4 else 4)
+        width = self.word_count * (8 if self.format.has_4_bits else 4)
         codes = F.pad(self.codes.view(torch.uint8), (0, width - self.shape[1]))
-        if self.format == Format.UINT4:
+        if self.format.has_4_bits:
             codes = codes[:, 0::2] | codes[:, 1::2] << 4
         return codes.contiguous().view(torch.int32)
 
@@ -107,10 +131,13 @@ def even_groups(inputs: int, size: int) -> Tensor:
 def dense(matrix: Matrix) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix
-    values = matrix.codes.float()
+    values = _E2M1[matrix.codes.int()] if matrix.format.is_fp4 else matrix.codes.float()
     if matrix.zeros is not None:
         values -= matrix.zeros[:, matrix.groups]
-    values *= matrix.scales[:, matrix.groups]
+    scales = matrix.scales.float()
+    if matrix.global_scales is not None:
+        scales = scales * matrix.global_scales[:, None]
+    values *= scales[:, matrix.groups]
     return rotated(values) if matrix.format == Format.ROTATED_INT8 else values
 
 
@@ -125,28 +152,25 @@ def rotated(rows: Tensor) -> Tensor:
     return torch.cat([(groups @ _HADAMARD).float().view(len(rows), whole), rows[:, whole:]], dim=1)
 
 
+def are_alike(parts: Sequence[Matrix]) -> bool:
+    """All floats, or all in one format with the same groups."""
+    groups = [part.groups for part in parts if isinstance(part, QuantizedMatrix)]
+    is_one_format = len(set(map(format_of, parts))) == 1
+    return is_one_format and all(torch.equal(each, groups[0]) for each in groups)
+
+
 def stack(parts: Sequence[Matrix]) -> Matrix:
-    """One matrix with the outputs of all, or `ValueError`."""
-    first = parts[0]
+    """One matrix with the outputs of all, which `are_alike`."""
     if len(parts) == 1:
-        return first
-    if isinstance(first, Tensor) and all(isinstance(part, Tensor) for part in parts):
+        return parts[0]
+    if not (quantized := [part for part in parts if isinstance(part, QuantizedMatrix)]):
         return torch.cat([dense(part) for part in parts])
-    alike = [part for part in parts if isinstance(part, QuantizedMatrix) and _match(first, part)]
-    if len(alike) < len(parts):
-        raise ValueError("they differ in their bits, groups or g_idx, or only some are quantized")
-    zeros = [part.zeros for part in alike if part.zeros is not None]
+    zeros = [part.zeros for part in quantized if part.zeros is not None]
+    factors = [part.global_scales for part in quantized if part.global_scales is not None]
     return replace(
-        alike[0],
-        codes=torch.cat([part.codes for part in alike]),
-        scales=torch.cat([part.scales for part in alike]),
+        quantized[0],
+        codes=torch.cat([part.codes for part in quantized]),
+        scales=torch.cat([part.scales for part in quantized]),
         zeros=torch.cat(zeros) if zeros else None,
-    )
-
-
-def _match(first: Matrix, other: QuantizedMatrix) -> bool:
-    return (
-        isinstance(first, QuantizedMatrix)
-        and first.format == other.format
-        and torch.equal(first.groups, other.groups)
+        global_scales=torch.cat(factors) if factors else None,
     )

@@ -1,5 +1,6 @@
 """Reads one rank's part of a linear layer, in whichever format the checkpoint stores it."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,19 +14,25 @@ from kvrelay.config.quantization import (
     CompressedTensorsSpec,
     Fp8Spec,
     GptqSpec,
+    ModelOptSpec,
+    Mxfp4Spec,
     QuantizationSpec,
 )
 from kvrelay.errors import SetupError
-from kvrelay.kernels.quantized import Matrix, QuantizedMatrix, dense, stack
+from kvrelay.kernels.quantized import Matrix, QuantizedMatrix, are_alike, dense, stack
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.projection import Projection
 from kvrelay.loader.quantization.at_load import quantize
 from kvrelay.loader.quantization.awq import read_awq
 from kvrelay.loader.quantization.compressed_tensors import read_compressed_tensors
+from kvrelay.loader.quantization.fp4 import read_mxfp4_blocks
 from kvrelay.loader.quantization.fp8 import read_fp8
 from kvrelay.loader.quantization.gptq import read_gptq
+from kvrelay.loader.quantization.modelopt import read_modelopt
 from kvrelay.loader.quantization.stored_module import StoredModule
 from kvrelay.loader.reader import WeightReader
+
+log = logging.getLogger(__name__)
 
 # Each returns None for a module that was left as floats. Going by the tensors honours every
 # spelling of an ignore list, since the checkpoint's writer has already applied it.
@@ -34,6 +41,8 @@ MODULE_READERS: dict[type, Callable[[Any, StoredModule], QuantizedMatrix | None]
     AwqSpec: read_awq,
     Fp8Spec: read_fp8,
     CompressedTensorsSpec: read_compressed_tensors,
+    Mxfp4Spec: read_mxfp4_blocks,
+    ModelOptSpec: read_modelopt,
 }
 
 
@@ -95,10 +104,14 @@ def _read_quantized(reader: WeightReader, projection: Projection, spec: Checkpoi
         else:
             rows = axis.cut if stored.rows is None else stored.rows[axis.cut]
             parts.append(whole[rows, inputs.cut])
-    try:
-        return stack(parts)
-    except ValueError as error:
-        raise SetupError(f"{' and '.join(modules)} run as one matrix, but {error}.") from error
+    return stack(parts) if are_alike(parts) else _stack_as_floats(parts, " and ".join(modules))
+
+
+def _stack_as_floats(parts: list[Matrix], names: str) -> Tensor:
+    if all(isinstance(part, QuantizedMatrix) and part.shuffled for part in parts):
+        raise SetupError(f"{names} run as one matrix, but they differ in their bits or g_idx.")
+    log.warning("%s run as one matrix but differ in format, so they are held as floats.", names)
+    return torch.cat([dense(part).float() for part in parts])
 
 
 def _read_bias(reader: WeightReader, projection: Projection) -> Tensor | None:

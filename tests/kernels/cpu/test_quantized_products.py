@@ -92,7 +92,7 @@ def test_a_share_may_begin_and_end_inside_a_group(cpu, kind):
     torch.testing.assert_close(y, x @ values[share].T, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["int8", "uint4 shuffled", "fp8"])
+@pytest.mark.parametrize("kind", ["int8", "uint4 shuffled", "fp8", "nvfp4", "mxfp4"])
 def test_neither_other_rows_nor_threads_change_a_bit(kind):
     matrix, x = random_quantized(kind, 700, 150)[0], torch.randn(110, 150)
     results = []

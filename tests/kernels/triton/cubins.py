@@ -157,7 +157,7 @@ def run_scenarios(capability):
         for step in [Step(2, 2), Step(64, 64, skew=1), Step(256, 256), Step(77, 3, skew=3)]:
             run_deepseek(kernels, step)
     yield "other steps of deepseek"
-    run_quantized(fast, mixed, ["int8", "uint4", "fp8"])
+    run_quantized(fast, mixed, ["int8", "uint4", "fp8", "nvfp4", "mxfp4"])
     run_quantized(fast, Step(1, 1), ["uint4 shuffled"])
     yield "quantized"
 

@@ -19,7 +19,7 @@ class MatrixStruct(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias", "scales", "zeros", "groups")),
         *((name, c_int) for name in ("format", "inputs", "outputs", "group_count")),
-        *((name, c_void_p) for name in ("codebooks", "rare")),
+        *((name, c_void_p) for name in ("codebooks", "rare", "global_scales")),
     )
 
 
@@ -35,6 +35,7 @@ class PackedWeight(NamedTuple):
     described: MatrixStruct = MatrixStruct()  # points to the tensors
     codebooks: Tensor | None = None
     rare: Tensor | None = None
+    global_scales: Tensor | None = None
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +61,7 @@ class Packer:
         def allocate(depth: int, dtype: torch.dtype) -> Tensor:
             return self._slabs.zeros((padded // columns, depth, columns), dtype)
 
-        scales = zeros = groups = codebooks = rare = None
+        scales = zeros = groups = codebooks = rare = factors = None
         count = quantized.group_count(matrix)
         if isinstance(matrix, Tensor) and self._is_compact:
             panels = allocate(3 * -(-inputs // 2), torch.uint8)
@@ -71,21 +72,24 @@ class Packer:
             panels = allocate(inputs + -inputs % self._c.inputs_per_word(), self._dtype)
         elif matrix.format.is_int8:
             panels = allocate(count * INT8_GROUP // 4, torch.int32)
-            scales = allocate(count, torch.bfloat16)
+            scales = allocate(count, matrix.format.scale_dtype)
         else:
             item = torch.uint8 if matrix.format == Format.FP8 else torch.int32
             panels = allocate(4 * matrix.word_count // item.itemsize, item)
-            scales = allocate(count, torch.float32)
+            scales = allocate(count, matrix.format.scale_dtype)
             zeros = None if matrix.zeros is None else allocate(count, torch.int16)
             groups = torch.empty(inputs, dtype=torch.int32)
+            if matrix.global_scales is not None:
+                factors = self._slabs.zeros((padded,), torch.float32)
         offsets = None if bias is None else torch.zeros(padded)
         tensors = (panels, offsets, scales, zeros, groups)
         pointers = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
         kind = format_of(matrix)
         described = MatrixStruct(*pointers, kind, inputs, outputs, count)
+        described.global_scales = None if factors is None else factors.data_ptr()
         weight = PackedWeight(
             panels, offsets, inputs, outputs, kind, *tensors[2:], described, codebooks, rare
-        )
+        )._replace(global_scales=factors)
         self.overwrite(weight, matrix, bias)
         return weight
 
@@ -118,11 +122,13 @@ class Packer:
         if matrix.format.is_int8:
             words = (words.view(torch.uint8) + self._c.int8_weight_offset()).view(torch.int32)
         _interleave(weight.panels, words.view(weight.panels.dtype))
-        for panels, rows in ((weight.scales, matrix.scales), (weight.zeros, matrix.zeros)):
+        for panels, rows in ((weight.scales, matrix.held_scales), (weight.zeros, matrix.zeros)):
             if panels is not None and rows is not None:
                 _interleave(panels, rows)
         if weight.groups is not None:
             weight.groups.copy_(matrix.groups)
+        if weight.global_scales is not None and matrix.global_scales is not None:
+            weight.global_scales[: weight.outputs] = matrix.global_scales
 
 
 def _interleave(panels: Tensor, rows: Tensor) -> None:

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.quantized import Format
-from kvrelay.kernels.triton.matrices import SCATTERED, DeviceMatrix
+from kvrelay.kernels.triton.matrices import NVFP4_RUN, SCATTERED, DeviceMatrix
 
 _BAND = 8  # row tiles that run side by side, so that they share each weight tile in L2
 _WIDE = 128 * 100  # outputs from which even 128 columns a program occupy most multiprocessors
@@ -21,7 +21,8 @@ _FEW_ROWS = 32
 
 _DENSE, _INT8 = tl.constexpr(Format.DENSE.value), tl.constexpr(Format.INT8.value)
 _UINT4, _FP8 = tl.constexpr(Format.UINT4.value), tl.constexpr(Format.FP8.value)
-_SCATTERED = tl.constexpr(SCATTERED)
+_NVFP4, _MXFP4 = tl.constexpr(Format.NVFP4.value), tl.constexpr(Format.MXFP4.value)
+_SCATTERED, _NVFP4_RUN = tl.constexpr(SCATTERED), tl.constexpr(NVFP4_RUN)
 
 
 class Tile(NamedTuple):
@@ -34,7 +35,7 @@ class Tile(NamedTuple):
 
 def choose_tile(matrix: DeviceMatrix) -> Tile:
     if matrix.kind != Format.DENSE:
-        return Tile(rows=128, columns=64, depth=matrix.run or 32, warps=4, stages=3)
+        return Tile(rows=128, columns=64, depth=max(matrix.run, 32), warps=4, stages=3)
     if matrix.values.dtype == torch.float32:  # no tensor cores
         return Tile(rows=64, columns=64, depth=32, warps=4, stages=2)
     if matrix.outputs >= _WIDE:
@@ -86,6 +87,19 @@ def _launch(x: Tensor, matrix: DeviceMatrix, tile: Tile) -> Tensor:
 
 
 @triton.jit
+def _from_e4m3(codes: tl.tensor) -> tl.tensor:
+    """An A100 has no such type. These bits are a half, but for the bias."""
+    bits = (codes.to(tl.uint16) & 0x7F) << 7 | (codes.to(tl.uint16) & 0x80) << 8
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+@triton.jit
+def _from_e2m1(codes: tl.tensor) -> tl.tensor:
+    bits = (codes.to(tl.uint16) & 7) << 9 | (codes.to(tl.uint16) & 8) << 12
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384
+
+
+@triton.jit
 def _load_weights(
     operands: tl.tuple,
     expert: tl.tensor,
@@ -97,14 +111,15 @@ def _load_weights(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """`[DEPTH, columns]` from input `start` on. Past the last input they are finite."""
-    values, scales, zeros, groups = operands
+    values, scales, zeros, groups, global_scales = operands
     KIND: tl.constexpr = FORMAT - _SCATTERED if FORMAT >= _SCATTERED else FORMAT
+    IS_FP4: tl.constexpr = (KIND == _NVFP4) | (KIND == _MXFP4)
     depth = start + tl.arange(0, DEPTH)[:, None]
     output = column.to(tl.int64) + expert * outputs
     if KIND == _DENSE:
         weights = tl.load(values + output * inputs + depth, depth < inputs, other=0.0)
     else:
-        if KIND == _UINT4:
+        if KIND == _UINT4 or IS_FP4:
             width = tl.cdiv(inputs, 32) * 16
             pair = start // DEPTH * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
             pairs = tl.load(values + tl.trans(output) * width + pair, pair < width, other=0)
@@ -112,16 +127,33 @@ def _load_weights(
         else:
             width = tl.cdiv(inputs, 16) * 16
             codes = tl.load(values + output * width + depth, depth < width, other=0)
-        group = tl.minimum(depth, inputs - 1) if FORMAT >= _SCATTERED else start
+        if FORMAT >= _SCATTERED:
+            group = tl.minimum(depth, inputs - 1)
+        elif KIND == _NVFP4:
+            runs = tl.arange(0, DEPTH // _NVFP4_RUN)[:, None]
+            group = tl.minimum(start + runs * _NVFP4_RUN, inputs - 1)
+        else:
+            group = start
         place = tl.load(groups + expert * inputs + group).to(tl.int64) * outputs + column
         if KIND == _INT8:
             steps = codes.to(tl.int8, bitcast=True).to(tl.float32)
-        elif KIND == _FP8:  # an A100 has no such type; these bits are a half, but for the bias
-            bits = (codes.to(tl.uint16) & 0x7F) << 7 | (codes.to(tl.uint16) & 0x80) << 8
-            steps = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+        elif KIND == _FP8:
+            steps = _from_e4m3(codes)
+        elif IS_FP4:
+            steps = _from_e2m1(codes)
         else:
             steps = (codes.to(tl.int16) - tl.load(zeros + place)).to(tl.float32)
-        weights = steps * tl.load(scales + place).to(tl.float32)
+        scale = tl.load(scales + place)
+        if KIND == _NVFP4:
+            scale = _from_e4m3(scale) * tl.load(global_scales + output)
+            if FORMAT < _SCATTERED:
+                spread = tl.broadcast_to(
+                    scale[:, None, :], (DEPTH // _NVFP4_RUN, _NVFP4_RUN, column.shape[1])
+                )
+                scale = tl.reshape(spread, (DEPTH, column.shape[1]))
+        elif KIND == _MXFP4:  # the least scale, 2^-127, becomes 0
+            scale = (scale.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+        weights = steps * scale.to(tl.float32)
     return weights
 
 

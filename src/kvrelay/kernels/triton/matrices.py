@@ -9,6 +9,7 @@ from kvrelay.kernels.quantized import Format, Matrix, QuantizedMatrix, check_sam
 
 SCATTERED = 8  # added to a `Format` when the inputs of one tile may be in different groups
 _DEPTHS = (64, 32)
+NVFP4_RUN = 16  # too few inputs for a tile, which therefore spans several of its groups
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,7 @@ class DeviceMatrix:
     zeros: Tensor | None = None  # like `scales`
     groups: Tensor | None = None  # [expert, input]: rows of `scales`, counted over all experts
     run: int = 0  # aligned runs of this many inputs are in one group; 0 if there are none
+    global_scales: Tensor | None = None  # [expert, output]
 
     @classmethod
     def empty_like(
@@ -45,12 +47,11 @@ class DeviceMatrix:
             bias,
             inputs,
             matrix.format,
-            scales=empty(
-                torch.bfloat16 if matrix.format == Format.INT8 else torch.float32, *per_group
-            ),
+            scales=empty(matrix.format.scale_dtype, *per_group),
             zeros=None if matrix.zeros is None else empty(torch.int16, *per_group),
             groups=empty(torch.int32, inputs),
             run=_longest_run(matrix),
+            global_scales=None if matrix.global_scales is None else empty(torch.float32, outputs),
         )
 
     @property
@@ -64,7 +65,7 @@ class DeviceMatrix:
     @property
     def operands(self) -> tuple[Tensor, ...]:
         """`values` stands in for what the format does not read."""
-        tensors = (self.values, self.scales, self.zeros, self.groups)
+        tensors = (self.values, self.scales, self.zeros, self.groups, self.global_scales)
         return tuple(self.values if tensor is None else tensor for tensor in tensors)
 
     def write(self, matrix: Matrix, bias: Tensor | None, index: int = 0) -> None:
@@ -76,15 +77,18 @@ class DeviceMatrix:
             self.values[index].copy_(matrix.to(self.values.dtype).contiguous())
             return
         self.values[index].copy_(matrix.words().view(torch.uint8))
-        for stored, new in ((self.scales, matrix.scales), (self.zeros, matrix.zeros)):
+        for stored, new in ((self.scales, matrix.held_scales), (self.zeros, matrix.zeros)):
             if stored is not None and new is not None:
-                stored[index].copy_(new.T.to(stored.dtype).contiguous())
+                stored[index].copy_(new.T.contiguous())
         if self.groups is not None:
             self.groups[index].copy_(matrix.groups + index * matrix.scales.shape[1])
+        if self.global_scales is not None and matrix.global_scales is not None:
+            self.global_scales[index].copy_(matrix.global_scales)
 
 
 def _longest_run(matrix: QuantizedMatrix) -> int:
     if matrix.shuffled:  # whatever this order is, an update may bring another
         return 0
     starts = matrix.groups.diff().nonzero() + 1
-    return next((depth for depth in _DEPTHS if not (starts % depth).any()), 0)
+    depths = (NVFP4_RUN,) if matrix.format == Format.NVFP4 else _DEPTHS
+    return next((depth for depth in depths if not (starts % depth).any()), 0)

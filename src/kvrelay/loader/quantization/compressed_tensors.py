@@ -1,11 +1,12 @@
-"""Checkpoints in the compressed-tensors format, as llm-compressor writes: FP8, int8 and int4."""
+"""Checkpoints in the compressed-tensors format, as llm-compressor writes them."""
 
 import torch
 from torch import Tensor
 
-from kvrelay.config.quantization import CompressedTensorsSpec, Scheme
+from kvrelay.config.quantization import NVFP4_GROUP, CompressedTensorsSpec, Scheme
 from kvrelay.errors import SetupError
 from kvrelay.kernels.quantized import Format, QuantizedMatrix
+from kvrelay.loader.quantization.fp4 import read_mxfp4, read_nvfp4, read_pairs
 from kvrelay.loader.quantization.fp8 import block_scales, grid_of, has_grid, read_fp8_blocks
 from kvrelay.loader.quantization.stored_module import StoredModule, unpack, word_count
 
@@ -18,6 +19,11 @@ def read_compressed_tensors(
     scheme = next((each for each in spec.schemes if _describes(each, module)), None)
     if scheme is None:
         raise SetupError(f"The tensors of {module.name} fit none of the config_groups.")
+    if scheme.is_fp4:
+        pairs = read_pairs(module, "weight_packed")
+        if scheme.block[1] == NVFP4_GROUP:
+            return read_nvfp4(module, pairs, "weight_global_scale", divides=True)
+        return read_mxfp4(module, pairs, "weight_scale")
     if scheme.is_float:
         return read_fp8_blocks(module, "weight_scale", scheme.block)
     scales = block_scales(module, "weight_scale", scheme.block)
@@ -32,7 +38,9 @@ def read_compressed_tensors(
 
 
 def _describes(scheme: Scheme, module: StoredModule) -> bool:
-    if "weight_packed" in module:
+    if scheme.is_fp4:
+        fits = module.type_of("weight_packed") == "U8"
+    elif "weight_packed" in module:
         words = word_count(module.inputs, scheme.bits)
         fits = not scheme.is_float and module.shape_of("weight_packed")[1:] == (words,)
     else:
@@ -66,5 +74,5 @@ def _zeros(module: StoredModule, scheme: Scheme) -> Tensor:
         zeros = unpack(module.read(name, "I32", word_count(rows, bits), count).T, bits, rows).T
     else:
         shape = module.shape_of(name) if has_grid(module, name, scheme.block) else (rows, count)
-        zeros = _unsigned(module.read(name, "I8", *shape).view(rows, count), bits)
+        zeros = _unsigned(module.read(name, "I8", *shape).reshape(rows, count), bits)
     return zeros.repeat_interleave(scheme.block[0] or module.outputs, dim=0)[: module.outputs]

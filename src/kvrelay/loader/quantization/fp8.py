@@ -2,11 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from kvrelay.config.quantization import WHOLE, Block, Fp8Spec
-from kvrelay.errors import SetupError
 from kvrelay.kernels.quantized import Format, QuantizedMatrix, even_groups
 from kvrelay.loader.quantization.stored_module import StoredModule
 
@@ -21,9 +19,7 @@ def read_fp8(spec: Fp8Spec, module: StoredModule) -> QuantizedMatrix | None:
 
 
 def read_fp8_blocks(module: StoredModule, scales: str, block: Block) -> QuantizedMatrix:
-    codes = module.read("weight", "F8_E4M3", module.outputs, module.inputs)
-    if (codes.view(torch.uint8) & 0x7F).max() == 0x7F:
-        raise SetupError(f"The tensor {module.name}.weight holds NaN.")
+    codes = module.e4m3("weight", module.outputs, module.inputs)
     groups = even_groups(module.inputs, block[1] or module.inputs)
     return QuantizedMatrix(Format.FP8, codes, block_scales(module, scales, block), groups)
 
@@ -33,9 +29,9 @@ def grid_of(module: StoredModule, block: Block) -> tuple[int, int]:
 
 
 def has_grid(module: StoredModule, tensor: str, block: Block) -> bool:
-    """Writers leave out axes of length 1 as they please."""
+    """Writers leave out or add axes of length 1 as they please."""
     stored, grid = module.shape_of(tensor), grid_of(module, block)
-    return stored == grid or (len(stored) < 2 and grid[1] == 1 and math.prod(stored) == grid[0])
+    return [size for size in stored if size != 1] == [size for size in grid if size != 1]
 
 
 def block_scales(module: StoredModule, tensor: str, block: Block) -> Tensor:
@@ -43,4 +39,4 @@ def block_scales(module: StoredModule, tensor: str, block: Block) -> Tensor:
     grid = grid_of(module, block)
     shape = module.shape_of(tensor) if has_grid(module, tensor, block) else grid
     rows = even_groups(module.outputs, block[0] or module.outputs)
-    return module.scales(tensor, *shape).view(grid)[rows]
+    return module.scales(tensor, *shape).reshape(grid)[rows]

@@ -16,23 +16,34 @@ class StoredModule:
     name: str
     outputs: int
     inputs: int
+    parts: int = 1  # equal runs of outputs, each of which may have a global scale of its own
+
+    def full_name(self, tensor: str) -> str:
+        return f"{self.name}.{tensor}"
 
     def __contains__(self, tensor: str) -> bool:
-        return f"{self.name}.{tensor}" in self.source
+        return self.full_name(tensor) in self.source
 
     def type_of(self, tensor: str) -> str | None:
-        return self.source.info(f"{self.name}.{tensor}").dtype if tensor in self else None
+        return self.source.info(self.full_name(tensor)).dtype if tensor in self else None
 
     def shape_of(self, tensor: str) -> tuple[int, ...]:
-        return self.source.info(f"{self.name}.{tensor}").shape
+        return self.source.info(self.full_name(tensor)).shape
 
-    def read(self, tensor: str, dtype: str, *shape: int) -> Tensor:
-        return self.source.read(f"{self.name}.{tensor}", *shape, stored_as=dtype)
+    def read(self, tensor: str, dtype: str | None, *shape: int) -> Tensor:
+        """With no `dtype`, floats."""
+        return self.source.read(self.full_name(tensor), *shape, stored_as=dtype)
+
+    def e4m3(self, tensor: str, *shape: int) -> Tensor:
+        values = self.read(tensor, "F8_E4M3", *shape)
+        if (values.view(torch.uint8) & 0x7F).max() == 0x7F:
+            raise SetupError(f"The tensor {self.full_name(tensor)} holds NaN.")
+        return values
 
     def scales(self, tensor: str, *shape: int) -> Tensor:
-        scales = self.source.read(f"{self.name}.{tensor}", *shape).float()
+        scales = self.read(tensor, None, *shape).float()
         if not scales.isfinite().all():
-            raise SetupError(f"The tensor {self.name}.{tensor} holds NaN or infinity.")
+            raise SetupError(f"The tensor {self.full_name(tensor)} holds NaN or infinity.")
         return scales
 
     def group_count(self, size: int) -> int:
@@ -47,14 +58,14 @@ class StoredModule:
         if not torch.equal(groups.sort().values if shuffled else groups, even):
             order = "" if shuffled else ", in order"
             raise SetupError(
-                f"The tensor {self.name}.{tensor} does not put the inputs in groups of "
+                f"The tensor {self.full_name(tensor)} does not put the inputs in groups of "
                 f"{size or self.inputs}{order}, as quantization_config says."
             )
         return groups
 
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` fields of each row of int32 words, lowest bits first, as uint8."""
+    """The first `count` fields of each row of words or bytes, lowest bits first, as uint8."""
     fields = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
     if bits == 4:
         fields = torch.stack([fields & 15, fields >> 4], dim=2).flatten(1)

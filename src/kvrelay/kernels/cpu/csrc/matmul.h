@@ -15,18 +15,19 @@
 #define TILE_ROWS 6
 #define BLOCK_ROWS 132  // at most, in one task
 
-enum format { DENSE, INT8, UINT4, UINT8, FP8, ROTATED_INT8 };  // as in quantized.py
+enum format { DENSE, INT8, UINT4, UINT8, FP8, ROTATED_INT8, NVFP4, MXFP4 };  // as in quantized.py
 
 // Mirrored in matrices.py. Every array is padded to a whole number of GROUP_COLUMNS.
 struct matrix {
     const void *panels;  // of integer codes: [panel][32-bit word of consecutive inputs][column]
     const float *bias;   // or null
-    const void *scales;  // [panel][group][column]: bfloat16 under int8, else float
+    const void *scales;  // [panel][group][column]: bfloat16 under int8, bytes under FP4, or float
     const int16_t *zeros;   // like `scales`, under UINT4 and UINT8
     const int32_t *groups;  // each input's group, except under int8
     int format, inputs, outputs, group_count;
     struct codebook *codebooks;  // these two are for dense weights in the form of compact.h
     struct rare *rare;
+    const float *global_scales;  // under NVFP4: a factor of each column's scales
 };
 
 // A row of inputs in the form that multiply_block reads.

@@ -1,4 +1,4 @@
-// Products with GPTQ, AWQ and FP8 weights, which are widened to floats a slice at a time.
+// Products with GPTQ, AWQ, FP8 and FP4 weights, which are widened to floats a slice at a time.
 //
 // Activations are not rounded: the result is that of float32 weights with the same values.
 #include "matmul.h"
@@ -72,9 +72,73 @@ INLINE void widen_as(enum format format, const struct matrix *m, slice values, i
     }
 }
 
+// The value of the E2M1 code in each lane's lowest four bits. The other bits may hold anything.
+INLINE vec from_e2m1(uvec codes) {
+#if defined(ISA_AVX512)
+    const vec table = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps((__m512i)codes, table);
+#else
+#if defined(ISA_AVX2)
+    vec size = _mm256_permutevar8x32_ps((vec){0, 0.5, 1, 1.5, 2, 3, 4, 6}, (__m256i)codes);
+#else
+    // As a float's exponent and first bit, the codes of 0 and 0.5 come out as 0.5 and 0.75.
+    vec size = (vec)(((codes & 7) + 252) << 22);
+    size = lesser(size + size - 1, size);
+#endif
+    return (vec)((uvec)size | (codes << 28 & 0x80000000));
+#endif
+}
+
+// Of vector `v` of the columns from `column` on. The least E8M0 scale, 2^-127, becomes 0.
+INLINE vec load_fp4_scales(enum format format, const struct matrix *m, int column, int v,
+                           int group) {
+    const int first = column + v * LANES;
+    const uint8_t *bytes = (const uint8_t *)m->scales + (int64_t)column * m->group_count;
+    bytes += (v / 2 * m->group_count + group) * PANEL + v % 2 * LANES;
+    if (format == NVFP4) return load_e4m3_over_256(bytes) * 256.0f * load(m->global_scales + first);
+    return (vec)((__builtin_convertvector(load_signed_bytes(bytes), uvec) & 255) << 23);
+}
+
+// A word holds eight inputs. They are in one group, unless a rank's share begins at an odd place.
+// With `sums`, each weight is multiplied by its input in the row `x`, and not stored in `values`.
+INLINE void widen_fp4(enum format format, const struct matrix *m, slice values, int column,
+                      int start, const float *x, vec *sums) {
+    const int stop = sums ? m->inputs : MIN(start + DEPTH, m->inputs);
+    const int64_t column_bytes = CEIL_DIV(m->inputs, 32) * 16, panel_bytes = column_bytes * PANEL;
+    const uint8_t *w = (const uint8_t *)m->panels + column * column_bytes;
+    vec scales[VECTORS] = {0};
+    int group = -1;
+    for (int first = start; first < stop; first += 8) {
+        const int last = MIN(first + 8, stop) - 1;
+        const bool is_one_group = m->groups[first] == m->groups[last];
+        uvec words[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            words[v] = load_words(w + first / 2 * PANEL + v / 2 * panel_bytes + v % 2 * LANES * 4);
+            __builtin_prefetch(w + GROUP * panel_bytes + (first / 2 + v) * GROUP_COLUMNS, 0, 2);
+        }
+        UNROLL for (int i = 0; i < 8; i++) {
+            if (first + i > last) break;
+            if (i == 0 || __builtin_expect(!is_one_group, 0)) {
+                const int own = m->groups[first + i];
+                if (own != group)
+                    UNROLL for (int v = 0; v < VECTORS; v++)
+                        scales[v] = load_fp4_scales(format, m, column, v, own);
+                group = own;
+            }
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                const vec weights = from_e2m1(words[v] >> 4 * i) * scales[v];
+                if (sums) sums[v] = fmadd(splat(x[first + i]), weights, sums[v]);
+                else values[first - start + i][v] = weights;
+            }
+        }
+    }
+}
+
 static void widen(const struct matrix *w, slice values, int column, int start) {
     if (w->format == UINT4) widen_as(UINT4, w, values, column, start);
     else if (w->format == UINT8) widen_as(UINT8, w, values, column, start);
+    else if (w->format == NVFP4) widen_fp4(NVFP4, w, values, column, start, NULL, NULL);
+    else if (w->format == MXFP4) widen_fp4(MXFP4, w, values, column, start, NULL, NULL);
     else widen_as(FP8, w, values, column, start);
 }
 
@@ -104,16 +168,29 @@ INLINE void tile(vec (*totals)[VECTORS], slice values, const float *x, int64_t i
         UNROLL for (int v = 0; v < 2 * panels; v++) totals[row + r][first + v] = sums[r][v];
 }
 
+// A lone row, such as an expert's while decoding, has no use for a slice. The sums are the same.
+static void multiply_fp4_row(const struct matrix *w, vec *totals, const float *x, int column) {
+    vec sums[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = totals[v];
+    if (w->format == NVFP4) widen_fp4(NVFP4, w, NULL, column, 0, x, sums);
+    else widen_fp4(MXFP4, w, NULL, column, 0, x, sums);
+    UNROLL for (int v = 0; v < VECTORS; v++) totals[v] = sums[v];
+}
+
 void multiply_widened(const struct matrix *w, struct results y, const float *x, int rows,
                       int column) {
     vec totals[BLOCK_ROWS][VECTORS];
     slice values;
     for (int r = 0; r < rows; r++)
         for (int v = 0; v < VECTORS; v++) totals[r][v] = first_sums(w, column + v * LANES);
-    for (int start = 0; start < w->inputs; start += DEPTH) {
-        widen(w, values, column, start);
-        const int depth = MIN(DEPTH, w->inputs - start);
-        FOR_EACH_TILE(rows, tile, totals, values, x + start, w->inputs, depth)
+    if (rows == 1 && (w->format == NVFP4 || w->format == MXFP4)) {
+        multiply_fp4_row(w, totals[0], x, column);
+    } else {
+        for (int start = 0; start < w->inputs; start += DEPTH) {
+            widen(w, values, column, start);
+            const int depth = MIN(DEPTH, w->inputs - start);
+            FOR_EACH_TILE(rows, tile, totals, values, x + start, w->inputs, depth)
+        }
     }
     for (int64_t r = 0; r < rows; r++)
         for (int v = 0; v < VECTORS; v++) {
