@@ -36,6 +36,8 @@ class Mixture(NamedTuple):
     activation: Activation = "silu"
     shared_parts: int = 0  # the shared expert's result, and then its gate
     quantization: str | None = None
+    has_bias: bool = False
+    scales_inputs: bool = False
 
 
 MIXTURES = (
@@ -44,13 +46,15 @@ MIXTURES = (
     Mixture("some held elsewhere", 9, experts=7, top_k=3, held=range(2, 5), shared_parts=2),
     Mixture("fp8", 7, experts=3, held=range(3), width=160, quantization="fp8"),
     Mixture("int8", 7, experts=3, held=range(3), quantization="int8"),
+    Mixture("biases", 6, held=range(1, 4), activation="clamped_swiglu", has_bias=True),
+    Mixture("shares on the inputs", 6, held=range(1, 4), scales_inputs=True),
 )
 
 
-def stacked(kernels: Kernels[Any], matrices: list[Matrix]) -> Any:
-    stack = kernels.extension(expert_kernels).stack(matrices[0], len(matrices))
+def stacked(kernels: Kernels[Any], matrices: list[Matrix], biases: Tensor | None = None) -> Any:
+    stack = kernels.extension(expert_kernels).stack(matrices[0], len(matrices), biases is not None)
     for index, matrix in enumerate(matrices):
-        stack.write(index, matrix)
+        stack.write(index, matrix, None if biases is None else biases[index])
     return stack
 
 
@@ -68,12 +72,13 @@ def check_routing(kernels: Kernels[Any], routing: Routing) -> None:
     torch.manual_seed(0)
     router = exact_randn(ROUTED_EXPERTS // 2, 40, scale=0.2).repeat(2, 1)
     bias = (0.1 * torch.randn(ROUTED_EXPERTS // 2)).repeat(2) if routing.sigmoid else None
+    logit_bias = exact_randn(1, ROUTED_EXPERTS // 2).repeat(1, 2) if routing.soft_cap else None
     x = exact_randn(6, 40)
     x[-2], x[-1] = 0, torch.nan
 
     def route(by: Kernels[Any]) -> Routes:
         offsets = None if bias is None else bias.to(by.device)
-        stack = stacked(by, [router])
+        stack = stacked(by, [router], logit_bias)
         return by.extension(expert_kernels).route(on_device(by, x), stack, offsets, routing)
 
     experts, shares = (each.cpu() for each in route(kernels))
@@ -98,9 +103,14 @@ def check_mixture(kernels: Kernels[Any], case: Mixture, is_invariant: bool) -> N
     chosen = torch.rand(case.rows, case.experts).argsort(dim=1)[:, : case.top_k].int().contiguous()
     shares = torch.rand(case.rows, case.top_k) / case.top_k
     x, *shared = (exact_randn(case.rows, width) for width in (case.width, case.width, 1))
+    biases = [
+        exact_randn(len(case.held), each[0].shape[0]) if case.has_bias else None
+        for each in (gate_up, down)
+    ]
 
     def prepare(by: Kernels[Any]) -> tuple[Routes, Any]:
-        experts = Experts(stacked(by, gate_up), stacked(by, down), case.held.start, case.activation)
+        stacks = stacked(by, gate_up, biases[0]), stacked(by, down, biases[1])
+        experts = Experts(*stacks, case.held.start, case.activation, case.scales_inputs)
         routes = Routes(chosen.to(by.device, copy=True), shares.to(by.device))
         inputs = [on_device(by, each) for each in (x, *shared[: case.shared_parts])]
 

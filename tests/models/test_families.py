@@ -6,12 +6,14 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.engines import PLAIN, generate, running_engine
 from tests.support.expert_families import EXPERT_CASES
 from tests.support.families import CASES as DENSE_CASES
 from tests.support.families import Case, rope
 from tests.support.in_process import in_process_cluster
+from tests.support.layouts import renamed
 from tests.support.tiny_models import fresh_transformers_model, random_tokens, save_tiny_adapter
 
 CASES = DENSE_CASES | EXPERT_CASES
@@ -51,7 +53,11 @@ async def test_a_family_matches_transformers_on_triton(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma2", "command-r", "stablelm", "gpt2", "baichuan2, alibi", "ministral3", "olmo3"]
+    "name",
+    [
+        *("gemma2", "command-r", "stablelm", "gpt2", "baichuan2, alibi", "ministral3", "olmo3"),
+        *("gpt-oss", "llama4 scout"),
+    ],
 )
 async def test_placement_changes_no_bit(tmp_path, name):
     """Between them these use every kernel that Llama does not."""
@@ -104,6 +110,24 @@ async def test_input_embeds_are_scaled_only_where_transformers_scales_them(tmp_p
     async with running_engine(folder) as engine:
         tokens = await generate(engine, [0] * len(PROMPT), embeds=rows.numpy().tobytes())
     assert max(CASES[name].errors(tmp_path, PROMPT, tokens)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "architecture", "renames"),
+    [("llama4 scout", "llama4", "Llama4", ("^", "language_model."))],
+    ids=["llama4"],
+)
+async def test_a_language_model_published_beside_a_vision_encoder(
+    tmp_path, name, kind, architecture, renames
+):
+    served = shutil.copytree(CASES[name].save(tmp_path / "text"), tmp_path / "whole")
+    text = json.loads((served / "config.json").read_text()) | {"architectures": None}
+    whole = {"architectures": [f"{architecture}ForConditionalGeneration"], "model_type": kind}
+    (served / "config.json").write_text(json.dumps(whole | {"text_config": text}))
+    tensors = renamed(load_file(served / "model.safetensors"), renames)
+    save_file(tensors | {"vision_model.x.weight": torch.ones(2)}, served / "model.safetensors")
+    tokens = await across_a_transfer(served, model_flags={"language_model_only": True})
+    assert max(CASES[name].errors(tmp_path / "text", PROMPT, tokens)) < TOLERANCE
 
 
 async def test_stablelm_as_it_was_before_transformers_had_it(tmp_path):

@@ -31,7 +31,9 @@ def load(folder):
 def test_a_native_models_sizes_are_those_of_its_checkpoint_and_its_pool(tmp_path, name):
     found = footprint(folder := CASES[name].save(tmp_path))
     tensors = [each for file in folder.glob("*.safetensors") for each in load_file(file).items()]
-    matrices = (x for key, x in tensors if x.dim() > 1 and not key.endswith("_norm.weight"))
+    matrices = (
+        x for key, x in tensors if x.dim() > 1 and not key.endswith(("_norm.weight", "_bias"))
+    )
     assert found.parameters == sum(each.numel() for each in matrices)
     assert found.cache_bytes_per_token * 16 == load(folder).page_bytes
 
@@ -57,7 +59,7 @@ def test_a_transformers_model_is_sized_without_its_weights(tmp_path, config):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"family": "gpt_oss", "num_local_experts": 4}, "attention sinks"),
+        ({"family": "granite_swa"}, "attention sinks"),
         ({"family": "starcoder2", "is_causal": False}, "differ from eager"),
     ],
     ids=["sinks", "bidirectional"],

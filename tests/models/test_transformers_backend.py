@@ -81,7 +81,7 @@ async def test_it_takes_new_weights_but_no_other_arithmetic_and_no_adapter(tmp_p
     [
         ({"family": "bloom", "shape": {"vocab_size": 500}}, "attention interface"),
         ({"family": "lfm2", "layer_types": ["conv", "full_attention"]}, "conv layers"),
-        ({"family": "gpt_oss", "num_local_experts": 4}, "attention sinks"),
+        ({"family": "granite_swa", **IDS}, "attention sinks"),
         ({"family": "starcoder2", "is_causal": False, **IDS}, "differ from eager"),
     ],
     ids=lambda value: value if isinstance(value, str) else value["family"],

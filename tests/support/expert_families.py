@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.families import EVEN, IDS, MHA, MULTIPLIERS, Case, rope
+from tests.support.families import EVEN, IDS, MHA, MULTIPLIERS, TRAINED, Case, rope
 from tests.support.grok import GrokCase
 from tests.support.layouts import LLAMA_SIZES, Config, Tensors, older_rope, pick, renamed
 from tests.support.tiny_models import fresh_transformers_model
@@ -127,6 +127,21 @@ def published_minimax(config: Config, tensors: Tensors) -> tuple[Config, Tensors
     }, tensors
 
 
+def published_gpt_oss(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    del config["swiglu_alpha"]
+    return config | {"experts_per_token": 4, "initial_context_length": 4096}, tensors
+
+
+def published_llama4(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    """The older spelling, with the layers' kinds left to their defaults."""
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    del config["layer_types"], config["moe_layers"]
+    return config | {"no_rope_layers": []}, tensors
+
+
 def dbrx(**ffn: Any) -> Config:
     attention = {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 500.0}
     parts = {"attn_config": attention, "ffn_config": DBRX_EXPERTS | ffn}
@@ -135,6 +150,10 @@ def dbrx(**ffn: Any) -> Config:
 
 MIXTRAL = {"family": "mixtral", "num_local_experts": 5, "intermediate_size": 51}
 GRANITE = {"shape": EVEN, "num_local_experts": 5, "intermediate_size": 42, **MULTIPLIERS}
+LLAMA4: Config = {"family": "llama4_text", "num_local_experts": 4, "intermediate_size": 38}
+LLAMA4 |= {"intermediate_size_mlp": 60, "attention_chunk_size": 20, "no_rope_layer_interval": 2}
+LLAMA4 |= {"floor_scale": 6, "attn_scale": 0.5}
+SCOUT_ROPE = rope("llama3", 5e5, factor=16.0, low_freq_factor=1.0, high_freq_factor=1.0, **TRAINED)
 EXPERT_CASES: dict[str, Case | GrokCase] = {
     "mixtral, window": Case(MIXTRAL | {"sliding_window": 10}),
     "mixtral, fused": FusedCase(MIXTRAL),
@@ -193,6 +212,21 @@ EXPERT_CASES: dict[str, Case | GrokCase] = {
     "granite4, experts, no rope": FusedCase(
         {"family": "granitemoehybrid", "layer_types": ["attention"] * 2, **GRANITE}
         | {"shared_intermediate_size": 30}
+    ),
+    "gpt-oss": Case(
+        {
+            "family": "gpt_oss",
+            "num_local_experts": 6,
+            "intermediate_size": 38,
+            "sliding_window": 10,
+        },
+        published_gpt_oss,
+        # So that sinks rival the scores, and gates and ups pass the limit.
+        redrawn={"sinks": (3, 2), "gate_up_proj": (0, 0.6), "down_proj": (0, 0.02)},
+    ),
+    "llama4 scout": Case(LLAMA4 | SCOUT_ROPE, published_llama4),
+    "llama4 maverick, two experts a token": Case(
+        LLAMA4 | {"use_qk_norm": False, "interleave_moe_layer_step": 2, "num_experts_per_tok": 2}
     ),
     "minicpm3": Case(
         {"family": "minicpm3", "dim_model_base": 32, "max_position_embeddings": 128, **LATENT}

@@ -64,10 +64,20 @@ class Case:
     has_alibi: bool = False
     adjust: Callable[[Any], object] = lambda model: None
     rope_threshold: int = 0  # a token that follows no more than this many takes the short angles
+    # By the ends of their names: tensors to draw again, each with a mean and a deviation.
+    redrawn: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def save(self, folder: Path, seed: int = 0) -> Path:
         """Returns the folder to serve."""
         source = save_tiny_model(folder / "transformers", seed=seed, **self.config)
+        if self.redrawn:
+            tensors = load_file(source / "model.safetensors")
+            for ending, (mean, deviation) in self.redrawn.items():
+                names = sorted(name for name in tensors if name.endswith(ending))
+                assert names, ending
+                for name in names:
+                    tensors[name].normal_(mean, deviation)
+            save_file(tensors, source / "model.safetensors", {"format": "pt"})
         if not self.layout:
             return source
         config = json.loads((source / "config.json").read_text())

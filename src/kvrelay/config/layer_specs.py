@@ -10,7 +10,9 @@ from typing import Literal, NamedTuple
 from kvrelay.config.weight_names import ExpertLayout
 from kvrelay.errors import SetupError
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
+# gpt-oss's clamped SwiGLU is g * sigmoid(alpha * g) * (u + 1), with g and |u| at most the limit.
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class QueryGrowth(NamedTuple):
 
     beta: float
     period: int
+    first_position: int = 0  # what the first token counts as
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class SelfAttentionSpec:
     scale: float | None = None  # of this layer's scores, if not the decoder's
     rotary: RotarySpec | None = None  # if not the decoder's
     query_growth: QueryGrowth | None = None
+    is_chunked: bool = False  # the window does not slide: it restarts at each of its multiples
+    has_sinks: bool = False  # a learned score for each head, which takes a share of the softmax
+    skips_qk_norm: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,10 +116,12 @@ class MoeSpec:
     count: int
     size: int  # of one expert's inner layer
     routing: Routing
-    choice_bias: Literal["router", "block"] | None = None  # who holds `e_score_correction_bias`
+    choice_bias: Literal["router", "block"] | None = None  # the module that holds it
     shared: DenseMlpSpec | None = None  # an expert that every row goes through
     gates_shared: bool = False  # a learned gate scales its output
     layouts: tuple[ExpertLayout, ...] = (ExpertLayout(),)  # told apart by their routers' names
+    has_bias: bool = False  # in the router and in each expert's matrices
+    scales_inputs: bool = False  # a share multiplies its expert's input, and not its output
 
     def __post_init__(self) -> None:
         routing = self.routing

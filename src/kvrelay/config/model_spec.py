@@ -88,7 +88,8 @@ class DecoderSpec:
     output_bias: bool = False
     # Queries and keys are normed head by head, with gains that are `shared` by the heads, stored as
     # one `per_head` matrix, or `listed` as a module for each head; or over the `whole` projection.
-    qk_norm: Literal["shared", "per_head", "listed", "whole"] | None = None
+    # A `weightless` norm goes head by head, and has no gains.
+    qk_norm: Literal["shared", "per_head", "listed", "whole", "weightless"] | None = None
     qkv_limit: float | None = None  # queries, keys and values are clamped to it, after `qk_norm`
     attention_scale: float | None = None  # if not 1 / sqrt(head_dim)
     attention_soft_cap: float | None = None
@@ -151,7 +152,7 @@ class DecoderSpec:
         match self.attentions[layer]:
             case LatentAttentionSpec(rank=rank, rope_dim=rope_dim):
                 return KvShape(1, 1, rank + rope_dim)
-            case SelfAttentionSpec(window=window):
-                return KvShape(self.kv_heads, 2, self.head_dim, window or 0)
+            case SelfAttentionSpec(window=window, is_chunked=is_chunked):
+                return KvShape(self.kv_heads, 2, self.head_dim, window or 0, is_chunked)
             case _:
                 return KvShape(self.kv_heads, 2, self.head_dim)

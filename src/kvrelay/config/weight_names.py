@@ -32,6 +32,7 @@ class Interleaving(NamedTuple):
 class Naming:
     body: str = "model."  # the prefix of all but the heads; a checkpoint with no head may omit it
     head: str = HEAD
+    final_norm: str = "norm"
     renames: tuple[tuple[str, str], ...] = ()  # of whole dotted parts, in order, after `fusions`
     fusions: tuple[Fusion, ...] = ()
     interleavings: tuple[Interleaving, ...] = ()
@@ -55,6 +56,7 @@ class FusedExperts(NamedTuple):
     parts: int = 1
     is_flat: bool = False  # `[expert * rows, columns]` instead of three axes
     is_transposed: bool = False
+    is_interleaved: bool = False  # the parts' outputs alternate, instead of following each other
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,9 @@ class ExpertLayout:
         FusedExperts("experts.gate_up_proj", 1, 2),
         FusedExperts("experts.down_proj"),
     )
-    may_be_transposed: bool = False  # the fused tensors are, if their shapes say so
+    is_transposed: bool = False  # the fused tensors are `[expert, inputs, outputs of all parts]`
+    may_be_transposed: bool = False  # they are, if their shapes say so
+    choice_bias: str = "e_score_correction_bias"  # the tensor's name
 
 
 class EncoderNames(NamedTuple):

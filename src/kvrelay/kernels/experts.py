@@ -24,11 +24,12 @@ class Experts(NamedTuple, Generic[Stacked]):
     down: Stacked
     first: int
     activation: Activation
+    scales_inputs: bool = False  # by the shares, instead of the outputs; then there are no biases
 
 
 class ExpertKernels(ABC, Generic[Stacked]):
     @abstractmethod
-    def stack(self, like: Matrix, count: int) -> Stacked:
+    def stack(self, like: Matrix, count: int, has_bias: bool = False) -> Stacked:
         """Room for `count` matrices of this shape and format."""
 
     @abstractmethod

@@ -138,16 +138,26 @@ class Kernels(ABC, Generic[Weight]):
         window: int | None,
         soft_cap: float | None = None,
         slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        is_chunked: bool = False,
     ) -> Tensor:
         """Causal attention over the pool. A row sees the last `window` tokens, itself included.
 
         With `soft_cap`, a scaled score s becomes soft_cap * tanh(s / soft_cap). With `slopes`
         (ALiBi; float32, one for each head), it then loses its head's slope times its distance.
+        `sinks` (float32) is one more score for each head, which joins the softmax and has no value.
+        If `is_chunked`, a row sees only the tokens since the last multiple of `window`.
+
+        A sequence's page n is `pages[page_starts[sequence] + n]`. Pages that none of its rows see
+        may have been released, so their entries are never read, and the start may be negative.
         """
 
     @abstractmethod
     def gated_activation(self, gate_up: Tensor, kind: Activation = "silu") -> Tensor:
-        """The activation of the first half of each row, times the second half."""
+        """The activation of the first half of each row, times the second half.
+
+        `clamped_swiglu` also clamps the second half, and adds 1 to it.
+        """
 
     def gated_linear(self, x: Tensor, weight: Weight, kind: Activation) -> Tensor:
         """A back end may fuse the two, if that changes no bit."""

@@ -2,12 +2,14 @@
 
 from typing import Generic, Protocol
 
+from torch import Tensor
+
 from kvrelay.kernels.interface import Kernels, Weight
 from kvrelay.kernels.quantized import Matrix
 
 
 class Stack(Protocol):
-    def write(self, index: int, matrix: Matrix) -> None:
+    def write(self, index: int, matrix: Matrix, bias: Tensor | None = None) -> None:
         """In order at first. Later writes are in place, where captured steps will find them."""
 
 
@@ -18,8 +20,8 @@ class WeightList(Generic[Weight]):
         self._kernels = kernels
         self.weights: list[Weight] = []
 
-    def write(self, index: int, matrix: Matrix) -> None:
+    def write(self, index: int, matrix: Matrix, bias: Tensor | None = None) -> None:
         if index < len(self.weights):
-            self._kernels.overwrite(self.weights[index], matrix, None)
+            self._kernels.overwrite(self.weights[index], matrix, bias)
         else:
-            self.weights.append(self._kernels.pack(matrix))
+            self.weights.append(self._kernels.pack(matrix, bias))

@@ -26,7 +26,7 @@ class SelfAttention:
         self._sizes = len(shard.part(spec.heads)), len(shard.kv_heads(spec.kv_heads)), spec.head_dim
         scale = block.scale or spec.attention_scale or spec.head_dim**-0.5
         self._scoring = scale, block.window, spec.attention_soft_cap
-        self._qk_norm = QkNorm(loader, layer) if spec.qk_norm else None
+        self._qk_norm = QkNorm(loader, layer) if spec.qk_norm and not block.skips_qk_norm else None
         self._limit = spec.qkv_limit
         self._rotary = shared_rotary_table(loader, *spec.rotation(layer))
         growth = block.query_growth
@@ -35,6 +35,11 @@ class SelfAttention:
         if spec.positions == "alibi":
             slopes = [_alibi_slope(head, spec.heads) for head in shard.part(spec.heads)]
             self._slopes = loader.floats(lambda _: torch.tensor(slopes))
+        self._is_chunked = block.is_chunked
+        self._sinks = None
+        if block.has_sinks:
+            module, own = f"layers.{layer}.self_attn", list(shard.part(spec.heads))
+            self._sinks = loader.floats(lambda at: at.vector(module, "sinks", spec.heads)[own])
 
     @staticmethod
     def projections(
@@ -50,8 +55,8 @@ class SelfAttention:
         ]
 
     def shapes(self, page_size: int) -> list[AttentionShape]:
-        if self._slopes is not None:  # no back end plans for these
-            return []
+        if self._slopes is not None or self._sinks is not None or self._is_chunked:
+            return []  # no back end plans for these
         return [AttentionShape(*self._sizes, page_size, *self._scoring)]
 
     def store(self, x: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
@@ -66,7 +71,8 @@ class SelfAttention:
         return queries
 
     def attend(self, queries: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self._kernels.attention(queries, kv, batch, *self._scoring, self._slopes)
+        options = (*self._scoring, self._slopes, self._sinks, self._is_chunked)
+        x = self._kernels.attention(queries, kv, batch, *options)
         return self._output(x, batch)
 
 

@@ -15,10 +15,9 @@ from kvrelay.distributed.sharding import Shard
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.experts import Experts
 from kvrelay.kernels.extensions import expert_kernels
-from kvrelay.kernels.quantized import Matrix
 from kvrelay.layers.linear import Linear
 from kvrelay.layers.mlp import DenseMlp
-from kvrelay.loader.matrices import read_dequantized, read_matrix
+from kvrelay.loader.matrices import HostMatrix, read_dequantized, read_matrix
 from kvrelay.loader.projection import Axis, Projection
 from kvrelay.loader.reader import FusedExpertsReader, WeightReader
 from kvrelay.loader.weight_loader import WeightLoader
@@ -34,7 +33,9 @@ class Moe:
         local = loader.shard.experts(block.count)
         gate_up = loader.stack(len(local), weights.gate_up)
         down = loader.stack(len(local), weights.down)
-        self._experts = Experts[Any](gate_up, down, local.start, spec.activation)
+        self._experts = Experts[Any](
+            gate_up, down, local.start, spec.activation, block.scales_inputs
+        )
         self._shared = DenseMlp(block.shared, loader, layer) if block.shared else None
         gate = {f"layers.{layer}.mlp.shared_expert_gate": Axis.whole(1)}
         gating = Projection(Axis.whole(spec.hidden_size), gate)
@@ -66,29 +67,30 @@ class _ExpertWeights:
         self._inner = Axis(block.size, loader.shard.expert_part(block.size))
         self._fused: FusedExpertsReader | None = None  # from a stack's first member to its last
 
-    def router(self, reader: WeightReader, _: int) -> Matrix:
+    def router(self, reader: WeightReader, _: int) -> HostMatrix:
         """Never quantized: a rounding here would change which experts run."""
         module = self._router_module(self._layout(reader))
         projection = Projection(self._hidden, {module: Axis.whole(self._block.count)})
-        return read_dequantized(reader, projection, self._spec.quantization)
+        bias = reader.vector(module, "bias", self._block.count) if self._block.has_bias else None
+        return HostMatrix(read_dequantized(reader, projection, self._spec.quantization), bias)
 
     def choice_bias(self, reader: WeightReader) -> Tensor:
         module = self._router_module(layout := self._layout(reader))
         if self._block.choice_bias == "block":
             module = f"{self._layer}.{layout.block}"
-        return reader.vector(module, "e_score_correction_bias", self._block.count)
+        return reader.vector(module, layout.choice_bias, self._block.count)
 
-    def gate_up(self, reader: WeightReader, index: int) -> Matrix:
+    def gate_up(self, reader: WeightReader, index: int) -> HostMatrix:
         gate, up, _ = self._layout(reader).modules
         return self._member(reader, index, self._hidden, {gate: self._inner, up: self._inner})
 
-    def down(self, reader: WeightReader, index: int) -> Matrix:
+    def down(self, reader: WeightReader, index: int) -> HostMatrix:
         _, _, down = self._layout(reader).modules
         return self._member(reader, index, self._inner, {down: self._hidden})
 
     def _member(
         self, reader: WeightReader, index: int, inputs: Axis, outputs: dict[str, Axis]
-    ) -> Matrix:
+    ) -> HostMatrix:
         layout, count = self._layout(reader), self._block.count
         block = f"{self._layer}.{layout.block}"
         experts = f"{block}.experts"
@@ -98,8 +100,9 @@ class _ExpertWeights:
             for other in set(range(count)) - set(self._local):
                 reader.leave_to_other_ranks(f"{experts}.{other}")
         expert = f"{experts}.{self._local[index]}"
-        projection = Projection(inputs, {f"{expert}.{name}": outputs[name] for name in outputs})
-        matrix = read_matrix(self._fused or reader, projection, self._spec.quantization).values
+        modules = {f"{expert}.{name}": outputs[name] for name in outputs}
+        projection = Projection(inputs, modules, self._block.has_bias)
+        matrix = read_matrix(self._fused or reader, projection, self._spec.quantization)
         if index == len(self._local) - 1:
             self._fused = None
         return matrix

@@ -54,6 +54,8 @@ class QkNorm:
     def _read(self, module: str, heads: int, reader: WeightReader) -> Tensor:
         """`[head, dim]`."""
         spec, dim = self._spec, self._spec.head_dim
+        if spec.qk_norm == "weightless":
+            return torch.ones(heads, dim)
         if spec.qk_norm == "shared":
             return read_gain(reader, spec, module, dim).expand(heads, dim)
         if spec.qk_norm == "listed":

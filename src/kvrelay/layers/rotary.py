@@ -11,6 +11,8 @@ from kvrelay.config.layer_specs import QueryGrowth, RotarySpec
 from kvrelay.core.media_layout import AXES
 from kvrelay.loader.weight_loader import WeightLoader
 
+_ROWS_AT_ONCE = 1 << 16  # of a table, in float64: Llama 4 Scout's has ten million
+
 # From the spec, the rotated width and the sequence's length, to each pair's angle for one position.
 Scaling = Callable[[RotarySpec, int, int], Tensor]
 
@@ -86,8 +88,12 @@ def _table(spec: RotarySpec, dim: int, positions: int) -> Tensor:
     frequencies = _SCALINGS[spec.scaling](spec, dim, positions) if dim else torch.empty(0)
     # Angles are float32, as in training. Their cosines go through float64, so that an entry does
     # not depend on the table's length or on which vector lane computed it.
-    angles = torch.outer(torch.arange(positions).float(), frequencies).double().numpy()
-    return torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)]) * spec.gain).float()
+    table = torch.empty(positions, dim)
+    for rows in torch.arange(positions).split(_ROWS_AT_ONCE):
+        angles = torch.outer(rows.float(), frequencies).double().numpy()
+        entries = np.hstack([np.cos(angles), np.sin(angles)]) * spec.gain
+        table[rows] = torch.from_numpy(entries).float()
+    return table
 
 
 def shared_rotary_table(loader: WeightLoader, spec: RotarySpec, width: int) -> Tensor:
@@ -100,7 +106,7 @@ def shared_query_scales(loader: WeightLoader, growth: QueryGrowth) -> Tensor:
     """A factor for each position, on the device."""
 
     def compute() -> Tensor:
-        periods = np.arange(loader.spec.context_length) // growth.period
+        periods = (np.arange(loader.spec.context_length) + growth.first_position) // growth.period
         return torch.from_numpy(1 + growth.beta * np.log1p(periods)).float()
 
     return loader.constant(growth, compute)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.config.quantization import CheckpointFormat
-from kvrelay.config.weight_names import EMBEDDING, HEAD, ExpertLayout, Naming
+from kvrelay.config.weight_names import EMBEDDING, HEAD, ExpertLayout, FusedExperts, Naming
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.dummy import DummyCheckpoint
 
@@ -116,9 +116,9 @@ class FusedExpertsReader(WeightReader):
         self._names = {x: self.locate(f"{block}.{x.name}", 1).module for x in layout.fused}
         self._count = count
         self._wholes: dict[str, Tensor] = {}
-        gate, _, down = self._names.values()
+        gate, _, down = (self._names[place] for place in layout.fused)
         self.is_present = gate in self.source
-        self._swaps_axes = False
+        self._swaps_axes = layout.is_transposed
         if self.is_present and layout.may_be_transposed:
             assert isinstance(self.source, Checkpoint)
             # Either tensor may be square, but not both.
@@ -136,6 +136,21 @@ class FusedExpertsReader(WeightReader):
             else:
                 shape = (count * each,) if place.is_flat else (count, each)
                 self._wholes[name] = self.source.read(name, *shape, columns)
-        whole = self._wholes[name].view(self._count, place.parts, rows, columns)
-        matrix = whole[int(number), place.part]
+        whole = self._wholes[name].view(self._count, place.parts * rows, columns)
+        matrix = _part(whole[int(number)], place)
         return matrix.T if place.is_transposed else matrix
+
+    def vector(self, module: str, kind: str, *shape: int) -> Tensor:
+        """The experts' biases lie beside their matrices, as `gate_up_proj_bias` does."""
+        _, number, leaf = module.rsplit(".", 2)
+        place = self._places[leaf]
+        if (name := f"{self._names[place]}_{kind}") not in self._wholes:
+            self._wholes[name] = self.source.read(name, self._count, place.parts * math.prod(shape))
+        return _part(self._wholes[name][int(number)], place)
+
+
+def _part(rows: Tensor, place: FusedExperts) -> Tensor:
+    """Of one expert's rows in a fused tensor."""
+    if place.is_interleaved:
+        return rows[place.part :: place.parts]
+    return rows.chunk(place.parts)[place.part]

@@ -75,23 +75,30 @@ class WeightLoader:
             lambda weight, matrix: kernels.overwrite(weight, *matrix),
         )
 
-    def stack(self, count: int, read: Callable[[WeightReader, int], Matrix]) -> Any:
+    def stack(self, count: int, read: Callable[[WeightReader, int], Matrix | HostMatrix]) -> Any:
         """Matrices of one shape, such as experts. The host holds only one of them at a time."""
         stack = None
 
-        def place(index: int, matrix: Matrix) -> Any:
+        def read_member(index: int, reader: WeightReader) -> HostMatrix:
+            member = read(reader, index)
+            return member if isinstance(member, HostMatrix) else HostMatrix(member, None)
+
+        def place(index: int, member: HostMatrix) -> Any:
             nonlocal stack
+            matrix, bias = member
             if stack is None:
-                stack = self.kernels.extension(expert_kernels).stack(matrix, count)
-            stack.write(index, matrix)
+                stack = self.kernels.extension(expert_kernels).stack(
+                    matrix, count, bias is not None
+                )
+            stack.write(index, matrix, bias)
             self._count(matrix)
             return stack
 
         def load_member(index: int) -> None:
             self.load(
-                lambda reader: read(reader, index),
+                functools.partial(read_member, index),
                 functools.partial(place, index),
-                lambda loaded, matrix: loaded.write(index, matrix),
+                lambda loaded, member: loaded.write(index, *member),
             )
 
         for index in range(count):

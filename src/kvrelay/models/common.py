@@ -70,16 +70,22 @@ def base_spec(
     )
 
 
+def layer_types(config: ConfigFields, names: tuple[str, ...], default: list[str]) -> list[str]:
+    """One of `names` for each layer. `default` has the right length."""
+    kinds: list[str] = config.of_type("layer_types", []) or default
+    if len(kinds) != len(default) or any(kind not in names for kind in kinds):
+        raise SetupError(
+            f"layer_types in config.json must be {len(default)} of {' and '.join(names)}."
+        )
+    return kinds
+
+
 def sliding_windows(
     config: ConfigFields, spec: DecoderSpec, slides: Callable[[int], bool]
 ) -> tuple[SelfAttentionSpec, ...]:
     """Each layer's attention. If `layer_types` does not say which have a window, `slides` does."""
     window, names = config.window(), ("full_attention", "sliding_attention")
-    kinds = config.of_type("layer_types", []) or [names[slides(at)] for at in range(spec.layers)]
-    if len(kinds) != spec.layers or any(kind not in names for kind in kinds):
-        raise SetupError(
-            f"layer_types in config.json must be {spec.layers} of {' and '.join(names)}."
-        )
+    kinds = layer_types(config, names, [names[slides(at)] for at in range(spec.layers)])
     return tuple(
         SelfAttentionSpec(window if kind == "sliding_attention" else None) for kind in kinds
     )

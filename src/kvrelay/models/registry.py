@@ -44,8 +44,10 @@ from kvrelay.models.moe.deepseek import deepseek_moe
 from kvrelay.models.moe.deepseek_v2 import deepseek_v2
 from kvrelay.models.moe.deepseek_v3 import deepseek_v3
 from kvrelay.models.moe.glm4_moe import glm4_moe, glm4_moe_lite
+from kvrelay.models.moe.gpt_oss import gpt_oss
 from kvrelay.models.moe.granite_moe import granite4, granite_moe
 from kvrelay.models.moe.grok import grok1
+from kvrelay.models.moe.llama4 import llama4
 from kvrelay.models.moe.minimax_m2 import minimax_m2
 from kvrelay.models.moe.mixtral import mixtral
 from kvrelay.models.moe.olmoe import olmoe
@@ -139,11 +141,13 @@ FAMILIES: dict[str, Family] = {
     **_with_heads("DeepseekV3", deepseek_v3),
     "Glm4MoeForCausalLM": glm4_moe,
     "Glm4MoeLiteForCausalLM": glm4_moe_lite,
+    **_with_heads("GptOss", gpt_oss),
     "GraniteMoeForCausalLM": granite_moe,
     "GraniteMoeHybridForCausalLM": granite4,
     "GraniteMoeSharedForCausalLM": granite_moe,
     "Grok1ForCausalLM": grok1,
     "Grok1ModelForCausalLM": grok1,
+    "Llama4ForCausalLM": llama4,
     "MiniMaxM2ForCausalLM": minimax_m2,
     **_with_heads("Mixtral", mixtral),
     "OlmoeForCausalLM": olmoe,

@@ -34,7 +34,7 @@ class DecoderWeights(Generic[Weight]):
         if sections := spec.rotary.sections:
             rotary = shared_rotary_table(loader, spec.rotary, spec.rotary.width(spec.head_dim))
             self.axes = MRope(rotary, sections)
-        self.final_norm = Norm(loader, "norm")
+        self.final_norm = Norm(loader, spec.naming.final_norm)
         self.head = self.embedding
         if spec.generates and not (is_tied and shard.ranks == 1):
             head = Projection(hidden, {HEAD: Axis(vocab, shard.vocabulary(vocab))})

@@ -23,7 +23,7 @@ from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.interface import LowRank, SamplingBatch
 from kvrelay.kernels.triton.backend import TritonKernels
 from tests.kernels.quantized_matrices import random_quantized
-from tests.kernels.triton.deepseek_launches import run_deepseek
+from tests.kernels.triton.deepseek_launches import run_deepseek, run_other_experts
 
 META = torch.device("meta")
 HIDDEN, FEED_FORWARD, VOCAB, LAYERS, PAGE_SIZE = 4096, 14336, 128256, 32, 16  # Llama-3-8B
@@ -69,7 +69,7 @@ def attend(
     window=None,
     soft_cap=None,
     rotated=None,
-    slopes=None,
+    **options,
 ):
     pool_shape = (20_000, 8, LAYERS, 2, PAGE_SIZE, dim)
     kv = torch.empty(pool_shape, dtype=kv_dtype or kernels.kv_dtype, device=META)[:, :, 5]
@@ -77,7 +77,7 @@ def attend(
     batch = step.batch()
     rotary = torch.empty(8192, dim if rotated is None else rotated, device=META)
     queries = kernels.rotate_and_store(qkv, rotary, kv, batch)
-    return kernels.attention(queries, kv, batch, dim**-0.5, window, soft_cap, slopes)
+    return kernels.attention(queries, kv, batch, dim**-0.5, window, soft_cap, **options)
 
 
 def run_model(kernels, step):
@@ -117,6 +117,9 @@ def run_other_families(kernels, step):
     decode = Step(step.sequences, step.sequences)
     attend(kernels, decode, rotated=32)
     attend(kernels, step, rotated=0, slopes=floats(32))
+    attend(kernels, step, dim=64, window=128, sinks=floats(32))
+    attend(kernels, decode, window=8192, is_chunked=True)
+    run_other_experts(kernels, step)
 
 
 def run_quantized(kernels, step, kinds):

@@ -34,3 +34,18 @@ def run_deepseek(kernels, step):
     routes = experts.route(x, stack(1, EXPERTS, HIDDEN), empty(EXPERTS), ROUTING)
     own = Experts(stack(held, 2 * INNER, HIDDEN), stack(held, HIDDEN, INNER), held, "silu")
     experts.mix(x, routes, own, x)
+
+
+def run_other_experts(kernels, step):
+    """What other families' experts have and DeepSeek's lack."""
+    experts = kernels.extension(expert_kernels)
+    x = torch.empty(step.rows, HIDDEN, dtype=kernels.activation_dtype, device=kernels.device)
+
+    def stack(count, outputs, inputs, has_bias=False):
+        return experts.stack(x.new_empty(outputs, inputs), count, has_bias)
+
+    routes = experts.route(x, stack(1, 32, HIDDEN, True), None, Routing(4, normalize=True))
+    biased = stack(32, 2 * INNER, HIDDEN, True), stack(32, HIDDEN, INNER, True)
+    experts.mix(x, routes, Experts(*biased, 0, "clamped_swiglu"))
+    gate_up, down = stack(32, 2 * INNER, HIDDEN), stack(32, HIDDEN, INNER)
+    experts.mix(x, routes, Experts(gate_up, down, 0, "silu", scales_inputs=True))

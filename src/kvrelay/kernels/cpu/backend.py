@@ -68,7 +68,7 @@ class CpuKernels(Kernels[PackedWeight]):
 
     def gated_linear(self, x: Tensor, weight: PackedWeight, kind: Activation) -> Tensor:
         width = weight.outputs // 2
-        if self.library.padded_outputs(width) != width:
+        if self.library.padded_outputs(width) != width or kind == "clamped_swiglu":
             return super().gated_linear(x, weight, kind)
         out, described = self.empty(len(x), width), ctypes.byref(weight.described)
         self.call(self.library.gated_linear, out, x, described, len(x), _ACTIVATIONS[kind])
@@ -116,12 +116,14 @@ class CpuKernels(Kernels[PackedWeight]):
         window: int | None,
         soft_cap: float | None = None,
         slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        is_chunked: bool = False,
     ) -> Tensor:
         out = self.empty(*queries.shape)
         tables = (batch.row_starts, batch.kv_lengths, batch.page_starts, batch.pages)
         sizes = (len(batch.kv_lengths), queries.shape[1] // kv.shape[-1], window or 0)
-        inputs = (queries, describe(kv), *tables, slopes)
-        self.call(self.library.attention, out, *inputs, *sizes, scale, soft_cap or 0)
+        inputs = (queries, describe(kv), *tables, slopes, sinks)
+        self.call(self.library.attention, out, *inputs, *sizes, is_chunked, scale, soft_cap or 0)
         return out
 
     def gated_activation(self, gate_up: Tensor, kind: Activation = "silu") -> Tensor:

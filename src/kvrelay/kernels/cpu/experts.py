@@ -15,6 +15,7 @@ _ARGUMENT_COUNTS = {
     "route": (4, 8, 2),
     "sort_by_expert": (4, 4, 0),
     "grouped_linear": (5, 1, 0),
+    "scale_places": (3, 2, 0),
     "combine_experts": (6, 3, 0),
 }
 
@@ -24,11 +25,11 @@ class PackedStack(WeightList[PackedWeight]):
         super().__init__(kernels)
         self.described = (MatrixStruct * count)()
 
-    def write(self, index: int, matrix: quantized.Matrix) -> None:
+    def write(self, index: int, matrix: quantized.Matrix, bias: Tensor | None = None) -> None:
         if self.weights:
             first = self.weights[0]
             quantized.check_same_format(first.format, first.described.group_count, matrix)
-        super().write(index, matrix)
+        super().write(index, matrix, bias)
         self.described[index] = self.weights[index].described
 
 
@@ -38,7 +39,7 @@ class CpuExperts(ExpertKernels[PackedStack]):
         self._c = kernels.library
         declare(self._c, _ARGUMENT_COUNTS)
 
-    def stack(self, like: quantized.Matrix, count: int) -> PackedStack:
+    def stack(self, like: quantized.Matrix, count: int, has_bias: bool = False) -> PackedStack:
         return PackedStack(self._kernels, count)
 
     def route(
@@ -86,9 +87,13 @@ class CpuExperts(ExpertKernels[PackedStack]):
             kernels.call(self._c.grouped_linear, y, x, stack.described, starts, sources, count)
             return y
 
-        inner = kernels.gated_activation(grouped(x, experts.gate_up, sources), experts.activation)
+        inner = grouped(x, experts.gate_up, sources)
+        if experts.scales_inputs:  # the product is linear, so its result may be scaled instead
+            kernels.call(self._c.scale_places, inner, places, routes.shares, *inner.shape)
+        inner = kernels.gated_activation(inner, experts.activation)
         results, out = grouped(inner, experts.down, None), kernels.empty(*x.shape)
-        parts = (results, places, routes.shares, shared, shared_gate)
+        shares = None if experts.scales_inputs else routes.shares
+        parts = (results, places, shares, shared, shared_gate)
         kernels.call(self._c.combine_experts, out, *parts, *x.shape, top_k)
         return out
 

@@ -37,7 +37,7 @@ _ARGUMENT_COUNTS = {
     "rescale": (1, 2, 3),
     "scale_by_position": (3, 2, 0),
     "rotate_and_store": (6, 3, 0),
-    "attention": (8, 3, 2),
+    "attention": (9, 4, 2),
     "mask_logits": (2, 2, 0),
     "sample": (9, 2, 0),
     "nucleus": (4, 2, 0),

@@ -60,10 +60,14 @@ class FlashInferKernels(TritonKernels):
         window: int | None,
         soft_cap: float | None = None,
         slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        is_chunked: bool = False,
     ) -> Tensor:
-        # FlashInfer derives its own slopes from a rank's heads, not the model's.
-        if slopes is not None or not batch.is_planned:
-            return super().attention(queries, kv, batch, scale, window, soft_cap, slopes)
+        # FlashInfer derives its own slopes from a rank's heads, not the model's, and these
+        # wrappers have neither sinks nor chunks.
+        if slopes is not None or sinks is not None or is_chunked or not batch.is_planned:
+            options = (scale, window, soft_cap, slopes, sinks, is_chunked)
+            return super().attention(queries, kv, batch, *options)
         _, kv_heads, _, page_size, dim = kv.shape
         heads = queries.shape[1] // dim
         shape = AttentionShape(heads, kv_heads, dim, page_size, scale, window, soft_cap)

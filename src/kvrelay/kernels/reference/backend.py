@@ -7,17 +7,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvrelay.config.layer_specs import Activation
+from kvrelay.config.layer_specs import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from kvrelay.core.step_arrays import NO_SLOT
 from kvrelay.kernels.batch import NO_ADAPTER, ForwardBatch
 from kvrelay.kernels.interface import Kernels, LowRank, Sampled, SamplingBatch
 from kvrelay.kernels.quantized import Matrix, dense
+
+
+def _clamped_swish(x: Tensor) -> Tensor:
+    x = x.clamp(max=SWIGLU_LIMIT)
+    return x * torch.sigmoid(SWIGLU_ALPHA * x)
+
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
+    "clamped_swiglu": _clamped_swish,
 }
 
 
@@ -120,32 +127,42 @@ class ReferenceKernels(Kernels[DenseWeight]):
         window: int | None,
         soft_cap: float | None = None,
         slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        is_chunked: bool = False,
     ) -> Tensor:
-        dim = kv.shape[-1]
+        page_size, dim = kv.shape[-2:]
         output = torch.zeros_like(queries)
         row_starts, page_starts = batch.row_starts.tolist(), batch.page_starts.tolist()
         for index, length in enumerate(batch.kv_lengths.tolist()):
             if length == 0:
                 continue
             rows = slice(row_starts[index], row_starts[index + 1])
-            pages = batch.pages[page_starts[index] : page_starts[index + 1]]
-            keys, values = kv[pages].float().permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
+            own = torch.arange(length - (rows.stop - rows.start), length, device=self.device)
+            reach = window or length
+            oldest = own // reach * reach if is_chunked else (own + 1 - reach).clamp(min=0)
+            seen = torch.arange(int(oldest[0]), length, device=self.device)
+            pages = batch.pages[page_starts[index] + seen // page_size].long()
+            keys, values = kv[pages, :, :, seen % page_size].float().permute(2, 1, 0, 3)
             heads = queries[rows].float().unflatten(1, (len(keys), -1, dim))
             scores = torch.einsum("rhgd,htd->hgrt", heads, keys) * scale
             if soft_cap is not None:
                 scores = soft_cap * torch.tanh(scores / soft_cap)
 
-            key_index = torch.arange(length, device=self.device)
-            distance = key_index[length - len(heads) :, None] - key_index
+            distance = own[:, None] - seen
             if slopes is not None:
                 scores -= slopes.view(len(keys), -1, 1, 1) * distance
-            hidden = (distance < 0) | (distance >= (window or length))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+            scores = scores.masked_fill((distance < 0) | (seen < oldest[:, None]), -torch.inf)
+            if sinks is not None:
+                sink = sinks.view(len(keys), -1, 1, 1).expand(-1, -1, len(own), 1)
+                scores = torch.cat([scores, sink], dim=-1)
+            weights = scores.softmax(dim=-1)[..., : len(seen)]
             output[rows] = torch.einsum("hgrt,htd->rhgd", weights, values).flatten(1)
         return output
 
     def gated_activation(self, gate_up: Tensor, kind: Activation = "silu") -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=-1)
+        if kind == "clamped_swiglu":
+            up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
         return (_ACTIVATIONS[kind](gate) * up).to(gate_up.dtype)
 
     def activation(self, x: Tensor, kind: Activation) -> Tensor:

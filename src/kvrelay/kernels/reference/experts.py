@@ -15,13 +15,14 @@ class ReferenceExperts(ExpertKernels[WeightList[DenseWeight]]):
     def __init__(self, kernels: ReferenceKernels) -> None:
         self._kernels = kernels
 
-    def stack(self, like: Matrix, count: int) -> WeightList[DenseWeight]:
+    def stack(self, like: Matrix, count: int, has_bias: bool = False) -> WeightList[DenseWeight]:
         return WeightList(self._kernels)
 
     def route(
         self, x: Tensor, router: WeightList[DenseWeight], bias: Tensor | None, routing: Routing
     ) -> Routes:
-        logits = F.linear(x.float(), router.weights[0].matrix.float())
+        matrix, offsets = router.weights[0]
+        logits = F.linear(x.float(), matrix.float(), None if offsets is None else offsets.float())
         if routing.soft_cap:
             logits = routing.soft_cap * torch.tanh(logits / routing.soft_cap)
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=-1)
@@ -52,9 +53,12 @@ class ReferenceExperts(ExpertKernels[WeightList[DenseWeight]]):
             if 0 <= (index := expert - experts.first) < len(experts.down.weights):
                 rows, choices = (routes.experts == expert).nonzero(as_tuple=True)
                 gate_up = kernels.linear(x[rows], experts.gate_up.weights[index])
+                if experts.scales_inputs:  # the product is linear, so its result may be scaled
+                    gate_up *= routes.shares[rows, choices, None]
                 inner = kernels.gated_activation(gate_up, experts.activation)
                 results[rows, choices] = kernels.linear(inner, experts.down.weights[index])
-        mixed = (results * routes.shares[:, :, None]).sum(dim=1)
+        shares = 1 if experts.scales_inputs else routes.shares[:, :, None]
+        mixed = (results.float() * shares).sum(dim=1)
         if shared is not None:
             mixed += shared if shared_gate is None else shared * shared_gate.float().sigmoid()
         return mixed.to(x.dtype)

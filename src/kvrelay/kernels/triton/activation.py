@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.config.layer_specs import Activation
+from kvrelay.config.layer_specs import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 _COLUMNS = 1024  # one 16-byte load a thread at 16 bits
+_SWIGLU_ALPHA, _SWIGLU_LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 def gated_activation(gate_up: Tensor, kind: Activation = "silu") -> Tensor:
@@ -51,9 +52,19 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
     elif KIND == "gelu_tanh":
         x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+    elif KIND == "clamped_swiglu":
+        x = tl.where(x > _SWIGLU_LIMIT, _SWIGLU_LIMIT, x)
+        x *= tl.sigmoid(x * _SWIGLU_ALPHA)
     else:
         x = tl.where(x < 0, 0.0, x)
     return x
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "clamped_swiglu":
+        up = tl.clamp(up, -_SWIGLU_LIMIT, _SWIGLU_LIMIT, propagate_nan=tl.PropagateNan.ALL) + 1
+    return activate(gate, KIND) * up
 
 
 @triton.jit
@@ -69,9 +80,11 @@ def _activate(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < WIDTH
     inputs += row * (2 * WIDTH if IS_GATED else WIDTH) + column
-    x = activate(tl.load(inputs, inside).to(tl.float32), KIND)
+    x = tl.load(inputs, inside).to(tl.float32)
     if IS_GATED:
-        x *= tl.load(inputs + WIDTH, inside).to(tl.float32)
+        x = gated(x, tl.load(inputs + WIDTH, inside).to(tl.float32), KIND)
+    else:
+        x = activate(x, KIND)
     tl.store(output + row * WIDTH + column, x, inside)
 
 

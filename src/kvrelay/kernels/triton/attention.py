@@ -58,6 +58,8 @@ class PagedAttention:
     soft_cap: float | None
     capability: int
     slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    is_chunked: bool = False
 
     def fastest(self) -> Tensor:
         """Tall tiles for prompt chunks, and many splits of the keys for decode rows."""
@@ -132,10 +134,12 @@ class PagedAttention:
             self.batch.page_starts,
             self.batch.pages,
             self.slopes,
+            self.sinks,
             self._sequences,
             SERVES=serves,
             SCALE=self.scale,
             WINDOW=self.window,
+            IS_CHUNKED=self.is_chunked,
             SOFT_CAP=self.soft_cap,
             KV_HEADS=kv_heads,
             GROUP=group,

@@ -111,9 +111,11 @@ class TritonKernels(Kernels[Weight]):
         window: int | None,
         soft_cap: float | None = None,
         slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        is_chunked: bool = False,
     ) -> Tensor:
         attention = PagedAttention(
-            queries, kv, batch, scale, window, soft_cap, self.capability, slopes
+            queries, kv, batch, scale, window, soft_cap, self.capability, slopes, sinks, is_chunked
         )
         return attention.invariant() if self.deterministic else attention.fastest()
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from kvrelay.config.layer_specs import Routing
 from kvrelay.kernels.experts import ExpertKernels, Experts, Routes
 from kvrelay.kernels.quantized import Matrix
-from kvrelay.kernels.triton.activation import activate
+from kvrelay.kernels.triton.activation import gated
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.kernels.triton.matmul import choose_tile, tile_product
 from kvrelay.kernels.triton.matrices import DeviceMatrix
@@ -31,17 +31,17 @@ _COMBINE_COLUMNS = 1024
 class DeviceStack(NamedTuple):
     stored: DeviceMatrix
 
-    def write(self, index: int, matrix: Matrix) -> None:
-        self.stored.write(matrix, None, index)
+    def write(self, index: int, matrix: Matrix, bias: Tensor | None = None) -> None:
+        self.stored.write(matrix, bias, index)
 
 
 class TritonExperts(ExpertKernels[DeviceStack]):
     def __init__(self, kernels: TritonKernels) -> None:
         self._kernels = kernels
 
-    def stack(self, like: Matrix, count: int) -> DeviceStack:
+    def stack(self, like: Matrix, count: int, has_bias: bool = False) -> DeviceStack:
         dtype, device = self._kernels.weight_dtype, self._kernels.device
-        return DeviceStack(DeviceMatrix.empty_like(like, dtype, device, count=count))
+        return DeviceStack(DeviceMatrix.empty_like(like, dtype, device, has_bias, count))
 
     def route(
         self, x: Tensor, router: DeviceStack, bias: Tensor | None, routing: Routing
@@ -68,6 +68,8 @@ class TritonExperts(ExpertKernels[DeviceStack]):
             _grouped[(tiles.shape[0], triton.cdiv(outputs, _TILE_COLUMNS))](
                 x,
                 matrices.operands,
+                matrices.bias,
+                routes.shares if activation and experts.scales_inputs else None,
                 y,
                 tiles,
                 routes.experts,
@@ -89,7 +91,8 @@ class TritonExperts(ExpertKernels[DeviceStack]):
         results, out = grouped(inner, experts.down.stored, None), torch.empty_like(x)
         _combine[(rows, triton.cdiv(width, _COMBINE_COLUMNS))](
             results,
-            *routes,
+            routes.experts,
+            None if experts.scales_inputs else routes.shares,
             shared,
             shared_gate,
             out,
@@ -106,6 +109,8 @@ class TritonExperts(ExpertKernels[DeviceStack]):
 def _grouped(
     x: tl.tensor,
     operands: tl.tuple,
+    bias: tl.tensor,
+    shares: tl.tensor,
     y: tl.tensor,
     tiles: tl.tensor,
     chosen: tl.tensor,
@@ -119,7 +124,10 @@ def _grouped(
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ) -> None:
-    """`y` has a row for each pair. With an `ACTIVATION`, a matrix is gates and then ups."""
+    """`y` has a row for each pair. With an `ACTIVATION`, a matrix is gates and then ups.
+
+    `shares` multiply the products, which is the same as multiplying the inputs.
+    """
     tiles += tl.program_id(0) * TILE_ROWS
     leader = tl.load(tiles)
     if leader == NO_PAIR:
@@ -130,10 +138,28 @@ def _grouped(
     x += tl.where(pair == NO_PAIR, leader, pair) // PAIRS_PER_ROW * INPUTS
     STORED: tl.constexpr = OUTPUTS if ACTIVATION is None else 2 * OUTPUTS
     sums = tile_product(x, operands, expert, column, INPUTS, STORED, FORMAT, TILE_DEPTH)
+    sums = _adjusted(sums, bias, shares, pair, expert * STORED + column, column < OUTPUTS)
     if ACTIVATION is not None:
         up = tile_product(x, operands, expert, column + OUTPUTS, INPUTS, STORED, FORMAT, TILE_DEPTH)
-        sums = activate(sums, ACTIVATION) * up
+        up = _adjusted(up, bias, shares, pair, expert * STORED + OUTPUTS + column, column < OUTPUTS)
+        sums = gated(sums, up, ACTIVATION)
     tl.store(y + pair * OUTPUTS + column, sums, (pair != NO_PAIR) & (column < OUTPUTS))
+
+
+@triton.jit
+def _adjusted(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    shares: tl.tensor,
+    pair: tl.tensor,
+    output: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    if shares is not None:
+        sums *= tl.load(shares + pair, pair != NO_PAIR, other=0.0)
+    if bias is not None:
+        sums += tl.load(bias + output, inside, other=0.0).to(tl.float32)
+    return sums
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -159,7 +185,8 @@ def _combine(
         expert = tl.load(chosen + pair) - first
         width = tl.where((expert >= 0) & (expert < COUNT), WIDTH, 0)  # 0 if it is held elsewhere
         result = tl.load(results + pair * WIDTH + column, column < width, other=0.0)
-        sums += tl.load(shares + pair) * result.to(tl.float32)
+        share = 1.0 if shares is None else tl.load(shares + pair)
+        sums += share * result.to(tl.float32)
     if shared is not None:
         added = tl.load(shared + row * WIDTH + column, inside).to(tl.float32)
         if shared_gate is not None:

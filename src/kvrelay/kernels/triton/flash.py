@@ -34,10 +34,12 @@ def attend(
     page_starts: tl.tensor,
     pages: tl.tensor,
     slopes: tl.tensor,
+    sinks: tl.tensor,
     sequences: tl.tensor,
     SERVES: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -81,7 +83,9 @@ def attend(
 
     first_position = tl.load(kv_lengths + sequence) - rows + rows_before
     key_end = first_position + tile_rows
-    key_start = 0 if WINDOW is None else tl.maximum(first_position + 1 - WINDOW, 0)
+    key_start = (
+        0 if WINDOW is None else tl.maximum(_first_seen(first_position, WINDOW, IS_CHUNKED), 0)
+    )
     first_block = key_start // BLOCK_KEYS
     first_block += (split + splits - first_block % splits) % splits
     pages += tl.load(page_starts + sequence)
@@ -92,6 +96,9 @@ def attend(
         slope = tl.load(slopes + head)[:, None] * (_LOG2_E / TO_BASE_2)
     peak = tl.full((LANES,), _NO_SCORE, tl.float32)
     total = tl.zeros((LANES,), tl.float32)
+    if sinks is not None:  # as a key with no value, which the first split has already seen
+        peak = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, peak)
+        total = tl.where(split == 0, 1.0, total)
     weighted = tl.zeros((LANES, PADDED_DIM), tl.float32)
     in_block = tl.arange(0, BLOCK_KEYS)
     # Counted from zero: from a computed block, Triton 3.9 loses track of the entries' alignment.
@@ -116,12 +123,13 @@ def attend(
         # Most blocks are seen whole by every row of the tile, and need no mask.
         at_an_edge = (start + BLOCK_KEYS - 1 > first_position) | ALWAYS_MASK
         if WINDOW is not None:
-            at_an_edge |= start < key_end - WINDOW
+            at_an_edge |= start < _first_seen(key_end - 1, WINDOW, IS_CHUNKED)
         if at_an_edge:
             own_key = (first_position + lane_row - start)[:, None]
             visible = in_block[None, :] <= own_key
             if WINDOW is not None:
-                visible &= in_block[None, :] > own_key - WINDOW
+                oldest = _first_seen(first_position + lane_row, WINDOW, IS_CHUNKED) - start
+                visible &= in_block[None, :] >= oldest[:, None]
             scores = tl.where(visible, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * TO_BASE_2)
@@ -138,6 +146,11 @@ def attend(
     tl.store(results + place[:, None] * DIM + column, weighted / total[:, None], live)
     if log_totals is not None:
         tl.store(log_totals + place, peak + tl.log2(total), lane_row < tile_rows)
+
+
+@triton.jit
+def _first_seen(position: tl.tensor, WINDOW: tl.constexpr, IS_CHUNKED: tl.constexpr) -> tl.tensor:
+    return position // WINDOW * WINDOW if IS_CHUNKED else position + 1 - WINDOW
 
 
 @triton.jit

@@ -18,6 +18,7 @@ def per_head_linear(x: Tensor, matrices: DeviceMatrix, dtype: torch.dtype) -> Te
     _per_head[grid](
         x,
         matrices.operands,
+        matrices.bias,
         y,
         rows,
         HEADS=heads,
@@ -38,6 +39,7 @@ def per_head_linear(x: Tensor, matrices: DeviceMatrix, dtype: torch.dtype) -> Te
 def _per_head(
     x: tl.tensor,
     operands: tl.tuple,
+    bias: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
     HEADS: tl.constexpr,
@@ -54,4 +56,6 @@ def _per_head(
     head = tl.program_id(2)
     x += (tl.minimum(row, rows - 1) * HEADS + head) * HEAD_WIDTH
     sums = tile_product(x, operands, head, column, INPUTS, OUTPUTS, FORMAT, TILE_DEPTH)
+    if bias is not None:
+        sums += tl.load(bias + head * OUTPUTS + column, column < OUTPUTS).to(tl.float32)
     tl.store(y + (row * HEADS + head) * OUTPUTS + column, sums, (row < rows) & (column < OUTPUTS))

@@ -47,7 +47,7 @@ class ForwardPass:
         if layer == len(self.windows) or key.shape != value.shape:
             raise SetupError("A layer attends twice, or its keys and values differ in size.")
         if options.get("s_aux") is not None:
-            raise SetupError("It has attention sinks, which the back ends lack.")
+            raise SetupError("It has attention sinks, which only native families may have.")
         window = self.windows[layer]
         if mask is not None:
             if mask.dim():

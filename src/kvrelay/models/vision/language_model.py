@@ -11,6 +11,7 @@ from kvrelay.models.dense.gemma import gemma3
 from kvrelay.models.dense.granite import granite
 from kvrelay.models.dense.qwen3 import qwen3
 from kvrelay.models.moe.deepseek_v3 import deepseek_v3
+from kvrelay.models.moe.llama4 import llama4
 from kvrelay.models.moe.qwen3_moe import qwen3_vl_moe
 from kvrelay.models.vision.common import LANGUAGE_MODEL, TEXT_FAMILIES, parse_config
 
@@ -20,6 +21,7 @@ _FAMILIES: dict[str, Family] = TEXT_FAMILIES | {
     "deepseek_v3": deepseek_v3,
     "gemma3_text": gemma3,
     "granite": granite,
+    "llama4_text": llama4,
     "qwen3_vl_moe_text": qwen3_vl_moe,
     "qwen3_vl_text": qwen3,
 }
@@ -31,9 +33,9 @@ def has_native_language_model(config: ConfigFields, architecture: str) -> bool:
     """Only in a generating model that transformers knows: other code could change the text half."""
     return (
         architecture.endswith("ForConditionalGeneration")
-        and "vision_config" in config.values
         and _text_type(config) in _FAMILIES
-        and _config_class(config) is not None
+        and (whole := _config_class(config)) is not None
+        and "vision_config" in config.values | getattr(whole, "sub_configs", {})  # or its default
     )
 
 
@@ -48,7 +50,10 @@ def language_model_spec(config: ConfigFields, architecture: str) -> DecoderSpec:
     spec = _FAMILIES[kind](text)
     check_unread_fields(text, architecture)
     naming = replace(
-        LANGUAGE_MODEL,
+        spec.naming,
+        body=LANGUAGE_MODEL.body,
+        head=LANGUAGE_MODEL.head,
+        other_heads=LANGUAGE_MODEL.other_heads,
         other_bodies=(*LANGUAGE_MODEL.other_bodies, "model.text_model."),
         unused=(*spec.naming.unused, _OTHER_HALF),
     )

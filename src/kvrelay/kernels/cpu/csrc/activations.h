@@ -3,7 +3,10 @@
 
 #include "simd.h"
 
-enum { SILU, GELU, GELU_TANH, RELU };  // in the order of `Activation` in layer_specs.py
+// These mirror layer_specs.py, in the order of its `Activation`.
+enum { SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU };
+#define SWIGLU_ALPHA 1.702f
+#define SWIGLU_LIMIT 7.0f
 
 // The normal distribution's, by Abramowitz and Stegun's 7.1.26: within 1e-7.
 INLINE vec cumulative(vec x) {
@@ -20,6 +23,15 @@ INLINE vec activated(vec x, int kind) {
         case SILU: return x / (1 + exp_lanes(-x));
         case GELU: return x * cumulative(x);
         case GELU_TANH: return x / (1 + exp_lanes(-1.5957691216f * (x + 0.044715f * x * x * x)));
+        case CLAMPED_SWIGLU:
+            x = lesser(splat(SWIGLU_LIMIT), x);
+            return x / (1 + exp_lanes(-SWIGLU_ALPHA * x));
         default: return choose(x < 0.0f, splat(0), x);
     }
+}
+
+INLINE vec gated(vec gate, vec up, int kind) {
+    if (kind == CLAMPED_SWIGLU)
+        up = greater(splat(-SWIGLU_LIMIT), lesser(splat(SWIGLU_LIMIT), up)) + 1;
+    return activated(gate, kind) * up;
 }

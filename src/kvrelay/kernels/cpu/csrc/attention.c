@@ -15,8 +15,8 @@ struct attention {
     const float *queries;
     const struct kv_layer *kv;
     const int32_t *row_starts, *kv_lengths, *page_starts, *pages;
-    const float *slopes;
-    int sequences, heads, window;
+    const float *slopes, *sinks;
+    int sequences, heads, window, is_chunked;
     float scale, soft_cap;
 };
 
@@ -32,8 +32,9 @@ INLINE void hide(float *scores, ivec hidden) {
 }
 
 // Turn scores [first, stop) into weights, zero the rest of [from, to), and return their sum.
+// A `sink` is one more score in that sum.
 static float soften(float *scores, int from, int to, int first, int stop, float soft_cap,
-                    float slope) {
+                    float slope, const float *sink) {
     from -= from % LANES;
     to = CEIL_DIV(to, LANES) * LANES;
     if (soft_cap > 0)
@@ -45,13 +46,14 @@ static float soften(float *scores, int from, int to, int first, int stop, float 
     for (int i = stop - stop % LANES; i < to; i += LANES)
         hide(scores + i, lane_numbers() + i >= stop);
     float peak = largest(scores + from, to - from);
+    if (sink) peak = MAX(peak, *sink);
     vec total = splat(0);
     for (int i = from; i < to; i += LANES) {
         vec weights = exp_lanes(load(scores + i) - peak);
         store(scores + i, weights);
         total += weights;
     }
-    return sum_lanes(total);
+    return sum_lanes(total) + (sink ? exp_lanes(splat(*sink - peak))[0] : 0);
 }
 
 // One half of attention, for every tile of a block: `in` and `out` have a row for each query.
@@ -99,9 +101,10 @@ static void attend(const struct attention *a, const struct block *b) {
 
     for (int q = 0; q < count; q++) {
         const int tile = q - q % TILE_QUERIES, last = MIN(tile + TILE_QUERIES, count) - 1;
-        const float slope = a->slopes ? a->slopes[b->offset[q] / dim % a->heads] : 0;
+        const int head = a->slopes || a->sinks ? b->offset[q] / dim % a->heads : 0;
+        const float slope = a->slopes ? a->slopes[head] : 0;
         totals[q] = soften(row_of(scores, q), b->first[tile], b->stop[last], b->first[q],
-                           b->stop[q], a->soft_cap, slope);
+                           b->stop[q], a->soft_cap, slope, a->sinks ? a->sinks + head : NULL);
     }
 
     memset(sums.items, 0, sizeof(float) * count * dims);
@@ -109,6 +112,11 @@ static void attend(const struct attention *a, const struct block *b) {
     for (int q = 0; q < count; q++)
         for (int i = 0; i < dim; i += LANES)
             store_some(a->out + b->offset[q] + i, load(row_of(sums, q) + i) / totals[q], dim - i);
+}
+
+INLINE int first_seen(const struct attention *a, int position) {
+    if (!a->window) return 0;
+    return a->is_chunked ? position - position % a->window : MAX(0, position + 1 - a->window);
 }
 
 // There is a task for each KV head of each row. The first of a run of rows does the whole run.
@@ -135,7 +143,7 @@ static void attend_rows(const void *job, int begin, int end) {
             const int q = block.count++;
             block.offset[q] = offset;
             block.stop[q] = length - (end_row - 1 - own_row);
-            block.first[q] = a->window ? MAX(0, block.stop[q] - a->window) : 0;
+            block.first[q] = first_seen(a, block.stop[q] - 1);
             if (block.count == BLOCK || query == queries - 1) {
                 attend(a, &block);
                 block.count = 0;
@@ -147,9 +155,10 @@ static void attend_rows(const void *job, int begin, int end) {
 // A `window` or `soft_cap` of 0 is none.
 void attention(float *out, const float *queries, const struct kv_layer *kv,
                const int32_t *row_starts, const int32_t *kv_lengths, const int32_t *page_starts,
-               const int32_t *pages, const float *slopes, int sequences, int heads, int window,
-               float scale, float soft_cap) {
-    struct attention job = {out,    queries,   kv,    row_starts, kv_lengths, page_starts, pages,
-                            slopes, sequences, heads, window,     scale,      soft_cap};
+               const int32_t *pages, const float *slopes, const float *sinks, int sequences,
+               int heads, int window, int is_chunked, float scale, float soft_cap) {
+    struct attention job = {out,   queries,    kv,    row_starts, kv_lengths, page_starts,
+                            pages, slopes,     sinks, sequences,  heads,      window,
+                            is_chunked, scale, soft_cap};
     run_tasks(attend_rows, &job, kv->kv_heads * row_starts[sequences]);
 }

@@ -13,8 +13,9 @@ static void activate_rows(const void *job, int begin, int end) {
     for (int64_t row = begin; row < end; row++) {
         const float *in = a.in + row * a.width * (1 + a.is_gated);
         for (int i = 0; i < a.width; i += LANES) {
-            vec x = activated(load_some(in + i, a.width - i, 0), a.kind);
-            if (a.is_gated) x *= load_some(in + a.width + i, a.width - i, 0);
+            vec x = load_some(in + i, a.width - i, 0);
+            if (a.is_gated) x = gated(x, load_some(in + a.width + i, a.width - i, 0), a.kind);
+            else x = activated(x, a.kind);
             store_some(a.out + row * a.width + i, x, a.width - i);
         }
     }

@@ -87,6 +87,28 @@ void grouped_linear(float *y, const float *x, const struct matrix *matrices, con
     run_tasks(multiply_blocks, &g, blocks * CEIL_DIV(g.outputs, GROUP_COLUMNS));
 }
 
+struct scaling {
+    float *x;
+    const int32_t *places;
+    const float *shares;
+    int64_t width;
+};
+
+static void scale_pairs(const void *job, int begin, int end) {
+    const struct scaling s = *(const struct scaling *)job;
+    for (int pair = begin; pair < end; pair++) {
+        if (s.places[pair] == ELSEWHERE) continue;
+        float *x = s.x + s.places[pair] * s.width;
+        for (int i = 0; i < s.width; i += LANES)
+            store_some(x + i, load_some(x + i, s.width - i, 0) * s.shares[pair], s.width - i);
+    }
+}
+
+// `x` has a row for each place, which is multiplied by its pair's share.
+void scale_places(float *x, const int32_t *places, const float *shares, int pairs, int width) {
+    run_tasks(scale_pairs, &(struct scaling){x, places, shares, width}, pairs);
+}
+
 struct mixture {
     float *out;
     const float *results, *shares, *shared, *shared_gate;
@@ -105,14 +127,15 @@ static void combine_rows(const void *job, int begin, int end) {
         float *out = memset(m->out + row * width, 0, sizeof(float) * width);
         for (int64_t pair = row * m->top_k; pair < (row + 1) * m->top_k; pair++)
             if (m->places[pair] != ELSEWHERE)
-                add_scaled(out, m->results + m->places[pair] * width, m->shares[pair], width);
+                add_scaled(out, m->results + m->places[pair] * width,
+                           m->shares ? m->shares[pair] : 1, width);
         if (!m->shared) continue;
         float share = m->shared_gate ? 1 / (1 + exp_lanes(splat(-m->shared_gate[row]))[0]) : 1;
         add_scaled(out, m->shared + row * width, share, width);
     }
 }
 
-// `shared` and `shared_gate` may be null.
+// `shares`, `shared` and `shared_gate` may be null.
 void combine_experts(float *out, const float *results, const int32_t *places, const float *shares,
                      const float *shared, const float *shared_gate, int rows, int width,
                      int top_k) {
