@@ -3,6 +3,9 @@
 The pool is simulated: a slot holds a hash of the salt and of every token up to its own. A step
 checks what it reads, and writes only when it completes. A copy to or from the host tier does both
 only when it completes, so a page or a slot that was reused too soon carries the wrong KV.
+
+A window's slot holds the same with its group and column, and each page of a recurrent state holds
+the hash at its length, which a step can only continue.
 """
 
 import random
@@ -10,9 +13,13 @@ from collections import Counter, deque
 
 import pytest
 
+from kvrelay.core.cache_groups import CacheGroups, Window
+from kvrelay.core.draws import NO_TOKEN
 from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.core.step_arrays import NO_SLOT, NO_STATE, StateArrays, StateMove, WindowArrays
 from kvrelay.kv_cache.host_tier import HostTier
 from kvrelay.kv_cache.page_cache import PageCache
+from kvrelay.scheduler import resume_points
 from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Kind, Phase, Sequence
@@ -51,11 +58,20 @@ class Guesser:
         return [token if self.random.random() < 0.8 else VOCAB - 1 - token for token in draft]
 
 
+def random_groups(rng):
+    count = rng.choice([0, 1, 1, 2])
+    windows = (
+        Window(rng.randint(1, 9), rng.random() < 0.3, rng.randint(1, 2)) for _ in range(count)
+    )
+    return CacheGroups(tuple(windows), rng.choice([0, 0, 1, 3] if count else [1, 3]))
+
+
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, has_tails):
         self.random = rng = random.Random(seed)
         self.size = rng.choice([1, 2, 4])
-        self.cache = PageCache(rng.randint(40, 90) // self.size)
+        self.groups = random_groups(rng) if has_tails else CacheGroups()
+        pages = rng.randint(40, 90) // self.size
         chunk = rng.randint(1, 20)
         config = SchedulerConfig(
             self.size,
@@ -64,9 +80,12 @@ class World:
             mixed_chunk_rows=rng.randint(1, chunk),
             policy=rng.choice(["fcfs", "lpm"]),
             reuse_prefixes=rng.random() < 0.85,
+            groups=self.groups,
         )
+        self.cache = PageCache(pages + config.peak_pages(40) - 40 // self.size)
         self.scheduler = Scheduler(config, self.cache)
         self.scheduler.on_retract = self.retracted
+        self.tails = self.scheduler.kv_manager.tails
         self.host = None
         if config.reuse_prefixes and rng.random() < 0.6:
             self.host = HostTier(self.cache, rng.choice([1, 8, 40, 200]), rng.randint(1, 6))
@@ -99,7 +118,8 @@ class World:
         prompt = rng.choice(self.stems)[: rng.randint(0, 16)]
         prompt += [rng.randrange(VOCAB) for _ in range(rng.randint(1, 4))]
         stops = frozenset([0] if rng.random() < 0.3 else [])
-        sampling = SamplingParams(rng.randint(1, 18), stop_token_ids=stops)
+        processor = "often late" if self.tails and self.depth == 1 and rng.random() < 0.2 else None
+        sampling = SamplingParams(rng.randint(1, 18), stop_token_ids=stops, processor=processor)
         root = rng.choice([b"1", b"1", b"2"])
         if self.history and rng.random() < 0.3:
             earlier = rng.choice(self.history)
@@ -115,7 +135,7 @@ class World:
             sequence = Sequence(Kind.GENERATE, prompt, sampling, root=root)
             sequence.pull_threshold = rng.choice([None, 1, 6])
             self.expected[sequence] = undisturbed_answer(root, prompt, sampling)
-            if self.speculates and rng.random() < 0.7:
+            if self.speculates and not processor and rng.random() < 0.7:
                 sequence.drafter = Guesser(self.expected[sequence], rng)
         sequence.priority, sequence.is_resumed = rng.choice(self.priorities), rng.random() < 0.1
         sequence.batch_id = len(self.history) % 3
@@ -127,11 +147,14 @@ class World:
         if not self.history:
             return
         earlier = self.random.choice(self.history)
-        hashes = earlier.page_hashes[: self.cache.directory.leading(earlier.page_hashes)]
+        asked = Sequence(Kind.CACHE_PIN, earlier.tokens)
+        offered = self.scheduler.kv_manager.offerable_pages(asked, earlier.page_hashes)
+        hashes = earlier.page_hashes[:offered]
         if not hashes:
             return
         tokens = earlier.tokens[: len(hashes) * self.size]
         pin = Sequence(Kind.CACHE_PIN, tokens, root=earlier.root)
+        hashes += self.tails.hashes.of_tail(hashes) if self.tails else []
         is_in_pool = len(self.cache.match(hashes)) == len(hashes)
         self.sequences.append(pin)
         self.scheduler.submit(pin)
@@ -183,6 +206,7 @@ class World:
         if len(self.steps) < self.depth and (step := self.scheduler.schedule()):
             assert len(step.sequences) <= self.scheduler.config.max_running
             self.steps.append(step)
+        self.copies += self.host.take_copies() if self.host else []
 
     def end_copy(self):
         if not self.copies:
@@ -191,7 +215,7 @@ class World:
         for page, slot in zip(copy.pages, copy.slots, strict=True):
             places = range(page * self.size, (page + 1) * self.size)
             if copy.to_host:
-                self.host_slots[slot] = [self.slots[place] for place in places]
+                self.host_slots[slot] = [self.slots.get(place) for place in places]
             else:
                 self.slots.update(zip(places, self.host_slots[slot], strict=True))
         self.host.finish(copy)
@@ -208,15 +232,27 @@ class World:
             tokens += [t if (t := step.tokens[row]) >= 0 else self.last_draws[~t] for row in rows]
             kv = kv_of(sequence.root, tokens)
             for row in rows:
-                self.slots[step.slots[row]] = kv[step.positions[row]]
+                if step.slots[row] == NO_SLOT:
+                    self.seen["row for the tail alone"] += 1
+                else:
+                    self.slots[step.slots[row]] = kv[step.positions[row]]
                 outputs.append(next_token(kv[step.positions[row]]))
             assert len(table) == -(-len(tokens) // self.size)
             assert self.contents(table, step.kv_lengths[index]) == kv
+            self.run_windows(step, index, rows, kv)
+            if self.groups.state_pages:
+                self.run_state(step, index, step.positions[rows[0]], kv)
         draws = [outputs[row] for row in step.draw_rows]
+        for index, draw in enumerate(step.draws):
+            if draw.sampling.processor and self.random.random() < 0.3:
+                draws[index] = NO_TOKEN
+                self.seen["late processor"] += 1
         self.last_draws = draws or self.last_draws
         config = self.scheduler.config
         assert len(draws) <= config.max_running + config.mixed_chunk_rows
-        assert len(step.tokens) <= config.max_running + config.chunk_rows
+        assert len(step.tokens) <= config.chunk_rows + config.max_running * (
+            2 if self.groups.state_pages else 1
+        )
         taken = self.scheduler.commit(step, draws)
         for number, sequence in enumerate(step.sequences):
             for index in range(step.draw_starts[number], step.draw_starts[number + 1]):
@@ -227,16 +263,71 @@ class World:
                 elif sequence.drafter and step.max_rows > 1:
                     self.seen["draft taken" if counts else "draft dropped"] += 1
 
+    def run_windows(self, step, index, rows, kv):
+        size = self.size
+        for group, window in enumerate(self.groups.windows):
+            arrays = WindowArrays(*step.tail_arrays[3 * group : 3 * group + 3])
+            for column in range(window.width):
+                pages = arrays.pages[column :: window.width]
+                for row in rows:
+                    if (slot := arrays.slots[row]) != NO_SLOT:
+                        place = pages[slot // size] * size + slot % size
+                        self.slots[place] = kv[step.positions[row]], group, column
+                for at in range(window.start(step.positions[rows[0]]), len(kv)):
+                    block = arrays.block_starts[index] + at // size
+                    assert block >= 0
+                    assert self.slots[pages[block] * size + at % size] == (kv[at], group, column)
+
+    def run_state(self, step, index, first, kv):
+        arrays, count = StateArrays(*step.tail_arrays[-2:]), self.groups.state_pages
+        move = StateMove(*arrays.moves[5 * index : 5 * index + 5])
+        if first:
+            assert move.source != NO_STATE
+            assert self.state_in(arrays.pages[move.source :][:count]) == self.state_at(kv, first)
+        else:
+            assert move.source == NO_STATE
+        self.write_state(arrays.pages[move.live :][:count], kv, first + move.kept_rows)
+        if move.snapshot != NO_STATE:
+            assert move.snapshot_rows <= move.kept_rows
+            self.write_state(arrays.pages[move.snapshot :][:count], kv, first + move.snapshot_rows)
+            self.seen["snapshot"] += 1
+        self.seen["resumed from a snapshot"] += move.source not in (move.live, NO_STATE)
+
+    def state_at(self, kv, length):
+        return [(kv[length - 1] if length else 0, n) for n in range(self.groups.state_pages)]
+
+    def state_in(self, pages):
+        return [self.slots.get(page * self.size) for page in pages]
+
+    def write_state(self, pages, kv, length):
+        for page, value in zip(pages, self.state_at(kv, length), strict=True):
+            self.slots[page * self.size] = value
+
+    def tail_at(self, sequence, length, reader_length):
+        """What a holder's tail pages contain, by slot within them."""
+        kv, size, contents, page = kv_of(sequence.root, sequence.tokens), self.size, {}, 0
+        for group, window in enumerate(self.groups.windows):
+            for block in range(
+                max(window.start(length), reader_length) // size, -(-length // size)
+            ):
+                for column in range(window.width):
+                    for at in range(block * size, min(length, (block + 1) * size)):
+                        contents[page, at % size] = kv[at], group, column
+                    page += 1
+        return contents | {(page + n, 0): x for n, x in enumerate(self.state_at(kv, length))}
+
     def start_read(self):
         sequence = self.pick(Phase.PULLING)
         if sequence not in self.admitted or any(read[0] is sequence for read in self.reads):
             return
-        if not sequence.missing_tokens or self.random.random() < 0.1:
+        if sequence.num_computed >= sequence.handoff_length or self.random.random() < 0.1:
             self.scheduler.start_running(sequence)
             return
-        length = sequence.num_computed + self.random.randint(1, 3) * self.size
-        length = min(length, sequence.prefix_length)
-        pages = sequence.pages[sequence.num_computed // self.size : -(-length // self.size)]
+        length = sequence.num_stored + self.random.randint(1, 3) * self.size
+        length = min(length, sequence.handoff_length)
+        pages = sequence.pages[sequence.num_stored // self.size : -(-length // self.size)]
+        if length <= sequence.num_stored:
+            pages = self.tails.pull_targets(sequence, length)
         self.cache.begin_write(pages)
         self.reads.append((sequence, pages, length))
 
@@ -248,8 +339,13 @@ class World:
         self.slots.update(dict.fromkeys(slots, "stale bytes"))
         self.cache.end_write(pages)
         self.seen["pull" if sequence else "late bytes"] += 1
-        if sequence:
-            kv = kv_of(sequence.root, sequence.tokens[:length])[sequence.num_computed :]
+        if sequence and length <= sequence.num_stored:
+            for (page, at), value in self.tail_at(sequence, length, sequence.num_computed).items():
+                self.slots[pages[page] * self.size + at] = value
+            self.scheduler.record_tail_pull(sequence, length)
+            self.seen["tail pull"] += 1
+        elif sequence:
+            kv = kv_of(sequence.root, sequence.tokens[:length])[sequence.num_stored :]
             self.slots.update(zip(slots, kv, strict=False))
             self.scheduler.record_pull(sequence, length)
 
@@ -266,6 +362,15 @@ class World:
         for sequence in self.sequences:
             if sequence.kind is not Kind.GENERATE and sequence.num_computed == len(sequence.tokens):
                 assert not self.unscored.get(sequence) or sequence.phase is Phase.ENDED
+                if self.tails:
+                    reader_length = self.random.randrange(len(sequence.tokens))
+                    pages = self.tails.offered_pages(sequence, reader_length)
+                    tail = self.tail_at(sequence, len(sequence.tokens), reader_length)
+                    assert len(pages) == len({page for page, _ in tail})
+                    assert {
+                        (p, at): self.slots[pages[p] * self.size + at] for p, at in tail
+                    } == tail
+                self.abandon_read(sequence)
                 self.scheduler.end(sequence)
 
     def contents(self, table, length):
@@ -273,7 +378,7 @@ class World:
         return [self.slots.get(slot) for slot in slots]
 
     def check_accounts(self):
-        held = {page for sequence in self.sequences for page in sequence.pages}
+        held = {page for sequence in self.sequences for page in sequence.held_pages()}
         being_read = {page for _, pages, _ in self.reads for page in pages}
         restores = [copy for copy in self.copies if not copy.to_host]
         being_read |= {page for copy in restores for page in copy.pages}
@@ -289,16 +394,16 @@ class World:
             if sequence.phase is Phase.WAITING or (
                 sequence.phase is Phase.ENDED and not sequence.steps_in_flight
             ):
-                assert not sequence.pages
+                assert not sequence.held_pages()
             if self.scheduler.config.reuse_prefixes:
                 assert len(sequence.page_hashes) >= sequence.num_computed // self.size
-            kv = kv_of(sequence.root, sequence.tokens[: sequence.num_computed])
-            assert self.contents(sequence.pages, sequence.num_computed) == kv
+            kv = kv_of(sequence.root, sequence.tokens[: sequence.num_stored])
+            assert self.contents(sequence.pages, sequence.num_stored) == kv
         self.sequences = [s for s in self.sequences if s.phase is not Phase.ENDED or s.pages]
 
 
-def live_through(seed):
-    world = World(seed)
+def live_through(seed, has_tails):
+    world = World(seed, has_tails)
     progress = {world.launch: 30, world.complete: 25, world.start_read: 12, world.end_read: 8}
     progress |= {world.end_copy: 15, world.return_pins: 3}
     trouble = {world.arrive: 7, world.pin: 3, world.abort: 2, world.fail_pull: 2}
@@ -318,10 +423,13 @@ def live_through(seed):
 @pytest.mark.parametrize(
     "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (50, 100, 150))]
 )
-def test_no_page_leaks_and_no_page_is_wrong(first_seed):
+@pytest.mark.parametrize("has_tails", [False, True], ids=["one group", "windows and states"])
+def test_no_page_leaks_and_no_page_is_wrong(first_seed, has_tails, monkeypatch):
+    for name, tokens in {"TEMPLATE_MARGIN": 2, "MIN_GAIN": 4, "MIN_INTERVAL": 8}.items():
+        monkeypatch.setattr(resume_points, name, tokens)  # to the scale of these prompts
     seen = Counter()
     for seed in range(first_seed, first_seed + 50):
-        world = live_through(seed)
+        world = live_through(seed, has_tails)
         assert world.scheduler.is_idle, f"seed {seed} is stuck"
         counts = world.cache.counts()
         assert counts.free + counts.cached == counts.total
@@ -353,5 +461,8 @@ def test_no_page_leaks_and_no_page_is_wrong(first_seed):
         "save",
         "restore",
     ]
+    if has_tails:
+        hazards += ["tail pull", "snapshot", "resumed from a snapshot", "late processor"]
+        hazards += ["row for the tail alone"]
     assert all(seen[hazard] >= 10 for hazard in hazards), seen
     assert seen["abort restoring"] and seen["flush while copying"], seen

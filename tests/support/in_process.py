@@ -16,6 +16,7 @@ from tests.support.routing import in_background, pages, routed, until
 
 __all__ = [
     "counters",
+    "handed_off",
     "in_background",
     "in_process_cluster",
     "pages",
@@ -45,6 +46,14 @@ async def running_worker(
 
 def counters(worker):
     return worker.engine.loop.counters
+
+
+def handed_off(worker, prompt):
+    """The tokens whose KV it takes from prefill: all but the last, or with windows or recurrent
+    states, those up to the last page edge that leaves 8 more."""
+    config, length = worker.engine.loop.scheduler.config, len(prompt) - 1
+    edge = (length - 8) // config.page_size * config.page_size
+    return edge if config.groups.has_tail and edge > 0 else length
 
 
 @contextlib.asynccontextmanager

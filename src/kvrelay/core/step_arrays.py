@@ -5,11 +5,13 @@ Padding, the device buffers and the pipe to the other ranks all follow from this
 add an array, declare it here, fill it in `Step`, and read it from the `ForwardBatch`.
 """
 
+from array import array
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, Generic, NamedTuple, TypeVar, get_type_hints
 
 NO_SLOT = -1
+NO_STATE = -1
 
 Array = TypeVar("Array")
 
@@ -49,3 +51,27 @@ STEP_ARRAYS: dict[str, ArrayLayout] = {
     name: hint.__metadata__[0]
     for name, hint in get_type_hints(StepArrays, include_extras=True).items()
 }
+
+
+class WindowArrays(NamedTuple):
+    """A window's page tables, which list only the blocks that the sequences still hold."""
+
+    pages: "array[int]"  # [block, width]
+    block_starts: "array[int]"  # where each sequence's block 0 would be, so it may be negative
+    slots: "array[int]"  # each row's block * page_size + offset, or `NO_SLOT`
+
+
+class StateArrays(NamedTuple):
+    pages: "array[int]"  # of whole states, end to end
+    moves: "array[int]"  # a `StateMove` for each sequence
+
+
+class StateMove(NamedTuple):
+    """What a step does with one sequence's recurrent state. A state is given by where its pages
+    begin in `StateArrays.pages`. The defaults are those of a padding sequence."""
+
+    source: int = NO_STATE  # what its first row continues from; with none, zeros
+    live: int = NO_STATE  # receives the state after `kept_rows`; later rows leave no trace
+    kept_rows: int = 0
+    snapshot: int = NO_STATE  # receives the state after `snapshot_rows`, which is no more
+    snapshot_rows: int = 0

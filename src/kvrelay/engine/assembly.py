@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import torch
 
+from kvrelay.config.cache_layout import CacheLayout, cache_layout, page_slices
 from kvrelay.config.hf_config import read_config
 from kvrelay.config.hub import model_folder
 from kvrelay.config.layer_specs import LatentAttentionSpec
@@ -97,6 +98,7 @@ class EngineConfig:
         check_quantization_flag(spec.quantization, settings.quantization)
         check_divisible(spec, settings.tp_size)
         check_expert_groups(spec, settings.tp_size, self.expert_groups)
+        _check_roles_can_exchange(spec, settings)
         if settings.backend != "cpu" and 0 < (gpus := torch.cuda.device_count()) < settings.tp_size:
             raise SetupError(f"Each rank needs a GPU: lower --tp-size to {gpus} or less.")
         return spec
@@ -165,7 +167,8 @@ def load_rank(
         bank = AdapterBank(spec, shard, kernels, settings.max_loaded_loras, settings.max_lora_rank)
         decoder = Decoder(spec, source, kernels, shard, collectives, bank)
 
-    scheduler_config = _scheduler_config(settings, kernels.device, spec)
+    layout = cache_layout(decoder.spec, settings.page_size, kernels.kv_dtype.itemsize, shard.ranks)
+    scheduler_config = _scheduler_config(settings, kernels.device, spec, layout)
     pages = pool_pages(decoder, settings, scheduler_config, engine_config.gpus.gpu_sharers)
     pool = KvPool(decoder, pages, settings.page_size)
     model_runner = ModelRunner(decoder, pool, scheduler_config)
@@ -185,6 +188,8 @@ def load_engine(
         f"weights={kernels.weight_dtype} kv={kernels.kv_dtype} layout={kernels.kv_layout} "
         f"page_size={settings.page_size}"
     ).replace("torch.", "")
+    if pool.layout.groups.has_tail:
+        page_format += f" slices={pool.layout.slices}"
     if spec.transformers_class:
         page_format += " decoder=transformers"
     if spec.quantization:
@@ -194,7 +199,7 @@ def load_engine(
     limits = EngineLimits(
         vocab_size=spec.vocab_size,
         context_length=spec.context_length,
-        pool_tokens=pool.pages * pool.page_size,
+        pool_tokens=rank.scheduler_config.longest_sequence(pool.pages),
         max_queued=settings.max_queued_requests,
         hidden_size=spec.hidden_size,
         generates=spec.generates,
@@ -211,7 +216,7 @@ def load_engine(
     return LoadedEngine(
         loop=loop,
         pool=pool,
-        page_bytes=pool.head_bytes * spec.kv_heads,
+        page_bytes=pool.layout.page_bytes,
         profiler=executor.profiler,
         sampling=SamplingSetup(
             settings, spec.vocab_size, engine_config.tokenizer_folder, spec.hidden_size
@@ -223,6 +228,16 @@ def load_engine(
         adapters=adapters,
         decoder=decoder,
     )
+
+
+def _check_roles_can_exchange(spec: DecoderSpec, settings: EngineSettings) -> None:
+    sizes = settings.prefill_tp_size, settings.decode_tp_size
+    prefill, decode = (size or settings.tp_size for size in sizes)
+    if page_slices(spec, prefill) != page_slices(spec, decode):
+        raise SetupError(
+            f"This model's pages cannot move from {prefill} ranks to {decode}: make "
+            f"--prefill-tp-size and --decode-tp-size equal, or both divide {page_slices(spec, 1)}."
+        )
 
 
 def _describe_numerics(kernels: Kernels[Any], shard: Shard, deterministic: bool) -> str:
@@ -246,7 +261,7 @@ def _release() -> str:
 
 
 def _scheduler_config(
-    settings: EngineSettings, device: torch.device, spec: DecoderSpec
+    settings: EngineSettings, device: torch.device, spec: DecoderSpec, layout: CacheLayout
 ) -> SchedulerConfig:
     chunk_rows, mixed_chunk_rows = _CHUNK_ROWS[device.type]
     chunk_rows = settings.chunked_prefill_size or chunk_rows
@@ -259,4 +274,5 @@ def _scheduler_config(
         reuse_prefixes=not settings.disable_radix_cache,
         hidden_size=spec.hidden_size,
         long_rope_threshold=spec.long_rope_threshold,
+        groups=layout.groups,
     )

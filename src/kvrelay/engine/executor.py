@@ -85,10 +85,10 @@ class DeviceExecutor:
 
     def _broadcast(self, step: Step, attachment: ExtraInputs | ModelUpdate | None) -> None:
         """A header, the arrays as they are, and the attachment, which is rare, as a pickle."""
-        arrays = [getattr(step, name) for name in _PIPED_ARRAYS]
+        arrays = [getattr(step, name) for name in _PIPED_ARRAYS] + step.tail_arrays
         pickled = b"" if attachment is None else pickle.dumps(attachment)
-        header = array("i", [step.max_rows, step.pooled_rows, len(pickled), *map(len, arrays)])
-        message = b"".join([header, *arrays, pickled])
+        header = array("i", [step.max_rows, step.pooled_rows, len(pickled), len(arrays)])
+        message = b"".join([header, array("i", map(len, arrays)), *arrays, pickled])
         for pipe in self._followers:
             pipe.write(message)
             pipe.flush()
@@ -113,9 +113,11 @@ def _receive(pipe: IO[bytes], page_size: int) -> Iterator[Step | ModelUpdate]:
     try:
         while True:
             step = Step(page_size)
-            step.max_rows, step.pooled_rows, pickled, *lengths = read(3 + len(_PIPED_ARRAYS))
-            for name, length in zip(_PIPED_ARRAYS, lengths, strict=True):
-                setattr(step, name, read(length))
+            step.max_rows, step.pooled_rows, pickled, count = read(4)
+            arrays = [read(length) for length in read(count)]
+            for name, values in zip(_PIPED_ARRAYS, arrays, strict=False):
+                setattr(step, name, values)
+            step.tail_arrays = arrays[len(_PIPED_ARRAYS) :]
             # Only this rank's parent process can write to the pipe.
             attachment = pickle.loads(pipe.read(pickled)) if pickled else step.extras
             if isinstance(attachment, ExtraInputs):

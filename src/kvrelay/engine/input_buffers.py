@@ -92,7 +92,6 @@ class DirectWriter:
     """
 
     def __init__(self, batch: ForwardBatch) -> None:
-        self.batch = batch
         self._buffers = {name: getattr(batch, name).numpy().data for name in STEP_ARRAYS}
         self._tokens = self._buffers.pop("tokens")
 

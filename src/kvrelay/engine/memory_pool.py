@@ -1,34 +1,78 @@
-"""The memory of one rank's KV pages."""
+"""The memory of one rank's pages, and each layer's view of it."""
 
 import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from kvrelay.config.cache_layout import Cells, KvPlace, StatePlace, cache_layout
+from kvrelay.config.recurrent_specs import RecurrentSpec
 from kvrelay.kernels.devices import fence
 from kvrelay.kernels.memory import mapped_bytes
+from kvrelay.kernels.recurrent import LayerState, StateCells
 from kvrelay.models.decoder import Decoder
 
 
 class KvPool:
-    """`[page, kv_head, layer, k/v, token, dim]`: a run of a page's heads is one range of bytes.
+    """`[page, head, bytes]`: a run of a page's heads is one range of bytes.
 
-    Under latent attention there is one head, and one entry for a token instead of key and value.
+    These heads are the slices of `config/cache_layout.py`. With one cache group they are the KV
+    heads, and each holds `[layer, k/v, token, dim]`.
     """
 
     def __init__(self, decoder: Decoder[Any], pages: int, page_size: int) -> None:
-        spec, device, dtype = decoder.spec, decoder.kernels.device, decoder.kernels.kv_dtype
-        planes, dim = spec.kv_shape(0)[1:3]  # the pool gives every layer the same
-        head_shape = (spec.layers, planes, page_size, dim)
+        spec, shard, kernels = decoder.spec, decoder.shard, decoder.kernels
+        self.layout = cache_layout(spec, page_size, kernels.kv_dtype.itemsize, shard.ranks)
         self.pages = pages
         self.page_size = page_size
-        self.heads = decoder.shard.kv_heads(spec.kv_heads)
-        self.head_bytes = math.prod(head_shape) * dtype.itemsize
+        self.heads = shard.kv_heads(self.layout.slices)
+        self.head_bytes = self.layout.slice_bytes
         self.page_bytes = self.head_bytes * len(self.heads)
-        if device.type == "cpu":
+        if kernels.device.type == "cpu":
             memory = mapped_bytes(pages * self.page_bytes)
         else:
-            memory = torch.zeros(pages * self.page_bytes, dtype=torch.uint8, device=device)
-            fence(device)()  # RDMA is not ordered with the stream, and must not race the zeros
+            memory = torch.zeros(pages * self.page_bytes, dtype=torch.uint8, device=kernels.device)
+            fence(kernels.device)()  # RDMA is not ordered with the stream, and must not race them
         self.raw = memory.view(pages, len(self.heads), self.head_bytes)
-        self.layers = memory.view(dtype).view(pages, len(self.heads), *head_shape).unbind(2)
+        # A view of KV, a `LayerState`, or None for a layer that keeps nothing.
+        self.layers: list[Any] = []
+        for block, place in zip(spec.attentions, self.layout.places, strict=True):
+            if isinstance(place, KvPlace):
+                heads = len(shard.kv_heads(place.shape.heads))
+                self.layers.append(self._kv_view(place, heads, kernels.kv_dtype))
+            elif isinstance(place, StatePlace):
+                assert isinstance(block, RecurrentSpec)
+                self.layers.append(self._layer_state(place, block))
+            else:
+                self.layers.append(None)
+
+    def _kv_view(self, place: KvPlace, heads: int, dtype: torch.dtype) -> Tensor:
+        shape = (place.shape.planes, self.page_size, place.shape.dim)
+        first = place.offset // dtype.itemsize
+        by_head = self.raw.view(self.pages, heads, -1).view(dtype)
+        return torch.unflatten(by_head[:, :, first : first + math.prod(shape)], 2, shape)
+
+    def _layer_state(self, place: StatePlace, block: RecurrentSpec) -> LayerState:
+        memory, shape = self.raw.view(self.pages, -1).view(torch.float32), block.state
+        # Channels go part by part, and each slice holds its share of every part.
+        channels = place.convolution.items // (shape.taps - 1)
+        shares = [
+            max(1, x.number // self.layout.slices) * x.dim // channels for x in shape.channels
+        ]
+        parts = self._addresses(place.convolution).split(shares, dim=1)
+        convolution = torch.cat([part.flatten(0, 1) for part in parts]).to(memory.device)
+        if place.matrices is None:
+            return LayerState(StateCells(memory, convolution), None)
+        matrices = self._addresses(place.matrices).flatten(0, 1).to(memory.device)
+        return LayerState(StateCells(memory, convolution), StateCells(memory, matrices))
+
+    def _addresses(self, cells: Cells) -> Tensor:
+        """`[slice, cell, 2]`, as `StateCells.cells` has them."""
+        slice_items = self.head_bytes // torch.float32.itemsize
+        number, per_page = cells.first + torch.arange(cells.per_slice), slice_items // cells.items
+        items = (
+            number % per_page * cells.items + torch.arange(len(self.heads))[:, None] * slice_items
+        )
+        pages = (cells.first_page + number // per_page).expand_as(items)
+        return torch.stack([pages, items], dim=2).int()

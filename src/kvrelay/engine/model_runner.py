@@ -15,7 +15,8 @@ from torch import Tensor
 from kvrelay.engine.cross_attention import SplitStep
 from kvrelay.engine.input_buffers import DirectWriter, StepBuffers, as_tensor, host_batch
 from kvrelay.engine.memory_pool import KvPool
-from kvrelay.kernels.batch import CrossAttentionRows, ForwardBatch
+from kvrelay.engine.tail_buffers import TailBuffers
+from kvrelay.kernels.batch import NO_ADAPTER, CrossAttentionRows, ForwardBatch
 from kvrelay.kernels.devices import uploaded
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
@@ -59,21 +60,20 @@ class ModelRunner:
 
         sequences = self._kernels.graph_size(config.max_running) or config.max_running
         longest_table = -(-decoder.spec.context_length // pool.page_size)
-        self._buffers = StepBuffers(
-            rows=config.chunk_rows + sequences,
-            sequences=sequences,
-            pages=config.max_running * longest_table,
-            device=self._kernels.device,
-        )
+        groups, device = pool.layout.groups, self._kernels.device
+        # With a recurrent state, a decode row may come with the repeat of the one before.
+        rows = config.chunk_rows + sequences * (2 if groups.state_pages else 1)
+        self._buffers = StepBuffers(rows, sequences, config.max_running * longest_table, device)
+        self._tail_buffers = None
+        if groups.has_tail:
+            self._tail_buffers = TailBuffers(pool.layout, config, rows, sequences, device)
         if decoder.axes:
-            decoder.axes.reserve(config.chunk_rows + sequences)
+            decoder.axes.reserve(rows)
 
     @torch.inference_mode()
     def capture_decode_graphs(self) -> None:
-        """The captured steps hold only padding, and write nothing."""
         for size in graph_batch_sizes(self._kernels, self._config):
-            batch = self._prepare_inputs(Step(self._pool.page_size), size, replayed=True)
-            self._decode_graph(batch)
+            batch = self._capture_decode_graph(size, with_adapters=False)
             if self._has_host_graphs and size <= _MAX_DIRECT_ROWS:
                 self._direct_writers[size] = DirectWriter(batch)
 
@@ -115,11 +115,16 @@ class ModelRunner:
         is_plain = not (extras or crossing)
         if is_decode and is_plain and (direct := self._direct_writers.get(rows)):
             direct.write(step, self._last_draws)
-            return self._decode_graph(direct.batch)()
+            if self._tail_buffers:
+                self._tail_buffers.write(step, 0)
+            return self._decode_graphs[rows, False]()
 
         device = self._kernels.device
         size = self._kernels.graph_size(rows) if is_decode else None
         replayed = (size, False) in self._decode_graphs
+        graph = size, bool(extras.adapter_rows)
+        if replayed and size and graph not in self._decode_graphs:
+            self._capture_decode_graph(size, with_adapters=True)  # most workers never need one
         batch = self._prepare_inputs(step, size - rows if replayed and size else 0, replayed)
         batch.crossing = crossing
         if min(step.tokens) < 0:
@@ -131,7 +136,7 @@ class ModelRunner:
                 batch.positions, mrope_rows, positions.view(len(mrope_rows), -1)
             )
         if replayed:
-            padded_states, logits = self._decode_graph(batch)()
+            padded_states, logits = self._decode_graphs[graph]()
             return padded_states, logits[:draws]
 
         draw_rows = uploaded(as_tensor(step.draw_rows), device)
@@ -145,9 +150,16 @@ class ModelRunner:
             return states, None
         return states, self.decoder.logits(states)
 
-    def _prepare_inputs(self, step: Step, padding: int, replayed: bool) -> ForwardBatch:
+    def _prepare_inputs(
+        self, step: Step, padding: int, replayed: bool, with_adapters: bool = False
+    ) -> ForwardBatch:
         host = host_batch(step, padding, self.decoder.adapters.slot_of)
+        if with_adapters:
+            host.adapters = torch.full_like(host.tokens, NO_ADAPTER)
         batch = self._buffers.write(host)
+        if self._tail_buffers:
+            self._tail_buffers.write(step, padding)
+            batch.by_layer = self._tail_buffers.by_layer(batch)
         self._kernels.plan_attention(batch, host, self._shapes, replayed)
         return batch
 
@@ -159,18 +171,17 @@ class ModelRunner:
         if self.decoder.collectives:
             self.decoder.collectives.broadcast(tokens)
 
-    def _decode_graph(self, batch: ForwardBatch) -> _DecodeGraph:
-        """Graphs with adapters are captured on first use, since most workers never run one."""
+    def _capture_decode_graph(self, size: int, with_adapters: bool) -> ForwardBatch:
+        """Of a step of padding: a capture may run it, and a real one would advance its states."""
+        batch = self._prepare_inputs(Step(self._pool.page_size), size, True, with_adapters)
 
         def decode() -> tuple[Tensor, Tensor]:
             states = self._hidden_states(batch, None)
             assert states is not None
             return states, self.decoder.logits(states)
 
-        key = len(batch.tokens), batch.adapters is not None
-        if key not in self._decode_graphs:
-            self._decode_graphs[key] = self._kernels.capture(decode)
-        return self._decode_graphs[key]
+        self._decode_graphs[size, with_adapters] = self._kernels.capture(decode)
+        return batch
 
     def _hidden_states(self, batch: ForwardBatch, rows: Tensor | None) -> Tensor | None:
         return self.decoder.hidden_states(batch, self._pool.layers, rows, self._note_progress)

@@ -1,6 +1,7 @@
 """Sizes the KV pool: from the flags, or else from the memory left after a profiling step."""
 
 from array import array
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from kvrelay.scheduler.step import Step
 
 _CPU_POOL_SHARE = 0.1
 _GPU_STATIC_SHARE = 0.9
+_TOKENS_PER_SEQUENCE = 512  # what --max-total-tokens assumes, to make room for recurrent states
 # What a profiling step does not show: the CUDA context; then graphs' scratch, the logits of drafts,
 # NCCL and fragmentation.
 _CONTEXT_BYTES = 1 << 30
@@ -52,9 +54,9 @@ def pool_pages(
         available = _profile_gpu_memory(decoder, probe, config, gpu_sharers, graphs)
 
     if settings.max_total_tokens is not None:
-        pages = -(-settings.max_total_tokens // config.page_size)
-        if pages * probe.page_bytes > available.max_pool:
-            fit = max(0, int(available.max_pool // probe.page_bytes)) * config.page_size
+        tokens, most = settings.max_total_tokens, available.max_pool // probe.page_bytes
+        if (pages := _pages_for(tokens, config)) > most:
+            fit = max(0, bisect_right(range(tokens), most, key=lambda n: _pages_for(n, config)) - 1)
             raise SetupError(f"Only {fit} tokens of KV fit in memory: lower --max-total-tokens.")
     else:
         fraction = settings.mem_fraction_static
@@ -62,13 +64,20 @@ def pool_pages(
             available.default_pool if fraction is None else fraction * available.share - weights
         )
         pages = int(min(wanted, available.max_pool) // probe.page_bytes)
-        if pages < 1:
+        if pages < config.peak_pages(1):
             raise SetupError(
                 f"{weights / 1e9:.1f} GB of weights leave no room for KV in "
                 f"{available.share / 1e9:.1f} GB: raise --mem-fraction-static or --tp-size, or "
                 "lower --chunked-prefill-size or --max-loaded-loras."
             )
     return decoder.collectives.min(pages) if decoder.collectives else pages
+
+
+def _pages_for(tokens: int, config: SchedulerConfig) -> int:
+    """For so many tokens in every layer that has KV, and for their sequences' recurrent states."""
+    groups = config.groups
+    states = 1 + 2 * -(-tokens // _TOKENS_PER_SEQUENCE)
+    return -(-tokens // config.page_size) * (1 + groups.window_width) + states * groups.state_pages
 
 
 def _run_trial_step(decoder: Decoder[Any], probe: KvPool, config: SchedulerConfig) -> None:

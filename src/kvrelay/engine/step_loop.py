@@ -259,7 +259,7 @@ class StepLoop:
         sampling_rows = len(step.draws) - step.scored_rows
         counters.steps += 1
         counters.decode_rows += sampling_rows
-        counters.prompt_rows += len(step.tokens) - sampling_rows
+        counters.prompt_rows += len(step.tokens) - sampling_rows - step.repeated_rows
         counters.busy_seconds += seconds
         for index in step.drafted:
             counters.draft_tokens += step.draw_starts[index + 1] - step.draw_starts[index] - 1

@@ -25,6 +25,13 @@ class CrossAttentionRows(NamedTuple):
     batch: "ForwardBatch"  # a sequence for each of them, over the pages of the images that it sees
 
 
+class StateBatch(NamedTuple):
+    """`StateArrays` as int32 tensors."""
+
+    pages: Tensor
+    moves: Tensor  # [sequence, field of `StateMove`]
+
+
 @dataclass(eq=False, slots=True)
 class ForwardBatch(StepArrays[Tensor]):
     """One step's inputs as tensors. `StepArrays` declares and explains the index arrays."""
@@ -34,7 +41,8 @@ class ForwardBatch(StepArrays[Tensor]):
     embeds: Embeds | None = None
     crossing: CrossAttentionRows | None = None
     is_planned: bool = True  # it is the one that `plan_attention` was given
-    # For layers outside the first cache group: this step, with their own page tables.
+    states: StateBatch | None = None  # in the batch of a recurrent layer
+    # For layers outside the full cache group: this step, with their own page tables.
     by_layer: "dict[int, ForwardBatch] | None" = None
 
     def of_layer(self, layer: int) -> "ForwardBatch":

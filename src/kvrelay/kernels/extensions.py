@@ -1,16 +1,19 @@
-"""Each back end's kernels for experts and for latent attention, for `Kernels.extension`."""
+"""Each back end's kernels that only some models need, for `Kernels.extension`."""
 
 from typing import Any
 
 from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.cpu.experts import CpuExperts
 from kvrelay.kernels.cpu.latent import CpuLatent
+from kvrelay.kernels.cpu.recurrent import CpuRecurrent
 from kvrelay.kernels.experts import ExpertKernels
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.latent import LatentKernels
+from kvrelay.kernels.recurrent import RecurrentKernels
 from kvrelay.kernels.reference.backend import ReferenceKernels
 from kvrelay.kernels.reference.experts import ReferenceExperts
 from kvrelay.kernels.reference.latent import ReferenceLatent
+from kvrelay.kernels.reference.recurrent import ReferenceRecurrent
 
 
 def expert_kernels(kernels: Kernels[Any]) -> ExpertKernels[Any]:
@@ -40,3 +43,13 @@ def latent_kernels(kernels: Kernels[Any]) -> LatentKernels[Any]:
 
     assert isinstance(kernels, FlashInferKernels)
     return kernels.latent
+
+
+def recurrent_kernels(kernels: Kernels[Any]) -> RecurrentKernels:
+    if isinstance(kernels, ReferenceKernels):
+        return ReferenceRecurrent()
+    if isinstance(kernels, CpuKernels):
+        return CpuRecurrent(kernels)
+    from kvrelay.kernels.triton.recurrent import TritonRecurrent
+
+    return TritonRecurrent()

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from kvrelay.kv_cache.page_hash import PageHash
+from kvrelay.kv_cache.page_hash import HASH_BYTES, PageHash
 
 
 class PageCounts(NamedTuple):
@@ -42,23 +42,27 @@ class CacheEvents:
 class PageDirectory:
     """The hashes of the pages in any tier, which routers follow for cache-aware routing.
 
-    Each tier adds and removes its own copy of a hash.
+    Each tier adds and removes its own copy of a hash. Routers hear only of the full group: the
+    names of other groups' pages are longer than a hash.
     """
 
     def __init__(self) -> None:
         self._copies: dict[PageHash, int] = {}
         self._subscribers: list[CacheEvents] = []
 
+    def __contains__(self, page_hash: object) -> bool:
+        return page_hash in self._copies
+
     def add(self, page_hash: PageHash) -> None:
         self._copies[page_hash] = copies = self._copies.get(page_hash, 0) + 1
-        if copies == 1:
+        if copies == 1 and len(page_hash) == HASH_BYTES:
             for subscriber in self._subscribers:
                 subscriber.record(page_hash, True)
 
     def remove(self, page_hash: PageHash) -> None:
         if copies := self._copies.pop(page_hash) - 1:
             self._copies[page_hash] = copies
-        else:
+        elif len(page_hash) == HASH_BYTES:
             for subscriber in self._subscribers:
                 subscriber.record(page_hash, False)
 
@@ -78,7 +82,7 @@ class PageDirectory:
     @contextlib.contextmanager
     def followed(self, on_change: Callable[[], None]) -> Iterator[CacheEvents]:
         """The changes begin with every hash that is here now."""
-        changes = CacheEvents(iter(self._copies), on_change)
+        changes = CacheEvents((x for x in self._copies if len(x) == HASH_BYTES), on_change)
         self._subscribers.append(changes)
         try:
             yield changes
@@ -136,6 +140,9 @@ class PageCache:
         return PageCounts(
             self.total, len(self._free), len(self._cached), len(self._holders), quarantined
         )
+
+    def find(self, page_hash: PageHash) -> int | None:
+        return self._page_by_hash.get(page_hash)
 
     def match(self, page_hashes: Iterable[PageHash]) -> list[int]:
         """The pages of the longest cached prefix of `page_hashes`."""
@@ -206,6 +213,16 @@ class PageCache:
             self._drop(page)
             if published is not None and published != page:
                 self.touch([published])
+
+    def release_as_coldest(self, pages: Sequence[int]) -> None:
+        """Those that stay cached are the first to be evicted, and are not saved to another tier."""
+        for page in pages:
+            self._drop(page)
+            if page in self._cached:
+                self._cached.move_to_end(page, last=False)
+                if self.saves_before_evicting:
+                    del self._unsaved[page]
+                    self._saved.add(page)
 
     def touch(self, pages: Sequence[int]) -> None:
         """Count a prefix's pages as just used."""

@@ -58,8 +58,13 @@ class Pin(Observer):
     def failed(self, error: RequestError) -> None:
         self.retracted()
 
+    @property
+    def is_complete(self) -> bool:
+        sequence = self.sequence
+        return sequence.phase is Phase.RUNNING and sequence.num_computed == len(sequence.tokens)
+
     async def until_complete(self) -> None:
-        while len(self.complete_pages()) * self._page_size < len(self.sequence.tokens):
+        while not self.is_complete:
             self._progressed.clear()
             await self._progressed.wait()
 
@@ -73,7 +78,7 @@ class Pin(Observer):
         sequence = self.sequence
         if sequence.phase is not Phase.RUNNING:
             return []
-        if sequence.num_computed == len(sequence.tokens):
+        if self.is_complete:
             return sequence.pages.tolist()
         return sequence.pages[: sequence.num_computed // self._page_size].tolist()
 
@@ -134,7 +139,8 @@ class LeaseManager(KvTransferServicer):
 
     async def ReadPages(self, request: pb.ReadPagesRequest, context: Context) -> None:
         pin = await self._live_pin(request.ticket, context)
-        if request.rank >= len(self._shards) or not {*request.pages} <= {*pin.complete_pages()}:
+        leased = {*pin.complete_pages(), *self._tail_pages(pin, 0)}
+        if request.rank >= len(self._shards) or not leased.issuperset(request.pages):
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, "those pages are not on this lease")
         try:
             async for data in self._shards[request.rank].page_bytes(request):
@@ -145,12 +151,24 @@ class LeaseManager(KvTransferServicer):
 
     async def _answer_reader(self, pin: Pin, announced: int, context: Context) -> None:
         while request := await _next_request(context):
-            pages = await pin.pages_from(announced) if request.HasField("wait") else []
-            announced += len(pages)
+            response = pb.LeaseResponse()
+            if request.wait.HasField("tail_after"):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(pin.until_complete(), HEARTBEAT_SECONDS)
+                response.is_tail = pin.is_complete
+                response.pages.extend(self._tail_pages(pin, request.wait.tail_after))
+            elif request.HasField("wait"):
+                response.pages.extend(await pin.pages_from(announced))
+                announced += len(response.pages)
             await self._live_pin(pin.ticket, context)
             if self._loop.is_stalled:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "the holder's engine has stalled")
-            await context.write(pb.LeaseResponse(pages=pages, cached_tokens=pin.cached_tokens))
+            response.cached_tokens = pin.cached_tokens
+            await context.write(response)
+
+    def _tail_pages(self, pin: Pin, reader_length: int) -> list[int]:
+        tails = self._loop.scheduler.kv_manager.tails
+        return tails.offered_pages(pin.sequence, reader_length) if tails and pin.is_complete else []
 
     async def _live_pin(self, ticket: str, context: Context) -> Pin:
         if ticket not in self._pins:

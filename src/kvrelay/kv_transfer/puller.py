@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, abc
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -157,7 +157,7 @@ class Puller:
         After `PullFailed` or cancellation, the sequence must be requeued or ended: what it had
         not yet filled may still be written to.
         """
-        length = source.length or sequence.prefix_length
+        length = source.length or sequence.handoff_length
         if length > sequence.prefix_length or source.length % self._page_size:
             raise PullFailed("the offer is not whole pages of these tokens")
         if length <= sequence.num_computed:
@@ -191,26 +191,43 @@ class Puller:
             protocol_version=PROTOCOL_VERSION,
             ticket=ticket,
             content_hash=content_hash(sequence.root, sequence.tokens[:length], sequence.media),
-            first_page=sequence.num_computed // size,
+            first_page=sequence.num_stored // size,
             wants_shards=peer.reader is None,
         )
         answer = await _ask(lease, open=opening)
         reader = await self._reader(peer, answer)
-        while sequence.num_computed < length:
+        scheduler = self._loop.scheduler
+
+        async def read(remote: abc.Sequence[int], local: abc.Sequence[int]) -> None:
+            await self._read(peer, reader, source, list(remote), list(local))
+            # A read from a frozen holder succeeds, and so does one of pages that it has reused.
+            await _ask(lease, confirm=pb.LeaseConfirm())
+
+        def record(recorder: Callable[[Sequence, int], None], filled: int) -> None:
+            before = sequence.num_computed
+            recorder(sequence, filled)
+            on_tokens(tokens := sequence.num_computed - before)
+            self.counters.peer_hit_tokens += tokens if source.length else 0
+            self._loop.wake()  # others may be waiting for these pages
+
+        while sequence.num_stored < length:
             answer = await _ask(lease, wait=pb.LeaseWait())
-            if sequence.num_computed + len(answer.pages) * size >= length + size:
+            if sequence.num_stored + len(answer.pages) * size >= length + size:
                 raise PullFailed("the holder announced more pages than the tokens fill")
             for start in range(0, len(answer.pages), self._pages_per_read):
                 remote = answer.pages[start : start + self._pages_per_read]
-                local = sequence.pages[sequence.num_computed // size :][: len(remote)].tolist()
-                await self._read(peer, reader, source, remote, local)
-                # A read from a frozen holder succeeds, and so does one of pages that it has reused.
-                await _ask(lease, confirm=pb.LeaseConfirm())
-                filled = min(length, sequence.num_computed + len(remote) * size)
-                on_tokens(tokens := filled - sequence.num_computed)
-                self.counters.peer_hit_tokens += tokens if source.length else 0
-                self._loop.scheduler.record_pull(sequence, filled)
-                self._loop.wake()  # others may be waiting for these pages
+                await read(remote, sequence.pages[sequence.num_stored // size :][: len(remote)])
+                record(scheduler.record_pull, min(length, sequence.num_stored + len(remote) * size))
+        if tails := scheduler.kv_manager.tails:
+            while not answer.is_tail:
+                answer = await _ask(lease, wait=pb.LeaseWait(tail_after=sequence.num_computed))
+            targets = tails.pull_targets(sequence, length)
+            if len(answer.pages) != len(targets):
+                raise PullFailed("the holder's windows or state take another number of pages")
+            for start in range(0, len(targets), self._pages_per_read):
+                part = slice(start, start + self._pages_per_read)
+                await read(answer.pages[part], targets[part])
+            record(scheduler.record_tail_pull, length)
         return answer.cached_tokens
 
     async def _reader(self, peer: Peer, opened: pb.LeaseResponse) -> PoolReader:

@@ -11,6 +11,7 @@ from kvrelay.kv_cache.page_hash import PageHash
 from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.kv_manager import KvCacheManager, PageNeeds
 from kvrelay.scheduler.queue import WaitingQueue
+from kvrelay.scheduler.resume_points import waits_for
 from kvrelay.scheduler.sequence import Kind, Phase, Sequence
 
 MAX_SLOTLESS_PINS = 1024  # cache pins beyond --max-running-requests
@@ -40,8 +41,9 @@ class Admitter:
         # The rest is kept up to date, so that no admission has to visit the active sequences.
         self._serials = itertools.count()
         self._sort_keys: dict[Sequence, tuple[float, int]] = {}
-        # A page for each generating sequence to grow into, or admission would cause retraction.
+        # A block for each generating sequence to grow into, or admission would cause retraction.
         self._spare_pages = 0
+        self._block_pages = 1 + config.groups.window_width
         self._producer_of: dict[PageHash, Sequence] = {}  # who will compute an uncached page
 
     def admit(self) -> list[Sequence]:
@@ -79,7 +81,7 @@ class Admitter:
     def deactivate(self, sequence: Sequence) -> None:
         """Free its running slot. Its pages are the caller's to free."""
         self._remove_active(sequence)
-        self._spare_pages -= sequence.kind is Kind.GENERATE
+        self._spare_pages -= self._block_pages * (sequence.kind is Kind.GENERATE)
         for page_hash in sequence.page_hashes:
             if self._producer_of.get(page_hash) is sequence:
                 del self._producer_of[page_hash]
@@ -100,19 +102,26 @@ class Admitter:
 
     def _next_waiting(self) -> Sequence | None:
         """The best waiting sequence, skipping those that have something else to wait for."""
-        size, counts, kv_manager = self._config.page_size, self._cache.counts(), self._kv_manager
-        for sequence in self.waiting.in_order(kv_manager.cached_pages):
-            # If a running sequence is about to compute its next page, it waits for that cache hit,
-            # unless the page ends with a row that waits for the other's grammar or client.
-            hit = kv_manager.cached_pages(sequence)
-            lacks_a_page = hit < kv_manager.reusable_pages(sequence)
-            other = self._producer_of.get(sequence.page_hashes[hit]) if lacks_a_page else None
-            is_coming = other and other.num_computed // size == hit < other.row_limit // size
-            # A quarantine lasts as long as a peer stays frozen, and must not hold up the queue.
-            can_fit = len(sequence.tokens) <= (counts.total - counts.quarantined) * size
-            if can_fit and not is_coming:
+        counts = self._cache.counts()
+        # A quarantine lasts as long as a peer stays frozen, and must not hold up the queue.
+        usable = counts.total - counts.quarantined
+        for sequence in self.waiting.in_order(self._kv_manager.cached_pages):
+            can_fit = self._config.peak_pages(len(sequence.tokens)) <= usable
+            if can_fit and not self._hit_is_coming(sequence):
                 return sequence
         return None
+
+    def _hit_is_coming(self, sequence: Sequence) -> bool:
+        """If a running sequence is about to compute its next page, it waits for that cache hit,
+        unless the page ends with a row that waits for the other's grammar or client."""
+        size, hashes, kv_manager = self._config.page_size, sequence.page_hashes, self._kv_manager
+        hit, reusable = kv_manager.cached_pages(sequence), kv_manager.reusable_pages(sequence)
+        other = self._producer_of.get(hashes[hit]) if hit < reusable else None
+        if sequence.tail is None:
+            return other is not None and other.num_computed // size == hit < other.row_limit // size
+        if other is None and hit:  # those pages are cached, but their tail may yet be to come
+            other = self._producer_of.get(hashes[hit - 1])
+        return other is not None and waits_for(sequence, other, reusable, self._config)
 
     def _admit_pin(self, pin: Sequence) -> bool:
         """It needs a running slot only if some of its pages are gone, and must be computed."""
@@ -152,13 +161,14 @@ class Admitter:
             for each in reversed(self.active)
             if each.kind is Kind.GENERATE and each.precedence < precedence
         ]
-        if len(lower) < slots or sum(len(each.pages) + 1 for each in lower) < pages:
+        held, spare = [each.held_pages() for each in lower], self._block_pages
+        if len(lower) < slots or sum(len(each) + spare for each in held) < pages:
             return []
         released, kept = Counter[int](), set(needs.matched)
-        for count, sequence in enumerate(lower, 1):
-            released.update(sequence.pages)
-            freed = (page for page in sequence.pages if cache.is_freed_by(page, released[page]))
-            pages -= 1 + sum(page not in kept for page in freed)  # 1 is its spare page
+        for count, own in enumerate(held, 1):
+            released.update(own)
+            freed = (page for page in own if cache.is_freed_by(page, released[page]))
+            pages -= spare + sum(page not in kept for page in freed)
             if count >= slots and pages <= 0:
                 return lower[:count]
         return []
@@ -169,7 +179,7 @@ class Admitter:
         sequence.phase = Phase.PULLING  # and so in no step, at least until its pages are restored
         self.waiting.take(sequence)
         self._insert_active(sequence, next(self._serials))
-        self._spare_pages += sequence.kind is Kind.GENERATE
+        self._spare_pages += self._block_pages * (sequence.kind is Kind.GENERATE)
         uncached = sequence.page_hashes[sequence.num_computed // self._config.page_size :]
         self._producer_of |= dict.fromkeys(uncached, sequence)
         return True

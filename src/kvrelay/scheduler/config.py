@@ -1,7 +1,10 @@
 """The scheduler's limits, as derived from the flags and the model."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, field
 from typing import Literal
+
+from kvrelay.core.cache_groups import CacheGroups, Window
 
 SchedulePolicy = Literal["fcfs", "lpm"]  # first come, first served; or longest prefix match
 
@@ -19,3 +22,23 @@ class SchedulerConfig:
     hidden_size: int = 0
     # A longer sequence uses the model's long rope table. 0 if the model has only one.
     long_rope_threshold: int = 0
+    groups: CacheGroups = field(default_factory=CacheGroups)
+
+    def blocks_in_flight(self, window: Window) -> int:
+        """The most that a chunk's rows write and attend to."""
+        return -(-(window.tokens + self.chunk_rows) // self.page_size) + 2
+
+    def peak_pages(self, length: int) -> int:
+        """The most that a sequence of `length` tokens needs at once, its cache hit included."""
+        size, groups = self.page_size, self.groups
+        blocks = -(-length // size)
+        in_windows = sum(
+            min(blocks, -(-each.tokens // size) + self.blocks_in_flight(each)) * each.width
+            for each in groups.windows
+        )
+        return blocks + in_windows + 3 * groups.state_pages  # its origin, its own and a snapshot
+
+    def longest_sequence(self, pages: int) -> int:
+        """In tokens, that a pool of `pages` can serve."""
+        lengths = range(self.page_size, (pages + 1) * self.page_size, self.page_size)
+        return bisect_right(lengths, pages, key=self.peak_pages) * self.page_size

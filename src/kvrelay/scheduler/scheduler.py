@@ -10,6 +10,7 @@ from kvrelay.scheduler.kv_manager import KvCacheManager
 from kvrelay.scheduler.queue import FairShares
 from kvrelay.scheduler.sequence import Kind, Phase, Sequence, ready_to_decode
 from kvrelay.scheduler.step import Step
+from kvrelay.scheduler.tail_arrays import add_state_arrays, add_window_arrays
 
 
 class Scheduler:
@@ -34,7 +35,7 @@ class Scheduler:
 
     def submit(self, sequence: Sequence) -> None:
         sequence.choose_rope(self.config.long_rope_threshold)
-        self.kv_manager.hash_pages(sequence)
+        self.kv_manager.prepare(sequence)
         self.shares.add(sequence)
         self.waiting.append(sequence)
 
@@ -58,17 +59,25 @@ class Scheduler:
         prompts = [s for s in prompts if s.num_scheduled < s.runnable_length]
         budget = config.mixed_chunk_rows if decoding else config.chunk_rows
         kept_for_prompts = budget - budget // 2 if prompts else 0
+        if has_state := config.groups.state_pages:
+            decoding, budget = _fit_repeated_rows(decoding, budget)
         undrafted = []
         for sequence in decoding:
-            if sequence.drafter and (draft := self._draft(sequence, budget - kept_for_prompts)):
-                step.add_draft(sequence, draft)
-                budget -= len(draft)
+            draft = self._draft(sequence, budget - kept_for_prompts) if sequence.drafter else None
+            if draft or (has_state and sequence.repeated_rows):
+                step.add_draft(sequence, draft or [])
+                budget -= len(draft or ())
             else:
                 undrafted.append(sequence)
         step.add_decode_rows(undrafted)
-        _add_prefill_chunks(step, prompts, budget, min(budget, config.mixed_chunk_rows))
+        self._add_prefill_chunks(step, prompts, budget, min(budget, config.mixed_chunk_rows))
         if not step.sequences:
-            return None
+            return self.schedule() if self._break_deadlock(prompts) else None
+        if tails := self.kv_manager.tails:
+            for group in range(len(config.groups.windows)):
+                add_window_arrays(step, group)
+            if has_state:
+                add_state_arrays(step, tails)
         self.steps_in_flight += 1
         return step
 
@@ -117,9 +126,15 @@ class Scheduler:
             self._admitter.promote(promoted)
 
     def record_pull(self, sequence: Sequence, length: int) -> None:
-        """The KV of the first `length` tokens has arrived, and its holder has confirmed it."""
-        self.kv_manager.mark_computed(sequence, length)
-        sequence.num_scheduled = length
+        """The full group's KV up to `length` has arrived, and its holder has confirmed it."""
+        self.kv_manager.mark_stored(sequence, length)
+        sequence.num_scheduled = sequence.num_computed
+
+    def record_tail_pull(self, sequence: Sequence, length: int) -> None:
+        """Likewise its tail at `length`, in the pages that `TailManager.pull_targets` gave."""
+        assert self.kv_manager.tails
+        self.kv_manager.tails.record_pull(sequence, length)
+        sequence.num_computed = sequence.num_scheduled = length
 
     def start_running(self, sequence: Sequence) -> None:
         """Stop pulling, with no read under way. Steps compute whatever is still missing."""
@@ -156,17 +171,21 @@ class Scheduler:
     def _allocate_decode_slots(self) -> list[Sequence] | None:
         """The sequences to decode, each with a KV slot for its row. Retracts others if the pool is
         full. None means that a step must be committed first."""
-        size = self.config.page_size
+        size, cache, kv_manager = self.config.page_size, self.cache, self.kv_manager
         while True:
             decoding = ready_to_decode(self.active)
             if self.steps_in_flight and any(each.drafter for each in decoding):
                 return None  # a draft follows from the newest token, which is not known yet
-            full = [each for each in decoding if each.num_scheduled == len(each.pages) * size]
-            if len(full) <= self.cache.reclaimable:
-                ready = self.cache.available
-                for sequence in full[:ready]:
-                    sequence.pages.append(self.cache.allocate())
-                late = set(full[ready:])  # they wait until a page has been saved to the host tier
+            at_edge = [each for each in decoding if not each.num_scheduled % size]
+            lacking = [kv_manager.lacks(each, each.num_scheduled + 1) for each in at_edge]
+            if sum(lacking) <= cache.reclaimable:
+                late = set()  # they wait until pages have been saved to the host tier
+                for sequence, pages in zip(at_edge, lacking, strict=True):
+                    if pages <= cache.available:
+                        kv_manager.grow(sequence, sequence.num_scheduled + 1)
+                    else:
+                        kv_manager.await_pages(pages)
+                        late.add(sequence)
                 return [each for each in decoding if each not in late] if late else decoding
             if self.steps_in_flight:
                 return None
@@ -175,13 +194,52 @@ class Scheduler:
     def _draft(self, sequence: Sequence, max_rows: int) -> list[int]:
         """Its draft tokens, as far as there are spare rows and pages. They retract nobody."""
         assert sequence.drafter
-        cache, size, length = self.cache, self.config.page_size, len(sequence.tokens)
-        slots = min((len(sequence.pages) + cache.available) * size, sequence.rope_limit) - length
+        length = len(sequence.tokens)
+        slots = min(self.kv_manager.reach(sequence), sequence.rope_limit) - length
         wanted = sequence.sampling.max_new_tokens - sequence.generated - 1
-        draft = sequence.drafter.propose(sequence.tokens, min(max_rows, slots, wanted))
-        while len(sequence.pages) * size < length + len(draft):
-            sequence.pages.append(cache.allocate())
+        draft = sequence.drafter.propose(sequence.tokens, max(0, min(max_rows, slots, wanted)))
+        self.kv_manager.grow(sequence, length + len(draft))
         return draft
+
+    def _add_prefill_chunks(
+        self, step: Step, prompts: list[Sequence], budget: int, scored_rows: int
+    ) -> None:
+        """Chunked prefill, oldest first. But half of the budget may go to prompts that fit in it
+        whole, so that a short prompt does not wait behind a long one."""
+        kept_for_oldest, longer = budget - budget // 2, []
+        for sequence in prompts:
+            rows = sequence.runnable_length - sequence.num_scheduled
+            if budget - rows >= kept_for_oldest and not sequence.reports_prompt:
+                budget -= self._add_chunk(step, sequence, rows)
+            else:
+                longer.append(sequence)
+        for sequence in longer:
+            if not budget:
+                break
+            rows = min(budget, sequence.runnable_length - sequence.num_scheduled)
+            if sequence.reports_prompt:
+                unscored = max(0, sequence.reusable_length - sequence.num_scheduled)
+                rows = min(rows, unscored + scored_rows - step.scored_rows)
+            budget -= self._add_chunk(step, sequence, rows)
+
+    def _add_chunk(self, step: Step, sequence: Sequence, rows: int) -> int:
+        """Returns the rows that it added, which are fewer if its windows are short of pages."""
+        if rows and (tails := self.kv_manager.tails):
+            rows = tails.fit_chunk(sequence, rows)
+            if not rows:
+                self.kv_manager.await_pages(self.config.groups.window_width)
+        if rows:
+            step.add_chunk(sequence, rows)
+        return rows
+
+    def _break_deadlock(self, prompts: list[Sequence]) -> bool:
+        """A window reuses the pages that it releases, unless others have matched them meanwhile.
+        If every sequence is waiting for pages like that, this retracts one."""
+        is_stuck = prompts and len(prompts) == len(self.active) and not self.steps_in_flight
+        if not is_stuck or self.cache.reclaimable >= self.config.groups.window_width:
+            return False
+        self._retract(self.active[-1])
+        return True
 
     def _update_pages(self, sequence: Sequence, length: int) -> None:
         """After a step that ran it up to `length`: cache its full pages, and free unneeded ones."""
@@ -216,24 +274,11 @@ def _is_prefilling(sequence: Sequence) -> bool:
     return sequence.num_scheduled < sequence.prefix_length and sequence.phase is Phase.RUNNING
 
 
-def _add_prefill_chunks(step: Step, prompts: list[Sequence], budget: int, scored_rows: int) -> None:
-    """Chunked prefill, oldest first. But half of the budget may go to prompts that fit in it
-    whole, so that a short prompt does not wait behind a long one."""
-    kept_for_oldest, longer = budget - budget // 2, []
-    for sequence in prompts:
-        rows = sequence.runnable_length - sequence.num_scheduled
-        if budget - rows >= kept_for_oldest and not sequence.reports_prompt:
-            step.add_chunk(sequence, rows)
+def _fit_repeated_rows(decoding: list[Sequence], budget: int) -> tuple[list[Sequence], int]:
+    """Those that can run, and the budget that they leave. Each may repeat one row for free."""
+    fitting = []
+    for sequence in decoding:
+        if (rows := max(0, sequence.repeated_rows - 1)) <= budget:
+            fitting.append(sequence)
             budget -= rows
-        else:
-            longer.append(sequence)
-    for sequence in longer:
-        if not budget:
-            break
-        rows = min(budget, sequence.runnable_length - sequence.num_scheduled)
-        if sequence.reports_prompt:
-            unscored = max(0, sequence.reusable_length - sequence.num_scheduled)
-            rows = min(rows, unscored + scored_rows - step.scored_rows)
-        if rows:
-            step.add_chunk(sequence, rows)
-            budget -= rows
+    return fitting, budget

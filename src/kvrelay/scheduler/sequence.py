@@ -8,6 +8,7 @@ from kvrelay.core.draws import Drafter
 from kvrelay.core.media_layout import MediaLayout
 from kvrelay.core.sampling_params import FinishReason, SamplingParams
 from kvrelay.kv_cache.page_hash import PageHash, long_rope_root
+from kvrelay.scheduler.tail import Tail
 
 NO_LIMIT = 2**30 - 1  # past any context length, and still a small integer to Python
 
@@ -70,7 +71,8 @@ class Sequence:
 
     # The scheduler's own state.
     phase: Phase = Phase.WAITING
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # its page table
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # of the full group
+    tail: Tail | None = None  # if the model has other cache groups
     page_hashes: list[PageHash] = field(default_factory=list)  # of the full pages of `tokens`
     num_computed: int = 0  # tokens whose KV is complete
     num_scheduled: int = 0  # `num_computed`, plus its rows in the steps in flight
@@ -108,6 +110,21 @@ class Sequence:
         return self.next_to_score - 1 if self.reports_prompt else self.prefix_length
 
     @property
+    def num_stored(self) -> int:
+        """Tokens whose KV the full group has. Until its tail catches up, it has computed fewer."""
+        return max(self.num_computed, self.tail.stored) if self.tail else self.num_computed
+
+    @property
+    def repeated_rows(self) -> int:
+        """Rows that have run, but were not yet certain enough to enter its recurrent state."""
+        return self.num_scheduled - self.tail.state_length if self.tail and self.tail.state else 0
+
+    @property
+    def handoff_length(self) -> int:
+        """Tokens whose KV a prefill worker would supply."""
+        return self.tail.handoff if self.tail else self.prefix_length
+
+    @property
     def missing_tokens(self) -> int:
         """Tokens of its prefix that are neither computed nor scheduled."""
         return max(0, self.prefix_length - self.num_scheduled)
@@ -130,7 +147,12 @@ class Sequence:
     def should_pull(self) -> bool:
         """Even a few rows of an image cost a run of the vision encoder, which is prefill's job."""
         threshold = self.pull_threshold
-        return threshold is not None and (self.missing_tokens >= threshold or self.lacks_media)
+        if threshold is None or self.num_scheduled >= self.handoff_length:
+            return False
+        return self.missing_tokens >= threshold or self.lacks_media
+
+    def held_pages(self) -> list[int]:
+        return [*self.pages, *(self.tail.pages() if self.tail else ())]
 
     def choose_rope(self, threshold: int) -> None:
         """Choose the short or long rope table for its length. Only while it holds no page."""

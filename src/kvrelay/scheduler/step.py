@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from kvrelay.core.draws import Draw
 from kvrelay.core.media_layout import View
-from kvrelay.core.step_arrays import STEP_ARRAYS, Per, StepArrays
+from kvrelay.core.step_arrays import NO_SLOT, STEP_ARRAYS, Per, StepArrays
 from kvrelay.scheduler.sequence import Kind, Sequence
 
 _EMPTY = [array("i", [0] if each.per is Per.BOUNDARY else []) for each in STEP_ARRAYS.values()]
@@ -45,11 +45,14 @@ class Step(StepArrays["array[int]"]):
         self.draw_rows = array("i")  # the row that each draw reads
         self.pooled_rows = 0  # draws that need only hidden states
         self.extras = _NO_EXTRAS
+        # The `WindowArrays` of each window, and then the `StateArrays`, if the model has such.
+        self.tail_arrays: list[array[int]] = []
         # The rest stays on rank 0, which alone samples.
         self.sequences: list[Sequence] = []
         self.draws: list[Draw] = []
         self.draw_starts = [0]  # each sequence's range of `draws`
         self.scored_rows = 0  # draws at a prompt's own positions, `pooled_rows` included
+        self.repeated_rows = 0  # that ran before, and run again for a recurrent state
         self.drafted: list[int] = []  # indexes of the sequences that have draft tokens
         self._embed_bytes = 4 * hidden_size
 
@@ -111,19 +114,25 @@ class Step(StepArrays["array[int]"]):
         self._add(sequence, tokens[first:stop], draws)
 
     def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
-        """A decode row, and a row for each draft token to verify. Every row samples."""
+        """A decode row and a row for each draft token to verify, which all sample. Before them
+        come any rows that its recurrent state lacks."""
+        if repeated := sequence.repeated_rows:
+            sequence.num_scheduled -= repeated
+            self.repeated_rows += repeated
         positions = range(len(sequence.tokens), len(sequence.tokens) + len(draft) + 1)
         draws = [Draw(sequence.sampling, at, None, sequence.logits_processor) for at in positions]
         self.drafted.append(len(self.sequences))
-        self._add(sequence, [sequence.tokens[-1], *draft], draws)
+        self._add(sequence, sequence.tokens[-1 - repeated :] + draft, draws)
 
     def _add(self, sequence: Sequence, tokens: list[int], draws: list[Draw]) -> None:
         size, row = self.page_size, len(self.tokens)
         first, stop = sequence.num_scheduled, sequence.num_scheduled + len(tokens)
         table = sequence.pages[: -(-stop // size)]
-        for index in range(first // size, len(table)):
+        new = min(max(first, sequence.num_stored), stop) if sequence.tail else first
+        self.slots.extend([NO_SLOT] * (new - first))  # those pages are cached, and may be shared
+        for index in range(new // size, len(table)):
             start, offset = index * size, (table[index] - index) * size
-            self.slots.extend(range(offset + max(first, start), offset + min(stop, start + size)))
+            self.slots.extend(range(offset + max(new, start), offset + min(stop, start + size)))
         if sequence.adapter or sequence.input_embeds or sequence.media:
             self._add_extras(sequence, len(self.sequences), row, first, stop)
         self.sequences.append(sequence)

@@ -687,22 +687,26 @@ class LeaseOpen(_message.Message):
     def __init__(self, ticket: _Optional[str] = ..., content_hash: _Optional[bytes] = ..., first_page: _Optional[int] = ..., wants_shards: bool = ..., protocol_version: _Optional[int] = ...) -> None: ...
 
 class LeaseWait(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("tail_after",)
+    TAIL_AFTER_FIELD_NUMBER: _ClassVar[int]
+    tail_after: int
+    def __init__(self, tail_after: _Optional[int] = ...) -> None: ...
 
 class LeaseConfirm(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class LeaseResponse(_message.Message):
-    __slots__ = ("shards", "pages", "cached_tokens")
+    __slots__ = ("shards", "pages", "cached_tokens", "is_tail")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IS_TAIL_FIELD_NUMBER: _ClassVar[int]
     shards: _containers.RepeatedCompositeFieldContainer[PoolShard]
     pages: _containers.RepeatedScalarFieldContainer[int]
     cached_tokens: int
-    def __init__(self, shards: _Optional[_Iterable[_Union[PoolShard, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    is_tail: bool
+    def __init__(self, shards: _Optional[_Iterable[_Union[PoolShard, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ..., is_tail: bool = ...) -> None: ...
 
 class PoolShard(_message.Message):
     __slots__ = ("first_head", "heads", "nixl")

@@ -42,7 +42,7 @@ class PrefixCacheService(PrefixCacheServicer):
         sequence.choose_rope(scheduler.config.long_rope_threshold)  # before it is cut short
         hashes: list[PageHash] = []
         extend_hashes(hashes, sequence.root, sequence.tokens, size, sequence.media)
-        if not (pages := scheduler.cache.directory.leading(hashes)):
+        if not (pages := scheduler.kv_manager.offerable_pages(sequence, hashes)):
             raise NotFound("None of those pages is cached.")
         del sequence.tokens[pages * size :]
         sequence.page_hashes = hashes[:pages]

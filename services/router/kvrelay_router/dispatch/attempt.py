@@ -6,7 +6,7 @@ import contextvars
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, cast
 
@@ -287,16 +287,22 @@ class DecodeAttempt(Attempt):
         source = pb.KvSource()
         call: Any = None
         with contextlib.ExitStack() as held:
-            if prefill:
+
+            def count_load_of(prefill: WorkerClient) -> None:
                 uncomputed = max(0, miss.length - prefill.cached_tokens(state.page_hashes))
                 held.enter_context(prefill.load.tokens(uncomputed))
                 held.enter_context(prefill.running(state.page_hashes))
+
+            if prefill:
+                count_load_of(prefill)
             if holder:
                 call = holder.prefix_cache.Offer(pb.OfferRequest(**wanted))
                 held.callback(call.cancel)
                 with contextlib.suppress(grpc.aio.AioRpcError, TimeoutError):  # only a cache miss
                     offer = await _first_response(call, OFFER_SECONDS)
                     source = _kv_source(holder, offer.ticket, offer.length)
+                if not prefill and (prefill := self._prefill_after(miss, holder, source.length)):
+                    count_load_of(prefill)
             if prefill:
                 call = prefill.prefill.Prefill(pb.PrefillRequest(**wanted, source=source))
                 held.callback(call.cancel)
@@ -308,19 +314,35 @@ class DecodeAttempt(Attempt):
 
     def _choose_kv_sources(self, miss: pb.SequenceMiss) -> KvSources[WorkerClient]:
         context, hashes = self._context, self._state.page_hashes
-        registry = context.registry
-        prefill = registry.ready("prefill") if context.retry.may_use_prefill(self._state) else []
-        if adapter_id := self._version.adapter_id:
-            prefill = [worker for worker in prefill if adapter_id in worker.applied.adapters]
-        plain = CacheMiss(miss.length, miss.missing, miss.failed_worker_id, miss.lacks_media)
         sources = context.placement.kv_sources(
-            prefill, registry.members, self.worker, plain, hashes
+            self._prefill_workers(), context.registry.members, self.worker, _plain(miss), hashes
         )
         if not sources.prefill:
             held = sources.holder.cached_tokens(hashes) if sources.holder else 0
             left = max(0, min(miss.missing, miss.length - held))
             self._until_first_token.enter_context(self.worker.load.computing(left))
         return sources
+
+    def _prefill_after(
+        self, miss: pb.SequenceMiss, holder: WorkerClient, offered: int
+    ) -> WorkerClient | None:
+        """A holder offers less than its pages promise if it has no window or state to go with them.
+        What is left may then be too long for the decode worker."""
+        hashes = self._state.page_hashes
+        if offered >= min(holder.cached_tokens(hashes), miss.length):
+            return None
+        left = _plain(miss)._replace(missing=min(miss.missing, miss.length - offered))
+        workers = self._prefill_workers()
+        return self._context.placement.prefill_worker(workers, self.worker, left, hashes)
+
+    def _prefill_workers(self) -> Sequence[WorkerClient]:
+        context = self._context
+        if not context.retry.may_use_prefill(self._state):
+            return []
+        workers = context.registry.ready("prefill")
+        if adapter_id := self._version.adapter_id:
+            return [worker for worker in workers if adapter_id in worker.applied.adapters]
+        return workers
 
     async def _prefill_source(self, prefill: WorkerClient, call: Any) -> pb.KvSource:
         try:
@@ -414,6 +436,10 @@ async def _first_response(call: Any, seconds: float) -> Any:
     if response is grpc.aio.EOF:
         raise TimeoutError
     return response
+
+
+def _plain(miss: pb.SequenceMiss) -> CacheMiss:
+    return CacheMiss(miss.length, miss.missing, miss.failed_worker_id, miss.lacks_media)
 
 
 def _kv_source(worker: WorkerClient, ticket: str, length: int) -> pb.KvSource:
