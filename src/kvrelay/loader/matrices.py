@@ -20,7 +20,6 @@ from kvrelay.config.quantization import (
 )
 from kvrelay.errors import SetupError
 from kvrelay.kernels.quantized import Matrix, QuantizedMatrix, are_alike, dense, stack
-from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.projection import Projection
 from kvrelay.loader.quantization.at_load import quantize
 from kvrelay.loader.quantization.awq import read_awq
@@ -84,26 +83,19 @@ def _read_floats(reader: WeightReader, projection: Projection) -> Tensor:
 
 
 def _read_quantized(reader: WeightReader, projection: Projection, spec: CheckpointFormat) -> Matrix:
-    if not isinstance(source := reader.source, Checkpoint):
-        raise SetupError(
-            "Dummy weights cannot imitate a quantized checkpoint: use the 16-bit model's "
-            "config.json, with --quantization int8 or fp8."
-        )
     inputs = projection.inputs
     modules: dict[str, QuantizedMatrix | None] = {}  # parts may be stored as one
     parts: list[Matrix] = []
     for name, axis in projection.outputs.items():
-        stored = reader.locate(name, axis.total)
-        if stored.module not in modules:
-            module = StoredModule(source, stored.module, stored.outputs, inputs.total)
-            modules[stored.module] = MODULE_READERS[type(spec)](spec, module)
+        module, rows = reader.stored_module(name, axis.total, inputs.total)
+        if module.name not in modules:
+            modules[module.name] = MODULE_READERS[type(spec)](spec, module)
             if not projection.has_bias:
                 _skip_zero_bias(module)
-        if (whole := modules[stored.module]) is None:
+        if (whole := modules[module.name]) is None:
             parts.append(reader.matrix(name, axis.total, inputs.total)[axis.cut, inputs.cut])
         else:
-            rows = axis.cut if stored.rows is None else stored.rows[axis.cut]
-            parts.append(whole[rows, inputs.cut])
+            parts.append(whole[axis.cut if rows is None else rows[axis.cut], inputs.cut])
     return stack(parts) if are_alike(parts) else _stack_as_floats(parts, " and ".join(modules))
 
 

@@ -10,8 +10,11 @@ from torch import Tensor
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.config.quantization import CheckpointFormat
 from kvrelay.config.weight_names import EMBEDDING, HEAD, ExpertLayout, FusedExperts, Naming
+from kvrelay.errors import SetupError
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.dummy import DummyCheckpoint
+from kvrelay.loader.quantization.fused_experts import FusedModule, find_codes
+from kvrelay.loader.quantization.stored_module import StoredModule
 
 TensorSource = Checkpoint | DummyCheckpoint
 
@@ -88,6 +91,13 @@ class WeightReader:
             return F.normalize(whole.float())
         return stored.pick(whole)
 
+    def stored_module(
+        self, module: str, outputs: int, inputs: int
+    ) -> tuple[StoredModule, Tensor | None]:
+        """In a quantized checkpoint: the module that holds it, and `Location.rows`."""
+        stored = self.locate(module, outputs)
+        return StoredModule(self._checkpoint, stored.module, stored.outputs, inputs), stored.rows
+
     def vector(self, module: str, kind: str, *shape: int) -> Tensor:
         """A bias or a gain, flattened: it has an entry for each output."""
         stored = self.locate(module, outputs := math.prod(shape))
@@ -104,6 +114,15 @@ class WeightReader:
         unused = quantization.unused if isinstance(quantization, CheckpointFormat) else ()
         self.source.check_all_read(ignored, self._naming.unused + unused)
 
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        if not isinstance(self.source, Checkpoint):
+            raise SetupError(
+                "Dummy weights cannot imitate a quantized checkpoint: use the 16-bit model's "
+                "config.json, with --quantization int8 or fp8."
+            )
+        return self.source
+
 
 class FusedExpertsReader(WeightReader):
     """Gives the experts of one block's fused tensors as if each were a module."""
@@ -116,7 +135,9 @@ class FusedExpertsReader(WeightReader):
         self._names = {x: self.locate(f"{block}.{x.name}", 1).module for x in layout.fused}
         self._count = count
         self._wholes: dict[str, Tensor] = {}
-        gate, _, down = (self._names[place] for place in layout.fused)
+        self._layout = layout
+        gate, _, down = (find_codes(self.source, self._names[place]) for place in layout.fused)
+        self._gate_and_down = gate, down
         self.is_present = gate in self.source
         self._swaps_axes = layout.is_transposed
         if self.is_present and layout.may_be_transposed:
@@ -139,6 +160,29 @@ class FusedExpertsReader(WeightReader):
         whole = self._wholes[name].view(self._count, place.parts * rows, columns)
         matrix = _part(whole[int(number)], place)
         return matrix.T if place.is_transposed else matrix
+
+    def stored_module(
+        self, module: str, outputs: int, inputs: int
+    ) -> tuple[StoredModule, Tensor | None]:
+        _, number, leaf = module.rsplit(".", 2)
+        place, source = self._places[leaf], self._checkpoint
+        # Writers differ in the order of axes, and packing halves one. The shapes of one tensor
+        # may fit either order, but not those of both.
+        gate, _, down = self._layout.fused
+        size = inputs if place == down else outputs
+        rows = [source.info(name).shape[1:2] for name in self._gate_and_down]
+        stored = FusedModule(
+            source,
+            self._names[place],
+            place.parts * outputs,
+            inputs,
+            parts=1 if place.is_interleaved else place.parts,
+            number=int(number),
+            count=self._count,
+            is_transposed=rows != [(gate.parts * size,), (self._spec.hidden_size,)],
+            wholes=self._wholes,
+        )
+        return stored, _part(torch.arange(stored.outputs), place) if place.parts > 1 else None
 
     def vector(self, module: str, kind: str, *shape: int) -> Tensor:
         """The experts' biases lie beside their matrices, as `gate_up_proj_bias` does."""

@@ -20,6 +20,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.experts import Experts, Routes
+from kvrelay.kernels.extensions import expert_kernels
 from kvrelay.kernels.interface import LowRank, SamplingBatch
 from kvrelay.kernels.triton.backend import TritonKernels
 from tests.kernels.quantized_matrices import random_quantized
@@ -131,6 +133,16 @@ def run_quantized(kernels, step, kinds):
             kernels.embed(weight, step.batch().tokens)
 
 
+def run_fp4_experts(kernels, step):
+    """Each of the two products in one of the formats."""
+    experts = kernels.extension(expert_kernels)
+    gate_up = experts.stack(random_quantized("nvfp4", 256, HIDDEN)[0], 8)
+    down = experts.stack(random_quantized("mxfp4", HIDDEN, 128)[0], 8)
+    x = torch.empty(step.rows, HIDDEN, dtype=kernels.activation_dtype, device=META)
+    routes = Routes(x.new_empty(step.rows, 2, dtype=torch.int32), x.new_empty(step.rows, 2).float())
+    experts.mix(x, routes, Experts(gate_up, down, 0, "silu"))
+
+
 def run_scenarios(capability):
     """Yields the name of each scenario once it has run."""
     fast, invariant = (TritonKernels(torch.bfloat16, META, flag) for flag in (False, True))
@@ -162,6 +174,7 @@ def run_scenarios(capability):
     yield "other steps of deepseek"
     run_quantized(fast, mixed, ["int8", "uint4", "fp8", "nvfp4", "mxfp4"])
     run_quantized(fast, Step(1, 1), ["uint4 shuffled"])
+    run_fp4_experts(fast, Step(1, 1))
     yield "quantized"
 
 
