@@ -38,6 +38,7 @@ class Mixture(NamedTuple):
     quantization: str | None = None
     has_bias: bool = False
     scales_inputs: bool = False
+    is_gated: bool = True
 
 
 MIXTURES = (
@@ -48,6 +49,7 @@ MIXTURES = (
     Mixture("int8", 7, experts=3, held=range(3), quantization="int8"),
     Mixture("biases", 6, held=range(1, 4), activation="clamped_swiglu", has_bias=True),
     Mixture("shares on the inputs", 6, held=range(1, 4), scales_inputs=True),
+    Mixture("ungated", 6, held=range(1, 4), activation="relu2", is_gated=False),
 )
 
 
@@ -73,13 +75,16 @@ def check_routing(kernels: Kernels[Any], routing: Routing) -> None:
     router = exact_randn(ROUTED_EXPERTS // 2, 40, scale=0.2).repeat(2, 1)
     bias = (0.1 * torch.randn(ROUTED_EXPERTS // 2)).repeat(2) if routing.sigmoid else None
     logit_bias = exact_randn(1, ROUTED_EXPERTS // 2).repeat(1, 2) if routing.soft_cap else None
+    gains = torch.rand(ROUTED_EXPERTS) if routing.soft_cap else None
     x = exact_randn(6, 40)
     x[-2], x[-1] = 0, torch.nan
 
     def route(by: Kernels[Any]) -> Routes:
-        offsets = None if bias is None else bias.to(by.device)
+        offsets, own_gains = (None if x is None else x.to(by.device) for x in (bias, gains))
         stack = stacked(by, [router], logit_bias)
-        return by.extension(expert_kernels).route(on_device(by, x), stack, offsets, routing)
+        return by.extension(expert_kernels).route(
+            on_device(by, x), stack, offsets, routing, own_gains
+        )
 
     experts, shares = (each.cpu() for each in route(kernels))
     expected = route(REFERENCE)
@@ -98,7 +103,7 @@ def check_mixture(kernels: Kernels[Any], case: Mixture, is_invariant: bool) -> N
     torch.manual_seed(0)
     gate_up, down = (
         [_random_matrix(*shape, case.quantization) for _ in case.held]
-        for shape in ((2 * case.size, case.width), (case.width, case.size))
+        for shape in (((1 + case.is_gated) * case.size, case.width), (case.width, case.size))
     )
     chosen = torch.rand(case.rows, case.experts).argsort(dim=1)[:, : case.top_k].int().contiguous()
     shares = torch.rand(case.rows, case.top_k) / case.top_k
@@ -110,7 +115,9 @@ def check_mixture(kernels: Kernels[Any], case: Mixture, is_invariant: bool) -> N
 
     def prepare(by: Kernels[Any]) -> tuple[Routes, Any]:
         stacks = stacked(by, gate_up, biases[0]), stacked(by, down, biases[1])
-        experts = Experts(*stacks, case.held.start, case.activation, case.scales_inputs)
+        experts = Experts(
+            *stacks, case.held.start, case.activation, case.scales_inputs, case.is_gated
+        )
         routes = Routes(chosen.to(by.device, copy=True), shares.to(by.device))
         inputs = [on_device(by, each) for each in (x, *shared[: case.shared_parts])]
 

@@ -60,9 +60,17 @@ def test_activations(check, width, kind):
     check("gated_activation", torch.cat([rows(width), torch.randn(4, width)], dim=1), kind)
 
 
+def test_a_gate_on_some_columns(width):
+    for kernels in (CpuKernels(torch.float32), TritonKernels(torch.float32, DEVICE)):
+        gates, wide = (rows(each).to(kernels.device) for each in (width, 3 * width))
+        values = wide[:, width : 2 * width]
+        assert_close(kernels.gate(gates, values, "relu"), gates.relu() * values)
+
+
 def test_sums_and_scales(check, width):
     check("add", rows(width), rows(width))
     for soft_cap, limit in [(None, None), (30.0, None), (None, 2.0), (3.0, 2.0)]:
         check("rescale", rows(width), 0.7, soft_cap, limit)
+    check("scale_columns", rows(width), torch.randn(width))
     positions = torch.tensor([6, 0, 3, 3], dtype=torch.int32)
     check("scale_by_position", rows(width), torch.randn(7), positions)

@@ -12,14 +12,16 @@ from tests.support.engines import PLAIN, generate, running_engine
 from tests.support.expert_families import EXPERT_CASES
 from tests.support.families import CASES as DENSE_CASES
 from tests.support.families import Case, rope
-from tests.support.in_process import in_process_cluster
+from tests.support.hybrid_families import HYBRID_CASES
+from tests.support.in_process import handed_off, in_process_cluster
 from tests.support.layouts import renamed
 from tests.support.tiny_models import fresh_transformers_model, random_tokens, save_tiny_adapter
 
-CASES = DENSE_CASES | EXPERT_CASES
+CASES = DENSE_CASES | EXPERT_CASES | HYBRID_CASES
 PROMPT = random_tokens(53, seed=1)
 FLAGS = {"dtype": "float32", "chunked_prefill_size": 24, "max_running_requests": 4}
 TOLERANCE = 0.005
+NESTED = (r"^model\.", "model.language_model.")
 
 
 def mostly_slow(*quick):
@@ -29,7 +31,7 @@ def mostly_slow(*quick):
 async def across_a_transfer(folder, prompt=PROMPT, new_tokens=14, recomputed=0, **flags):
     async with in_process_cluster(folder, **FLAGS | flags) as cluster:
         answer = await cluster.generate(prompt, new_tokens, temperature=1.0)
-    assert answer.route.transferred_tokens == len(prompt) - 1 + recomputed
+    assert answer.route.transferred_tokens == handed_off(cluster.decode, prompt) + recomputed
     return answer.tokens
 
 
@@ -56,7 +58,8 @@ async def test_a_family_matches_transformers_on_triton(tmp_path, name):
     "name",
     [
         *("gemma2", "command-r", "stablelm", "gpt2", "baichuan2, alibi", "ministral3", "olmo3"),
-        *("gpt-oss", "llama4 scout"),
+        *("gpt-oss", "llama4 scout", "qwen3.5", "nemotron3, latent experts"),
+        *("gemma4, experts", "gemma4, shared kv, per-layer inputs"),
     ],
 )
 async def test_placement_changes_no_bit(tmp_path, name):
@@ -80,14 +83,24 @@ async def test_two_ranks_match_transformers_before_and_after_an_update(tmp_path,
         before = await cluster.generate(PROMPT, temperature=1.0)
         await cluster.update_weights(str(case.save(new, seed=1)))
         after = await cluster.generate(PROMPT, temperature=1.0)
-    assert before.route.transferred_tokens == len(PROMPT) - 1
+    assert before.route.transferred_tokens == handed_off(cluster.decode, PROMPT)
     assert max(case.errors(old, PROMPT, before.tokens)) < TOLERANCE
     assert max(case.errors(new, PROMPT, after.tokens)) < TOLERANCE
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(
-    "name", ["gpt2", "gpt-bigcode, no mqa", "command-r", "phi3, window", "glm4"]
+    "name",
+    [
+        "gpt2",
+        "gpt-bigcode, no mqa",
+        "command-r",
+        "phi3, window",
+        "glm4",
+        "qwen3.5",
+        "gemma4",
+        "gemma4, shared kv, per-layer inputs",
+    ],
 )
 async def test_an_adapter_and_an_update_follow_the_layout(tmp_path, name):
     """Their modules are fused, transposed or interleaved."""
@@ -114,8 +127,12 @@ async def test_input_embeds_are_scaled_only_where_transformers_scales_them(tmp_p
 
 @pytest.mark.parametrize(
     ("name", "kind", "architecture", "renames"),
-    [("llama4 scout", "llama4", "Llama4", ("^", "language_model."))],
-    ids=["llama4"],
+    [
+        ("llama4 scout", "llama4", "Llama4", ("^", "language_model.")),
+        ("qwen3.5-moe, fused", "qwen3_5_moe", "Qwen3_5Moe", NESTED),
+        ("gemma4, experts", "gemma4", "Gemma4", NESTED),
+    ],
+    ids=["llama4", "qwen3.5", "gemma4"],
 )
 async def test_a_language_model_published_beside_a_vision_encoder(
     tmp_path, name, kind, architecture, renames

@@ -11,9 +11,10 @@ from kvrelay.models.registry import read_spec
 from tests.support.expert_families import EXPERT_CASES
 from tests.support.families import CASES as DENSE_CASES
 from tests.support.families import EVEN, IDS, ONE_WINDOW
+from tests.support.hybrid_families import HYBRID_CASES
 from tests.support.tiny_models import save_tiny_model
 
-CASES = DENSE_CASES | EXPERT_CASES
+CASES = DENSE_CASES | EXPERT_CASES | HYBRID_CASES
 QUICK = ("gpt2", "phi4-mini", "qwen2-moe", "deepseek-v3")
 
 
@@ -36,6 +37,12 @@ def test_a_native_models_sizes_are_those_of_its_checkpoint_and_its_pool(tmp_path
     )
     assert found.parameters == sum(each.numel() for each in matrices)
     assert found.cache_bytes_per_token * 16 == load(folder).page_bytes
+
+
+def test_a_sequence_holds_only_its_windows_and_nothing_for_layers_that_share_kv(tmp_path):
+    found = footprint(CASES["gemma4, shared kv, per-layer inputs"].save(tmp_path))
+    full, sliding = 2 * 2 * 32 * 2, 2 * 2 * 16 * 2  # heads, planes, dimensions and bytes
+    assert found.cache_bytes_per_sequence == full * 4096 + 2 * sliding * 10
 
 
 @pytest.mark.parametrize(

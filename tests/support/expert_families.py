@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.families import EVEN, IDS, MHA, MULTIPLIERS, TRAINED, Case, rope
+from tests.support.families import EVEN, IDS, MHA, MULTIPLIERS, ONE_WINDOW, TRAINED, Case, rope
 from tests.support.grok import GrokCase
 from tests.support.layouts import LLAMA_SIZES, Config, Tensors, older_rope, pick, renamed
 from tests.support.tiny_models import fresh_transformers_model
@@ -142,6 +142,16 @@ def published_llama4(config: Config, tensors: Tensors) -> tuple[Config, Tensors]
     return config | {"no_rope_layers": []}, tensors
 
 
+def published_gemma4(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    """The global layers' sizes as two fields, and keys' weights in a layer that shares its KV."""
+    sizes, *_ = config.pop("per_layer_config").values()
+    config |= {"global_head_dim": sizes["head_dim"], "use_bidirectional_attention": "vision"}
+    config["num_global_key_value_heads"] = sizes.get("num_key_value_heads")
+    if config["num_kv_shared_layers"]:
+        tensors["model.layers.4.self_attn.k_norm.weight"] = torch.ones(2)
+    return config, tensors
+
+
 def dbrx(**ffn: Any) -> Config:
     attention = {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 500.0}
     parts = {"attn_config": attention, "ffn_config": DBRX_EXPERTS | ffn}
@@ -154,6 +164,11 @@ LLAMA4: Config = {"family": "llama4_text", "num_local_experts": 4, "intermediate
 LLAMA4 |= {"intermediate_size_mlp": 60, "attention_chunk_size": 20, "no_rope_layer_interval": 2}
 LLAMA4 |= {"floor_scale": 6, "attn_scale": 0.5}
 SCOUT_ROPE = rope("llama3", 5e5, factor=16.0, low_freq_factor=1.0, high_freq_factor=1.0, **TRAINED)
+GEMMA4: Config = {"family": "gemma4_text", "global_head_dim": 32, "final_logit_softcapping": 4.0}
+GEMMA4 |= ONE_WINDOW | {"hidden_size_per_layer_input": 0}
+K_EQ_V: Config = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, **MHA}
+# Its scores are not divided by the root of the head's size, which small gains make up for.
+GEMMA4_DRAWS = {"layer_scalar": (0.7, 0.1), "q_norm.weight": (0.4, 0.1)}
 EXPERT_CASES: dict[str, Case | GrokCase] = {
     "mixtral, window": Case(MIXTRAL | {"sliding_window": 10}),
     "mixtral, fused": FusedCase(MIXTRAL),
@@ -227,6 +242,31 @@ EXPERT_CASES: dict[str, Case | GrokCase] = {
     "llama4 scout": Case(LLAMA4 | SCOUT_ROPE, published_llama4),
     "llama4 maverick, two experts a token": Case(
         LLAMA4 | {"use_qk_norm": False, "interleave_moe_layer_step": 2, "num_experts_per_tok": 2}
+    ),
+    "gemma4": Case(GEMMA4 | K_EQ_V | {"attention_bias": True}, redrawn=GEMMA4_DRAWS),
+    "gemma4, experts": Case(
+        GEMMA4
+        | K_EQ_V
+        | {
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 38,
+        },
+        published_gemma4,
+        redrawn=GEMMA4_DRAWS | {"router.scale": (6, 2), "per_expert_scale": (1, 0.4)},
+    ),
+    "gemma4, shared kv, per-layer inputs": Case(
+        GEMMA4
+        | {
+            "layer_types": [
+                f"{x}_attention" for x in ("sliding", "full", "sliding", "sliding", "full")
+            ]
+        }
+        | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 500},
+        published_gemma4,
+        redrawn=GEMMA4_DRAWS,
     ),
     "minicpm3": Case(
         {"family": "minicpm3", "dim_model_base": 32, "max_position_embeddings": 128, **LATENT}

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from kvrelay.config.weight_names import ExpertLayout
 from kvrelay.errors import SetupError
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu", "relu2", "sigmoid"]
 # gpt-oss's clamped SwiGLU is g * sigmoid(alpha * g) * (u + 1), with g and |u| at most the limit.
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
@@ -66,6 +66,12 @@ class SelfAttentionSpec:
     is_chunked: bool = False  # the window does not slide: it restarts at each of its multiples
     has_sinks: bool = False  # a learned score for each head, which takes a share of the softmax
     skips_qk_norm: bool = False
+    gates_output: bool = False  # q_proj also gives each head a sigmoid gate
+    kv_heads: int | None = None  # if not the decoder's
+    head_dim: int | None = None  # likewise
+    values_from_keys: bool = False  # k_proj gives the values too
+    norms_values: bool = False  # head by head, with no gains, along with the `qk_norm`
+    kv_source: int | None = None  # it has only queries, and reads this earlier layer's KV
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,9 @@ class MoeSpec:
     layouts: tuple[ExpertLayout, ...] = (ExpertLayout(),)  # told apart by their routers' names
     has_bias: bool = False  # in the router and in each expert's matrices
     scales_inputs: bool = False  # a share multiplies its expert's input, and not its output
+    has_gains: bool = False  # the router has a `per_expert_scale`, which multiplies the shares
+    latent_size: int | None = None  # the routed experts work on a projection of this size
+    has_own_norms: bool = False  # the router, the routed experts and the shared one each have some
 
     def __post_init__(self) -> None:
         routing = self.routing

@@ -57,6 +57,9 @@ class KvShape(NamedTuple):
     source: int | None = None  # it stores nothing, and reads this earlier layer's KV
 
 
+NO_KV = KvShape(0, 0, 0)  # of a layer that has no attention
+
+
 @dataclass(frozen=True)
 class DecoderSpec:
     # Sizes
@@ -71,9 +74,9 @@ class DecoderSpec:
     context_length: int
     tied_embeddings: bool
 
-    # The two blocks of each layer
-    attentions: tuple[AttentionSpec, ...]
-    mlps: tuple[MlpSpec, ...]
+    # The two blocks of each layer, of which it may lack one
+    attentions: tuple[AttentionSpec | None, ...]
+    mlps: tuple[MlpSpec | None, ...]
 
     # Embeddings and positions
     input_vocab_size: int = 0  # if not `vocab_size`, which is the head's
@@ -82,6 +85,7 @@ class DecoderSpec:
     positions: Literal["rotary", "learned", "alibi"] = "rotary"
     position_rows: int = 0  # in a table of learned positions
     longest_context: int | None = None  # if --context-length may exceed `context_length`
+    per_layer_input_size: int = 0  # of the embedding that each layer gets of its own
 
     # Attention
     qkv_bias: bool = False
@@ -105,6 +109,7 @@ class DecoderSpec:
     # norm in `parallel`, and their outputs are summed.
     norm_placement: Literal["before", "after", "both", "parallel"] = "before"
     residual_scale: float = 1.0  # of each block's output, before it is added to the residual
+    has_layer_scalars: bool = False  # after each layer, a learned number multiplies the residual
 
     # Heads
     generates: bool = True  # it has a language-model head
@@ -142,9 +147,9 @@ class DecoderSpec:
         match self.attentions[layer]:
             case LatentAttentionSpec(rope_dim=rope_dim):
                 return self.rotary, rope_dim
-            case SelfAttentionSpec(rotary=own) if self.positions == "rotary":
+            case SelfAttentionSpec(rotary=own, head_dim=dim) if self.positions == "rotary":
                 rotary = own or self.rotary
-                return rotary, rotary.width(self.head_dim)
+                return rotary, rotary.width(dim or self.head_dim)
             case _:
                 return NO_ROTARY, 0
 
@@ -152,7 +157,10 @@ class DecoderSpec:
         match self.attentions[layer]:
             case LatentAttentionSpec(rank=rank, rope_dim=rope_dim):
                 return KvShape(1, 1, rank + rope_dim)
-            case SelfAttentionSpec(window=window, is_chunked=is_chunked):
-                return KvShape(self.kv_heads, 2, self.head_dim, window or 0, is_chunked)
+            case SelfAttentionSpec() as block:
+                heads, dim = block.kv_heads or self.kv_heads, block.head_dim or self.head_dim
+                return KvShape(heads, 2, dim, block.window or 0, block.is_chunked, block.kv_source)
+            case None:
+                return NO_KV
             case _:
                 return KvShape(self.kv_heads, 2, self.head_dim)

@@ -18,6 +18,7 @@ _REQUIRED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", _TRAINED),
     "yarn": (),
     "longrope": (),
+    "proportional": (),
 }
 # Transformers ignores these where a scaling has no use for them.
 _IGNORED = {
@@ -49,6 +50,9 @@ def rotary_spec(config: ConfigFields) -> RotarySpec:
         parameters=tuple((name, fields.number(name)) for name in _REQUIRED[scaling]),
         fraction=fields.number("partial_rotary_factor", 1),
     )
+    if scaling == "proportional":  # pairs span the whole head, and the last of them stand still
+        parameters = ("factor", fields.number("factor", 1)), ("proportion", spec.fraction)
+        spec = replace(spec, parameters=parameters, fraction=1.0)
     if scaling in ("yarn", "longrope"):
         length = fields.number("max_position_embeddings")
         trained = config.number(_TRAINED, fields.number(_TRAINED, length))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 EMBEDDING, POSITIONS, HEAD = "embed_tokens", "embed_positions", "lm_head"
+# Modules of an attention block that checkpoints keep within others. A family's `Naming` says where.
+OUTPUT_GATE, VALUES_FROM_KEYS = "output_gate_proj", "v_from_k_proj"
 
 
 class Fusion(NamedTuple):
@@ -63,7 +65,7 @@ class FusedExperts(NamedTuple):
 class ExpertLayout:
     """Where a checkpoint keeps a layer's router and experts."""
 
-    block: str = "mlp"
+    block: str = "mlp"  # empty if they are directly in the layer
     router: str = "gate"
     modules: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of `experts.N`
     # The same three matrices, for checkpoints that fuse all the experts into one tensor.

@@ -40,19 +40,25 @@ class Shard:
 
 def tp_sizes(spec: DecoderSpec) -> list[int]:
     """The numbers of ranks among which its heads can be split."""
+    counts = _kv_head_counts(spec)
     return [
         ranks
         for ranks in range(1, spec.heads + 1)
-        if spec.heads % ranks == 0 and not (spec.kv_heads % ranks and ranks % spec.kv_heads)
+        if spec.heads % ranks == 0 and not any(each % ranks and ranks % each for each in counts)
     ]
 
 
 def check_divisible(spec: DecoderSpec, ranks: int) -> None:
     if ranks not in (sizes := tp_sizes(spec)):
+        kv_heads = " or ".join(map(str, _kv_head_counts(spec)))
         raise SetupError(
-            f"{spec.heads} heads and {spec.kv_heads} KV heads cannot be split {ranks} ways: "
+            f"{spec.heads} heads and {kv_heads} KV heads cannot be split {ranks} ways: "
             f"use a --tp-size of {', '.join(map(str, sizes))}."
         )
+
+
+def _kv_head_counts(spec: DecoderSpec) -> list[int]:
+    return sorted({spec.kv_shape(layer).heads for layer in range(spec.layers)} - {0})
 
 
 def check_expert_groups(spec: DecoderSpec, ranks: int, groups: int) -> None:

@@ -25,6 +25,7 @@ class Experts(NamedTuple, Generic[Stacked]):
     first: int
     activation: Activation
     scales_inputs: bool = False  # by the shares, instead of the outputs; then there are no biases
+    is_gated: bool = True  # or else `gate_up` has only the ups
 
 
 class ExpertKernels(ABC, Generic[Stacked]):
@@ -33,11 +34,19 @@ class ExpertKernels(ABC, Generic[Stacked]):
         """Room for `count` matrices of this shape and format."""
 
     @abstractmethod
-    def route(self, x: Tensor, router: Stacked, bias: Tensor | None, routing: Routing) -> Routes:
+    def route(
+        self,
+        x: Tensor,
+        router: Stacked,
+        bias: Tensor | None,
+        routing: Routing,
+        gains: Tensor | None = None,
+    ) -> Routes:
         """`router` is a stack of one unquantized matrix. Its logits are never rounded to 16 bits.
 
         `bias` (float32) is added to the scores for choosing, and not for the shares. Ties go to
         the lowest number and NaN ranks last, so a row's experts are always distinct and real.
+        Last of all, a share is multiplied by its expert's entry of `gains` (float32).
         """
 
     @abstractmethod

@@ -126,6 +126,7 @@ class Kernels(ABC, Generic[Weight]):
         with element i + width / 2, and those past `width`, which may be 0, stay as they are.
         Values past the range of `kv_dtype` saturate. The `cpu` back end, whose activations have
         more range than its float16 pool, instead makes attention to such a token NaN.
+        If `kv` has no heads, `qkv` is only queries.
         """
 
     @abstractmethod
@@ -167,6 +168,10 @@ class Kernels(ABC, Generic[Weight]):
     def activation(self, x: Tensor, kind: Activation) -> Tensor: ...
 
     @abstractmethod
+    def gate(self, gates: Tensor, values: Tensor, kind: Activation) -> Tensor:
+        """As `gated_activation`, of two tensors. `values` may be some columns of a wider one."""
+
+    @abstractmethod
     def add(self, x: Tensor, other: Tensor) -> None:
         """In place."""
 
@@ -179,6 +184,10 @@ class Kernels(ABC, Generic[Weight]):
     @abstractmethod
     def scale_by_position(self, x: Tensor, factors: Tensor, positions: Tensor) -> None:
         """In place: multiply each row by its position's entry of `factors`, which is float32."""
+
+    @abstractmethod
+    def scale_columns(self, x: Tensor, factors: Tensor) -> None:
+        """In place: multiply each column by its entry of `factors`, which is float32."""
 
     @abstractmethod
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvrelay.config.layer_specs import SelfAttentionSpec
 from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.config.weight_names import OUTPUT_GATE, VALUES_FROM_KEYS
 from kvrelay.distributed.sharding import Shard
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.interface import AttentionShape
@@ -19,14 +20,17 @@ from kvrelay.loader.weight_loader import WeightLoader
 
 class SelfAttention:
     def __init__(self, block: SelfAttentionSpec, loader: WeightLoader, layer: int) -> None:
-        spec, shard = loader.spec, loader.shard
+        spec, shard, kv = loader.spec, loader.shard, loader.spec.kv_shape(layer)
         self._kernels = loader.kernels
-        qkv, output = self.projections(block, spec, shard, layer)
-        self._qkv, self._output = Linear(loader, qkv), Linear(loader, output)
-        self._sizes = len(shard.part(spec.heads)), len(shard.kv_heads(spec.kv_heads)), spec.head_dim
-        scale = block.scale or spec.attention_scale or spec.head_dim**-0.5
+        linears = [Linear(loader, each) for each in self.projections(block, spec, shard, layer)]
+        self._qkv, self._output = linears[:2]
+        self._gate = linears[2] if block.gates_output else None
+        self._sizes = len(shard.part(spec.heads)), len(shard.kv_heads(kv.heads)), kv.dim
+        scale = block.scale or spec.attention_scale or kv.dim**-0.5
         self._scoring = scale, block.window, spec.attention_soft_cap
-        self._qk_norm = QkNorm(loader, layer) if spec.qk_norm and not block.skips_qk_norm else None
+        self._shares_kv = block.kv_source is not None
+        has_norm = spec.qk_norm and not block.skips_qk_norm
+        self._qk_norm = QkNorm(block, loader, layer) if has_norm else None
         self._limit = spec.qkv_limit
         self._rotary = shared_rotary_table(loader, *spec.rotation(layer))
         growth = block.query_growth
@@ -46,12 +50,18 @@ class SelfAttention:
         block: SelfAttentionSpec, spec: DecoderSpec, shard: Shard, layer: int
     ) -> list[Projection]:
         hidden, prefix = Axis.whole(spec.hidden_size), f"layers.{layer}.self_attn"
-        queries = Axis.of_heads(spec.heads, shard.part(spec.heads), spec.head_dim)
-        keys = Axis.of_heads(spec.kv_heads, shard.kv_heads(spec.kv_heads), spec.head_dim)
-        qkv = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys}
+        kv = spec.kv_shape(layer)
+        queries = Axis.of_heads(spec.heads, shard.part(spec.heads), kv.dim)
+        qkv = {f"{prefix}.q_proj": queries}
+        if block.kv_source is None:
+            keys = Axis.of_heads(kv.heads, shard.kv_heads(kv.heads), kv.dim)
+            values = VALUES_FROM_KEYS if block.values_from_keys else "v_proj"
+            qkv |= {f"{prefix}.k_proj": keys, f"{prefix}.{values}": keys}
+        gate = Projection(hidden, {f"{prefix}.{OUTPUT_GATE}": queries}, spec.qkv_bias)
         return [
             Projection(hidden, qkv, spec.qkv_bias),
             Projection(queries, {f"{prefix}.o_proj": hidden}, spec.output_bias),
+            *([gate] if block.gates_output else []),
         ]
 
     def shapes(self, page_size: int) -> list[AttentionShape]:
@@ -59,20 +69,25 @@ class SelfAttention:
             return []  # no back end plans for these
         return [AttentionShape(*self._sizes, page_size, *self._scoring)]
 
-    def store(self, x: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+    def store(self, x: Tensor, kv: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        """Returns the queries, and the input, from which `attend` computes any gate."""
         qkv = self._qkv(x, batch)
         if self._qk_norm:
             self._qk_norm(qkv)
         if self._limit:
             self._kernels.rescale(qkv, 1.0, limit=self._limit)
-        queries = self._kernels.rotate_and_store(qkv, self._rotary, kv, batch)
+        written = kv[:, :0] if self._shares_kv else kv
+        queries = self._kernels.rotate_and_store(qkv, self._rotary, written, batch)
         if self._query_scales is not None:
             self._kernels.scale_by_position(queries, self._query_scales, batch.positions)
-        return queries
+        return queries, x
 
-    def attend(self, queries: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+    def attend(self, stored: tuple[Tensor, Tensor], kv: Tensor, batch: ForwardBatch) -> Tensor:
+        queries, inputs = stored
         options = (*self._scoring, self._slopes, self._sinks, self._is_chunked)
         x = self._kernels.attention(queries, kv, batch, *options)
+        if self._gate:
+            x = self._kernels.gate(self._gate(inputs, batch), x, "sigmoid")
         return self._output(x, batch)
 
 

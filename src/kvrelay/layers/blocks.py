@@ -24,6 +24,7 @@ from kvrelay.layers.cross_attention import CrossAttention
 from kvrelay.layers.mla import LatentAttention
 from kvrelay.layers.mlp import DenseMlp
 from kvrelay.layers.moe import Moe
+from kvrelay.layers.per_layer_inputs import per_layer_projections
 from kvrelay.loader.projection import Projection
 from kvrelay.loader.weight_loader import WeightLoader
 
@@ -42,9 +43,9 @@ class AttentionBlock(LayerBlock, Protocol):
         """What `Kernels.plan_attention` must prepare for."""
 
     def store(self, x: Tensor, kv: Tensor, batch: ForwardBatch) -> Any:
-        """Write the rows' KV, and return their queries. A prefill's last layer stops here."""
+        """Write the rows' KV, and return what `attend` needs. A prefill's last layer stops here."""
 
-    def attend(self, queries: Any, kv: Tensor, batch: ForwardBatch) -> Tensor: ...
+    def attend(self, stored: Any, /, kv: Tensor, batch: ForwardBatch) -> Tensor: ...
 
 
 class MlpBlock(LayerBlock, Protocol):
@@ -59,18 +60,22 @@ _ATTENTIONS: dict[type, type[AttentionBlock]] = {
 _MLPS: dict[type, type[MlpBlock]] = {DenseMlpSpec: DenseMlp, MoeSpec: Moe}
 
 
-def build_blocks(loader: WeightLoader, layer: int) -> tuple[AttentionBlock, MlpBlock]:
-    attention, mlp = loader.spec.attentions[layer], loader.spec.mlps[layer]
-    return (
-        _ATTENTIONS[type(attention)](attention, loader, layer),
-        _MLPS[type(mlp)](mlp, loader, layer),
-    )
+def build_attention(loader: WeightLoader, layer: int) -> AttentionBlock:
+    block = loader.spec.attentions[layer]
+    return _ATTENTIONS[type(block)](block, loader, layer)
+
+
+def build_mlp(loader: WeightLoader, layer: int) -> MlpBlock:
+    block = loader.spec.mlps[layer]
+    return _MLPS[type(block)](block, loader, layer)
 
 
 def all_projections(spec: DecoderSpec, shard: Shard) -> dict[str, Projection]:
     """All that a LoRA adapter may change, by name."""
-    projections = []
+    projections = per_layer_projections(spec)
     for layer, (attention, mlp) in enumerate(zip(spec.attentions, spec.mlps, strict=True)):
-        projections += _ATTENTIONS[type(attention)].projections(attention, spec, shard, layer)
-        projections += _MLPS[type(mlp)].projections(mlp, spec, shard, layer)
+        if attention:
+            projections += _ATTENTIONS[type(attention)].projections(attention, spec, shard, layer)
+        if mlp:
+            projections += _MLPS[type(mlp)].projections(mlp, spec, shard, layer)
     return {projection.name: projection for projection in projections}

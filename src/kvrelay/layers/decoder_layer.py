@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvrelay.config.layer_specs import CrossAttentionSpec
+from kvrelay.config.layer_specs import CrossAttentionSpec, MoeSpec
 from kvrelay.kernels.batch import ForwardBatch
-from kvrelay.layers.blocks import build_blocks
+from kvrelay.layers.blocks import build_attention, build_mlp
+from kvrelay.layers.moe import Moe
 from kvrelay.layers.norm import Norm
 from kvrelay.loader.weight_loader import WeightLoader
 
@@ -20,9 +21,16 @@ _NORM_NAMES = {
 }
 
 
-def build_layer(loader: WeightLoader, index: int) -> "DecoderLayer | CrossAttentionLayer":
-    is_cross = isinstance(loader.spec.attentions[index], CrossAttentionSpec)
-    return (CrossAttentionLayer if is_cross else DecoderLayer)(loader, index)
+def build_layer(loader: WeightLoader, index: int) -> "Layer":
+    match loader.spec.attentions[index], loader.spec.mlps[index]:
+        case CrossAttentionSpec(), _:
+            return CrossAttentionLayer(loader, index)
+        case (None, _) | (_, None):
+            return SingleBlockLayer(loader, index)
+        case _, MoeSpec(has_own_norms=True):
+            return NormedExpertsLayer(loader, index)
+        case _:
+            return DecoderLayer(loader, index)
 
 
 class DecoderLayer:
@@ -33,7 +41,7 @@ class DecoderLayer:
         self._kernels = loader.kernels
         self._collectives = loader.collectives
         self._residual_scale = spec.residual_scale
-        self.attention, self.mlp = build_blocks(loader, index)
+        self.attention, self.mlp = build_attention(loader, index), build_mlp(loader, index)
         self._is_parallel = spec.norm_placement == "parallel"
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
             Norm(loader, f"layers.{index}.{name}_layernorm") if name else None
@@ -56,6 +64,9 @@ class DecoderLayer:
             self._kernels.add(attended, self.mlp(x, batch))
             return self._update(attended, None)
         x = self._input(residual, self._update(attended, self._after_attention), self._before_mlp)
+        return self._feed_forward(residual, x, batch)
+
+    def _feed_forward(self, residual: Tensor, x: Tensor, batch: ForwardBatch) -> Tensor:
         return self._update(self.mlp(x, batch), self._after_mlp)
 
     def _input(self, residual: Tensor, update: Tensor | None, norm: Norm | None) -> Tensor:
@@ -75,6 +86,58 @@ class DecoderLayer:
         return x
 
 
+class NormedExpertsLayer(DecoderLayer):
+    """Gemma 4's. The dense MLP, the router and the experts each norm the residual for themselves.
+
+    The two results are normed before they are added, so each needs its own all-reduce.
+    """
+
+    def __init__(self, loader: WeightLoader, index: int) -> None:
+        super().__init__(loader, index)
+        name, size = f"layers.{index}", loader.spec.hidden_size
+        self._eps = loader.spec.norm_eps
+        self._router_gain = loader.floats(
+            lambda reader: reader.vector(f"{name}.router", "scale", size).float() * size**-0.5
+        )
+        self._after_dense = Norm(loader, f"{name}.post_feedforward_layernorm_1")
+        self._before_experts = Norm(loader, f"{name}.pre_feedforward_layernorm_2")
+        self._after_experts = Norm(loader, f"{name}.post_feedforward_layernorm_2")
+
+    def _feed_forward(self, residual: Tensor, x: Tensor, batch: ForwardBatch) -> Tensor:
+        assert isinstance(self.mlp, Moe) and self.mlp.shared and self._after_mlp
+        dense = self._update(self.mlp.shared(x, batch), self._after_dense)
+        router_input = self._kernels.add_norm(residual, None, self._router_gain, self._eps)
+        routed = self.mlp.routed(self._before_experts(residual), router_input)
+        return self._after_mlp(dense, self._update(routed, self._after_experts))
+
+
+class SingleBlockLayer:
+    """As `DecoderLayer`, with one norm, and then only attention or only an MLP."""
+
+    def __init__(self, loader: WeightLoader, index: int) -> None:
+        self._kernels = loader.kernels
+        self._collectives = loader.collectives
+        self._norm = Norm(loader, f"layers.{index}.input_layernorm")
+        self.attention = build_attention(loader, index) if loader.spec.attentions[index] else None
+        self.mlp = None if self.attention else build_mlp(loader, index)
+
+    def store(
+        self, residual: Tensor, update: Tensor | None, kv: Tensor, batch: ForwardBatch
+    ) -> Any:
+        x = self._norm(residual, update)
+        return self.attention.store(x, kv, batch) if self.attention else x
+
+    def finish(self, residual: Tensor, stored: Any, kv: Tensor, batch: ForwardBatch) -> Tensor:
+        if self.attention:
+            x = self.attention.attend(stored, kv, batch)
+        else:
+            assert self.mlp
+            x = self.mlp(stored, batch)
+        if self._collectives:
+            self._kernels.apply_in_place(self._collectives.all_reduce, x)
+        return x
+
+
 class CrossAttentionLayer:
     """As `DecoderLayer`, for the rows of `ForwardBatch.crossing`. Other rows are unchanged.
 
@@ -84,7 +147,7 @@ class CrossAttentionLayer:
     def __init__(self, loader: WeightLoader, index: int) -> None:
         name = f"layers.{index}"
         self._collectives = loader.collectives
-        self.attention, self.mlp = build_blocks(loader, index)
+        self.attention, self.mlp = build_attention(loader, index), build_mlp(loader, index)
         self._before_attention = Norm(loader, f"{name}.input_layernorm")
         self._before_mlp = Norm(loader, f"{name}.post_attention_layernorm")
 
@@ -118,3 +181,6 @@ class CrossAttentionLayer:
         if self._collectives:
             self._collectives.all_reduce(x)
         return x.mul_(gate)
+
+
+Layer = DecoderLayer | SingleBlockLayer | CrossAttentionLayer

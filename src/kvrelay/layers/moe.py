@@ -13,7 +13,7 @@ from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.config.weight_names import ExpertLayout
 from kvrelay.distributed.sharding import Shard
 from kvrelay.kernels.batch import ForwardBatch
-from kvrelay.kernels.experts import Experts
+from kvrelay.kernels.experts import Experts, Routes
 from kvrelay.kernels.extensions import expert_kernels
 from kvrelay.layers.linear import Linear
 from kvrelay.layers.mlp import DenseMlp
@@ -26,17 +26,20 @@ from kvrelay.loader.weight_loader import WeightLoader
 class Moe:
     def __init__(self, block: MoeSpec, loader: WeightLoader, layer: int) -> None:
         spec, weights = loader.spec, _ExpertWeights(block, loader, layer)
-        self._kernels = loader.kernels.extension(expert_kernels)
+        self._kernels = loader.kernels
+        self._expert_kernels = loader.kernels.extension(expert_kernels)
         self._routing = block.routing
         self._router = loader.stack(1, weights.router)
         self._bias = loader.floats(weights.choice_bias) if block.choice_bias else None
+        self._gains = loader.floats(weights.gains) if block.has_gains else None
         local = loader.shard.experts(block.count)
         gate_up = loader.stack(len(local), weights.gate_up)
         down = loader.stack(len(local), weights.down)
         self._experts = Experts[Any](
-            gate_up, down, local.start, spec.activation, block.scales_inputs
+            gate_up, down, local.start, spec.activation, block.scales_inputs, spec.gated
         )
-        self._shared = DenseMlp(block.shared, loader, layer) if block.shared else None
+        self._latent = [Linear(loader, each) for each in _latent_projections(block, spec, layer)]
+        self.shared = DenseMlp(block.shared, loader, layer) if block.shared else None
         gate = {f"layers.{layer}.mlp.shared_expert_gate": Axis.whole(1)}
         gating = Projection(Axis.whole(spec.hidden_size), gate)
         self._shared_gate = Linear(loader, gating, quantized=False) if block.gates_shared else None
@@ -46,13 +49,37 @@ class Moe:
         block: MoeSpec, spec: DecoderSpec, shard: Shard, layer: int
     ) -> list[Projection]:
         """Adapters cannot change the router or the routed experts."""
-        return DenseMlp.projections(block.shared, spec, shard, layer) if block.shared else []
+        shared = DenseMlp.projections(block.shared, spec, shard, layer) if block.shared else []
+        return shared + _latent_projections(block, spec, layer)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        routes = self._kernels.route(x, self._router, self._bias, self._routing)
-        shared = self._shared(x, batch) if self._shared else None
-        gate = self._shared_gate(x, batch) if self._shared_gate else None
-        return self._kernels.mix(x, routes, self._experts, shared, gate)
+        shared = self.shared(x, batch) if self.shared else None
+        if not self._latent:
+            gate = self._shared_gate(x, batch) if self._shared_gate else None
+            return self._expert_kernels.mix(x, self._route(x), self._experts, shared, gate)
+        into, out_of = self._latent
+        y = out_of(self.routed(into(x, batch), x), batch)
+        if shared is not None:
+            self._kernels.add(y, shared)
+        return y
+
+    def routed(self, x: Tensor, router_input: Tensor) -> Tensor:
+        """Without the shared expert."""
+        return self._expert_kernels.mix(x, self._route(router_input), self._experts)
+
+    def _route(self, x: Tensor) -> Routes:
+        return self._expert_kernels.route(x, self._router, self._bias, self._routing, self._gains)
+
+
+def _latent_projections(block: MoeSpec, spec: DecoderSpec, layer: int) -> list[Projection]:
+    """Every rank holds both whole. The second is linear, so it may precede the all-reduce."""
+    if not block.latent_size:
+        return []
+    hidden, latent = Axis.whole(spec.hidden_size), Axis.whole(block.latent_size)
+    return [
+        Projection(hidden, {f"layers.{layer}.mlp.fc1_latent_proj": latent}),
+        Projection(latent, {f"layers.{layer}.mlp.fc2_latent_proj": hidden}),
+    ]
 
 
 class _ExpertWeights:
@@ -63,36 +90,42 @@ class _ExpertWeights:
         self._spec = loader.spec
         self._layer = f"layers.{layer}"
         self._local = loader.shard.experts(block.count)
-        self._hidden = Axis.whole(loader.spec.hidden_size)
+        self._outer = Axis.whole(block.latent_size or loader.spec.hidden_size)
         self._inner = Axis(block.size, loader.shard.expert_part(block.size))
         self._fused: FusedExpertsReader | None = None  # from a stack's first member to its last
 
     def router(self, reader: WeightReader, _: int) -> HostMatrix:
         """Never quantized: a rounding here would change which experts run."""
         module = self._router_module(self._layout(reader))
-        projection = Projection(self._hidden, {module: Axis.whole(self._block.count)})
+        hidden = Axis.whole(self._spec.hidden_size)
+        projection = Projection(hidden, {module: Axis.whole(self._block.count)})
         bias = reader.vector(module, "bias", self._block.count) if self._block.has_bias else None
         return HostMatrix(read_dequantized(reader, projection, self._spec.quantization), bias)
 
     def choice_bias(self, reader: WeightReader) -> Tensor:
         module = self._router_module(layout := self._layout(reader))
         if self._block.choice_bias == "block":
-            module = f"{self._layer}.{layout.block}"
+            module = self._block_module(layout)
         return reader.vector(module, layout.choice_bias, self._block.count)
+
+    def gains(self, reader: WeightReader) -> Tensor:
+        router = f"{self._block_module(self._layout(reader))}.router"
+        return reader.vector(router, "per_expert_scale", self._block.count)
 
     def gate_up(self, reader: WeightReader, index: int) -> HostMatrix:
         gate, up, _ = self._layout(reader).modules
-        return self._member(reader, index, self._hidden, {gate: self._inner, up: self._inner})
+        outputs = dict.fromkeys((gate, up) if self._spec.gated else (up,), self._inner)
+        return self._member(reader, index, self._outer, outputs)
 
     def down(self, reader: WeightReader, index: int) -> HostMatrix:
         _, _, down = self._layout(reader).modules
-        return self._member(reader, index, self._inner, {down: self._hidden})
+        return self._member(reader, index, self._inner, {down: self._outer})
 
     def _member(
         self, reader: WeightReader, index: int, inputs: Axis, outputs: dict[str, Axis]
     ) -> HostMatrix:
         layout, count = self._layout(reader), self._block.count
-        block = f"{self._layer}.{layout.block}"
+        block = self._block_module(layout)
         experts = f"{block}.experts"
         if index == 0:
             fused = FusedExpertsReader(reader, self._spec, layout, block, count)
@@ -114,4 +147,7 @@ class _ExpertWeights:
         return self._block.layouts[0]
 
     def _router_module(self, layout: ExpertLayout) -> str:
-        return f"{self._layer}.{layout.block}.{layout.router}"
+        return f"{self._block_module(layout)}.{layout.router}"
+
+    def _block_module(self, layout: ExpertLayout) -> str:
+        return f"{self._layer}.{layout.block}" if layout.block else self._layer

@@ -1,10 +1,9 @@
 """The norms that some families put on queries and keys, before they rotate."""
 
-import functools
-
 import torch
 from torch import Tensor
 
+from kvrelay.config.layer_specs import SelfAttentionSpec
 from kvrelay.layers.norm import read_gain
 from kvrelay.loader.reader import WeightReader
 from kvrelay.loader.weight_loader import WeightLoader
@@ -13,21 +12,26 @@ from kvrelay.loader.weight_loader import WeightLoader
 class QkNorm:
     """In place, on one rank's fused queries, keys and values."""
 
-    def __init__(self, loader: WeightLoader, layer: int) -> None:
-        spec, shard = loader.spec, loader.shard
-        self._spec = spec
+    def __init__(self, block: SelfAttentionSpec, loader: WeightLoader, layer: int) -> None:
+        spec, shard, kv = loader.spec, loader.shard, loader.spec.kv_shape(layer)
+        self._spec, self._dim = spec, kv.dim
         self._kernels = loader.kernels
         self._collectives = loader.collectives
         self._ranks = shard.ranks
-        block = f"layers.{layer}.self_attn"
-        queries = functools.partial(self._read, f"{block}.q_norm", spec.heads)
-        keys = functools.partial(self._read, f"{block}.k_norm", spec.kv_heads)
-        local_queries = list(shard.part(spec.heads))
-        local_keys = list(shard.kv_heads(spec.kv_heads))
-        self._widths = [len(local_queries) * spec.head_dim, len(local_keys) * spec.head_dim]
-        self._gains = loader.floats(
-            lambda reader: torch.cat([queries(reader)[local_queries], keys(reader)[local_keys]])
-        )
+        module = f"layers.{layer}.self_attn"
+        queries = list(shard.part(spec.heads))
+        keys = list(shard.kv_heads(kv.heads)) if block.kv_source is None else []
+        self._widths = [len(queries) * kv.dim, len(keys) * kv.dim]
+
+        def gains(reader: WeightReader) -> Tensor:
+            parts = [self._read(f"{module}.q_norm", spec.heads, reader)[queries]]
+            if keys:
+                parts.append(self._read(f"{module}.k_norm", kv.heads, reader)[keys])
+            if block.norms_values:
+                parts.append(torch.ones(len(keys), kv.dim))
+            return torch.cat(parts)
+
+        self._gains = loader.floats(gains)
 
     def __call__(self, qkv: Tensor) -> None:
         spec, kernels = self._spec, self._kernels
@@ -53,7 +57,7 @@ class QkNorm:
 
     def _read(self, module: str, heads: int, reader: WeightReader) -> Tensor:
         """`[head, dim]`."""
-        spec, dim = self._spec, self._spec.head_dim
+        spec, dim = self._spec, self._dim
         if spec.qk_norm == "weightless":
             return torch.ones(heads, dim)
         if spec.qk_norm == "shared":

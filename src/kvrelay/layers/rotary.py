@@ -62,6 +62,12 @@ def _longrope(spec: RotarySpec, width: int, length: int) -> Tensor:
     return _frequencies(spec.theta, width) / torch.tensor(divisors)
 
 
+def _proportional(spec: RotarySpec, width: int, length: int) -> Tensor:
+    frequencies = _linear(spec, width, length)
+    frequencies[int(spec["proportion"] * width // 2) :] = 0
+    return frequencies
+
+
 _SCALINGS: dict[str, Scaling] = {
     "default": lambda spec, width, length: _frequencies(spec.theta, width),
     "linear": _linear,
@@ -69,6 +75,7 @@ _SCALINGS: dict[str, Scaling] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
 
 

@@ -26,7 +26,7 @@ class DummyCheckpoint:
         count = math.prod(shape)
         pool = self._pool.roll(zlib.crc32(name.encode()) % _POOL_ITEMS)
         values = pool.repeat(-(-count // _POOL_ITEMS))[:count].view(shape)
-        return values + 1 if re.search(r"norm|\.ln_.\.weight", name) else values
+        return values + 1 if re.search(r"norm|\.ln_.\.weight|scal(e|ar)$", name) else values
 
     def release(self) -> None:
         """It holds no file."""

@@ -40,6 +40,11 @@ class Decoder(Generic[Weight]):
         self.shard = shard
         self.collectives = collectives
         self.adapters = adapters or AdapterBank(spec, shard, kernels, slots=0, max_rank=0)
+        self._last_storing_layer = max(
+            layer
+            for layer, block in enumerate(spec.attentions)
+            if block and spec.kv_shape(layer).source is None
+        )
         self.load(source)
 
     def load(self, source: TensorSource) -> None:
@@ -69,7 +74,7 @@ class Decoder(Generic[Weight]):
             source.release()
 
     def attention_shapes(self, page_size: int) -> list[AttentionShape]:
-        blocks = (layer.attention for layer in self.weights.layers)
+        blocks = (layer.attention for layer in self.weights.layers if layer.attention)
         return list(dict.fromkeys(shape for each in blocks for shape in each.shapes(page_size)))
 
     def hidden_states(
@@ -81,18 +86,27 @@ class Decoder(Generic[Weight]):
     ) -> Tensor | None:
         """Store every row's KV, and return the final, normed states of `rows` (None: all rows).
 
-        With no rows asked for, it stops at the last layer's KV and returns nothing.
+        With no rows asked for, it stops once the last KV is stored, and returns nothing.
         """
         weights = self.weights
         kv_only = rows is not None and len(rows) == 0
         residual, update = self._embedded(batch)
+        per_layer = weights.per_layer_inputs
+        inputs = per_layer.embed(residual, batch) if per_layer else None
         for index, (layer, kv) in enumerate(zip(weights.layers, kv_layers, strict=True)):
             on_layer()
             own = batch.of_layer(index)
             stored: Any = layer.store(residual, update, kv, own)
-            if kv_only and layer is weights.layers[-1]:
+            if kv_only and index == self._last_storing_layer:
                 return None
             update = layer.finish(residual, stored, kv, own)
+            if per_layer and inputs is not None and update is not None:
+                self.kernels.add(residual, update)
+                update = per_layer.update(index, residual, inputs, own)
+            if weights.layer_scalars and update is not None:
+                self.kernels.add(residual, update)
+                self.kernels.scale_columns(residual, weights.layer_scalars[index])
+                update = None
 
         x = weights.final_norm(residual, update)
         return x if rows is None else x[rows]
@@ -102,7 +116,9 @@ class Decoder(Generic[Weight]):
         assert batch.embeds
         x = batch.embeds.values.to(self.kernels.activation_dtype)
         for index in self.spec.cross_layers:
-            self.weights.layers[index].attention.store(x, kv_layers[index], batch)
+            attention = self.weights.layers[index].attention
+            assert attention
+            attention.store(x, kv_layers[index], batch)
 
     def logits(self, states: Tensor) -> Tensor:
         """This rank's part of the vocabulary."""

@@ -39,10 +39,14 @@ from kvrelay.models.dense.qwen2 import qwen2
 from kvrelay.models.dense.qwen3 import qwen3
 from kvrelay.models.dense.smollm3 import smollm3
 from kvrelay.models.dense.stablelm import stablelm, stablelm_epoch
+from kvrelay.models.hybrid.lfm2 import lfm2, lfm2_moe
+from kvrelay.models.hybrid.nemotron_h import nemotron_h
+from kvrelay.models.hybrid.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from kvrelay.models.moe.dbrx import dbrx
 from kvrelay.models.moe.deepseek import deepseek_moe
 from kvrelay.models.moe.deepseek_v2 import deepseek_v2
 from kvrelay.models.moe.deepseek_v3 import deepseek_v3
+from kvrelay.models.moe.gemma4 import gemma4
 from kvrelay.models.moe.glm4_moe import glm4_moe, glm4_moe_lite
 from kvrelay.models.moe.gpt_oss import gpt_oss
 from kvrelay.models.moe.granite_moe import granite4, granite_moe
@@ -139,6 +143,7 @@ FAMILIES: dict[str, Family] = {
     "DeepseekForCausalLM": deepseek_moe,
     **_with_heads("DeepseekV2", deepseek_v2),
     **_with_heads("DeepseekV3", deepseek_v3),
+    "Gemma4ForCausalLM": gemma4,
     "Glm4MoeForCausalLM": glm4_moe,
     "Glm4MoeLiteForCausalLM": glm4_moe_lite,
     **_with_heads("GptOss", gpt_oss),
@@ -155,6 +160,13 @@ FAMILIES: dict[str, Family] = {
     **_with_heads("Qwen3Moe", qwen3_moe),
     "XverseForCausalLM": xverse,
     "XverseMoeForCausalLM": xverse,
+    # Hybrids of attention and recurrent layers
+    "Lfm2ForCausalLM": lfm2,
+    "Lfm2MoeForCausalLM": lfm2_moe,
+    "NemotronHForCausalLM": nemotron_h,
+    "Qwen3_5ForCausalLM": qwen3_5,
+    "Qwen3_5MoeForCausalLM": qwen3_5_moe,
+    "Qwen3NextForCausalLM": qwen3_next,
     # Vision
     "GlmImageForConditionalGeneration": glm_image,
     "Idefics3ForConditionalGeneration": partial(smolvlm, model_type="idefics3"),
@@ -209,8 +221,8 @@ def _with_checked_rope(spec: DecoderSpec) -> DecoderSpec:
     angles or query scales of its own has no rows for the offset.
     """
     rotations = {spec.rotation(layer) for layer in range(spec.layers)}
-    for rotary, width in rotations:
-        check_width(rotary, width, spec.head_dim)
+    for layer in range(spec.layers):
+        check_width(*spec.rotation(layer), spec.kv_shape(layer).dim)
     own = (x.rotary or x.query_growth for x in spec.attentions if isinstance(x, SelfAttentionSpec))
     if not (spec.rotary.sections or spec.cross_layers or any(own)):
         return spec

@@ -10,6 +10,7 @@ from kvrelay.config.weight_names import EMBEDDING, HEAD, POSITIONS
 from kvrelay.kernels.interface import Weight
 from kvrelay.layers.decoder_layer import build_layer
 from kvrelay.layers.norm import Norm
+from kvrelay.layers.per_layer_inputs import PerLayerInputs
 from kvrelay.layers.rotary import MRope, shared_rotary_table
 from kvrelay.loader.projection import Axis, Projection
 from kvrelay.loader.reader import WeightReader
@@ -30,6 +31,9 @@ class DecoderWeights(Generic[Weight]):
             table = Projection(hidden, {POSITIONS: Axis.whole(spec.position_rows)})
             self.positions = loader.matrix(table, quantized=False)
         self.layers = [build_layer(loader, index) for index in range(spec.layers)]
+        self.per_layer_inputs = PerLayerInputs(loader) if spec.per_layer_input_size else None
+        scaled = range(spec.layers if spec.has_layer_scalars else 0)
+        self.layer_scalars = [_layer_scalar(loader, index) for index in scaled]
         self.axes = None
         if sections := spec.rotary.sections:
             rotary = shared_rotary_table(loader, spec.rotary, spec.rotary.width(spec.head_dim))
@@ -52,6 +56,12 @@ def head_is_tied(reader: WeightReader, spec: DecoderSpec) -> bool:
         return spec.generates and spec.tied_embeddings
     shape = (spec.vocab_size, spec.hidden_size)
     return torch.equal(reader.matrix(HEAD, *shape), reader.matrix(EMBEDDING, *shape))
+
+
+def _layer_scalar(loader: WeightLoader, layer: int) -> Tensor:
+    """Once for each column of the residual."""
+    module, size = f"layers.{layer}", loader.spec.hidden_size
+    return loader.floats(lambda reader: reader.vector(module, "layer_scalar", 1).expand(size))
 
 
 def _score_head(loader: WeightLoader) -> tuple[tuple[Tensor, Tensor | None], ...]:

@@ -111,8 +111,10 @@ def run_other_families(kernels, step):
     kernels.add_norm(x, x, floats(HIDDEN), 1e-5, True, floats(HIDDEN))
     kernels.norm_spans(x, 0, floats(24, 128), 1e-5, centered=False)
     kernels.gated_activation(x, "gelu_tanh")
-    for kind in ("gelu", "relu"):
+    for kind in ("gelu", "relu", "relu2"):
         kernels.activation(x, kind)
+    kernels.gate(x, x, "sigmoid")
+    kernels.scale_columns(x, floats(HIDDEN))
     kernels.add(x, x)
     kernels.rescale(x, 0.5, soft_cap=30.0, limit=8.0)
     kernels.scale_by_position(x, floats(4096), step.batch().positions)
@@ -121,6 +123,9 @@ def run_other_families(kernels, step):
     attend(kernels, step, rotated=0, slopes=floats(32))
     attend(kernels, step, dim=64, window=128, sinks=floats(32))
     attend(kernels, decode, window=8192, is_chunked=True)
+    attend(kernels, step, dim=512)
+    no_heads = x.new_empty(20_000, 8, 2, PAGE_SIZE, 128)[:, :0]
+    kernels.rotate_and_store(x, floats(8192, 128), no_heads, step.batch())
     run_other_experts(kernels, step)
 
 

@@ -44,8 +44,10 @@ def run_other_experts(kernels, step):
     def stack(count, outputs, inputs, has_bias=False):
         return experts.stack(x.new_empty(outputs, inputs), count, has_bias)
 
-    routes = experts.route(x, stack(1, 32, HIDDEN, True), None, Routing(4, normalize=True))
+    gains = x.new_empty(32, dtype=torch.float32)
+    routes = experts.route(x, stack(1, 32, HIDDEN, True), None, Routing(4, normalize=True), gains)
     biased = stack(32, 2 * INNER, HIDDEN, True), stack(32, HIDDEN, INNER, True)
     experts.mix(x, routes, Experts(*biased, 0, "clamped_swiglu"))
     gate_up, down = stack(32, 2 * INNER, HIDDEN), stack(32, HIDDEN, INNER)
     experts.mix(x, routes, Experts(gate_up, down, 0, "silu", scales_inputs=True))
+    experts.mix(x, routes, Experts(stack(32, INNER, HIDDEN), down, 0, "relu2", is_gated=False))

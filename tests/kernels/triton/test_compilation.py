@@ -14,6 +14,7 @@ EVERY_KERNEL = {
     "_add_norm",
     "_adjust",
     "_scale_by_position",
+    "_scale_columns",
     "_embed",
     "_expand",
     "_linear",

@@ -127,13 +127,19 @@ class CpuKernels(Kernels[PackedWeight]):
         return out
 
     def gated_activation(self, gate_up: Tensor, kind: Activation = "silu") -> Tensor:
-        out = self.empty(len(gate_up), gate_up.shape[1] // 2)
-        self.call(self.library.activation, out, gate_up, *out.shape, _ACTIVATIONS[kind], True)
-        return out
+        gates, values = gate_up.chunk(2, dim=1)
+        return self._activated(gates, values, kind)
 
     def activation(self, x: Tensor, kind: Activation) -> Tensor:
+        return self._activated(x, None, kind)
+
+    def gate(self, gates: Tensor, values: Tensor, kind: Activation) -> Tensor:
+        return self._activated(gates, values, kind)
+
+    def _activated(self, x: Tensor, values: Tensor | None, kind: Activation) -> Tensor:
         out = self.empty(*x.shape)
-        self.call(self.library.activation, out, x, *out.shape, _ACTIVATIONS[kind], False)
+        strides = (x.stride(0), 0 if values is None else values.stride(0))
+        self.call(self.library.activation, out, x, values, *out.shape, *strides, _ACTIVATIONS[kind])
         return out
 
     def add(self, x: Tensor, other: Tensor) -> None:
@@ -146,6 +152,9 @@ class CpuKernels(Kernels[PackedWeight]):
 
     def scale_by_position(self, x: Tensor, factors: Tensor, positions: Tensor) -> None:
         self.call(self.library.scale_by_position, x, factors, positions, *x.shape)
+
+    def scale_columns(self, x: Tensor, factors: Tensor) -> None:
+        self.call(self.library.scale_columns, x, factors, *x.shape)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         rows, vocab = logits.shape

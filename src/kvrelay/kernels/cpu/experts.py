@@ -12,7 +12,7 @@ from kvrelay.kernels.experts import ExpertKernels, Experts, Routes
 from kvrelay.kernels.stack import WeightList
 
 _ARGUMENT_COUNTS = {
-    "route": (4, 8, 2),
+    "route": (5, 8, 2),
     "sort_by_expert": (4, 4, 0),
     "grouped_linear": (5, 1, 0),
     "scale_places": (3, 2, 0),
@@ -43,7 +43,12 @@ class CpuExperts(ExpertKernels[PackedStack]):
         return PackedStack(self._kernels, count)
 
     def route(
-        self, x: Tensor, router: PackedStack, bias: Tensor | None, routing: Routing
+        self,
+        x: Tensor,
+        router: PackedStack,
+        bias: Tensor | None,
+        routing: Routing,
+        gains: Tensor | None = None,
     ) -> Routes:
         logits, shape = self._kernels.linear(x, router.weights[0]), (len(x), routing.top_k)
         routes = Routes(self._integers(*shape), self._kernels.empty(*shape))
@@ -53,6 +58,7 @@ class CpuExperts(ExpertKernels[PackedStack]):
             routes.shares,
             logits,
             bias,
+            gains,
             *logits.shape,
             routing.top_k,
             routing.sigmoid,
@@ -90,7 +96,8 @@ class CpuExperts(ExpertKernels[PackedStack]):
         inner = grouped(x, experts.gate_up, sources)
         if experts.scales_inputs:  # the product is linear, so its result may be scaled instead
             kernels.call(self._c.scale_places, inner, places, routes.shares, *inner.shape)
-        inner = kernels.gated_activation(inner, experts.activation)
+        activate = kernels.gated_activation if experts.is_gated else kernels.activation
+        inner = activate(inner, experts.activation)
         results, out = grouped(inner, experts.down, None), kernels.empty(*x.shape)
         shares = None if experts.scales_inputs else routes.shares
         parts = (results, places, shares, shared, shared_gate)

@@ -8,7 +8,12 @@ from torch import Tensor
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.flashinfer.attention import PlannedAttention
 from kvrelay.kernels.flashinfer.latent import FlashInferLatent
-from kvrelay.kernels.flashinfer.requirements import check_dtype, check_machine, check_supported
+from kvrelay.kernels.flashinfer.requirements import (
+    HEAD_SIZES,
+    check_dtype,
+    check_machine,
+    check_supported,
+)
 from kvrelay.kernels.flashinfer.workspace import Workspace
 from kvrelay.kernels.interface import AttentionShape
 from kvrelay.kernels.latent import LatentShape
@@ -41,6 +46,8 @@ class FlashInferKernels(TritonKernels):
             if isinstance(shape, LatentShape):
                 self.latent.plan(batch, host, shape)
                 continue
+            if shape.dim > max(HEAD_SIZES):
+                continue
             if shape not in self._attentions:
                 check_supported(self.activation_dtype, shape.dim)
                 self._attentions[shape] = PlannedAttention(
@@ -63,12 +70,13 @@ class FlashInferKernels(TritonKernels):
         sinks: Tensor | None = None,
         is_chunked: bool = False,
     ) -> Tensor:
+        _, kv_heads, _, page_size, dim = kv.shape
         # FlashInfer derives its own slopes from a rank's heads, not the model's, and these
-        # wrappers have neither sinks nor chunks.
-        if slopes is not None or sinks is not None or is_chunked or not batch.is_planned:
+        # wrappers have no sinks, no chunks, and no heads as wide as Gemma 4's global ones.
+        is_lacking = slopes is not None or sinks is not None or is_chunked or dim > max(HEAD_SIZES)
+        if is_lacking or not batch.is_planned:
             options = (scale, window, soft_cap, slopes, sinks, is_chunked)
             return super().attention(queries, kv, batch, *options)
-        _, kv_heads, _, page_size, dim = kv.shape
         heads = queries.shape[1] // dim
         shape = AttentionShape(heads, kv_heads, dim, page_size, scale, window, soft_cap)
         return self._attentions[shape].run(queries, kv)

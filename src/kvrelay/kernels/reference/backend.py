@@ -25,6 +25,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
     "clamped_swiglu": _clamped_swish,
+    "relu2": lambda x: F.relu(x).square(),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -107,16 +109,18 @@ class ReferenceKernels(Kernels[DenseWeight]):
         heads = qkv.float().unflatten(1, (-1, dim))
         cos, sin = rotary[batch.positions].unsqueeze(1).chunk(2, dim=-1)
         half = rotary.shape[1] // 2
-        first, second, rest = heads[:, :-kv_heads].split([half, half, dim - 2 * half], dim=-1)
+        queries = heads.shape[1] - 2 * kv_heads
+        turning, values = heads.split([queries + kv_heads, kv_heads], dim=1)
+        first, second, rest = turning.split([half, half, dim - 2 * half], dim=-1)
         rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
         largest = torch.finfo(kv.dtype).max
-        entries = torch.stack([rotated[:, -kv_heads:], heads[:, -kv_heads:]], dim=2)
+        entries = torch.stack([rotated[:, queries:], values], dim=2)
         live = batch.slots != NO_SLOT
         slots = batch.slots[live].long()
         stored = entries[live].clamp(-largest, largest).to(kv.dtype)
         kv[slots // page_size, :, :, slots % page_size] = stored
-        return rotated[:, :-kv_heads].flatten(1).to(qkv.dtype)
+        return rotated[:, :queries].flatten(1).to(qkv.dtype)
 
     def attention(
         self,
@@ -160,10 +164,14 @@ class ReferenceKernels(Kernels[DenseWeight]):
         return output
 
     def gated_activation(self, gate_up: Tensor, kind: Activation = "silu") -> Tensor:
-        gate, up = gate_up.float().chunk(2, dim=-1)
+        gates, values = gate_up.chunk(2, dim=-1)
+        return self.gate(gates, values, kind)
+
+    def gate(self, gates: Tensor, values: Tensor, kind: Activation) -> Tensor:
+        up = values.float()
         if kind == "clamped_swiglu":
             up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
-        return (_ACTIVATIONS[kind](gate) * up).to(gate_up.dtype)
+        return (_ACTIVATIONS[kind](gates.float()) * up).to(gates.dtype)
 
     def activation(self, x: Tensor, kind: Activation) -> Tensor:
         return _ACTIVATIONS[kind](x.float()).to(x.dtype)
@@ -181,6 +189,9 @@ class ReferenceKernels(Kernels[DenseWeight]):
 
     def scale_by_position(self, x: Tensor, factors: Tensor, positions: Tensor) -> None:
         x.copy_(x.float() * factors[positions, None])
+
+    def scale_columns(self, x: Tensor, factors: Tensor) -> None:
+        x.copy_(x.float() * factors)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         logits = logits.float()

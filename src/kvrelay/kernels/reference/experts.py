@@ -19,7 +19,12 @@ class ReferenceExperts(ExpertKernels[WeightList[DenseWeight]]):
         return WeightList(self._kernels)
 
     def route(
-        self, x: Tensor, router: WeightList[DenseWeight], bias: Tensor | None, routing: Routing
+        self,
+        x: Tensor,
+        router: WeightList[DenseWeight],
+        bias: Tensor | None,
+        routing: Routing,
+        gains: Tensor | None = None,
     ) -> Routes:
         matrix, offsets = router.weights[0]
         logits = F.linear(x.float(), matrix.float(), None if offsets is None else offsets.float())
@@ -37,7 +42,8 @@ class ReferenceExperts(ExpertKernels[WeightList[DenseWeight]]):
         shares = scores.gather(1, experts)
         if routing.normalize:
             shares = shares / (shares.sum(dim=-1, keepdim=True) + 1e-20)
-        return Routes(experts.int(), shares * routing.scale)
+        shares = shares * routing.scale
+        return Routes(experts.int(), shares if gains is None else shares * gains[experts])
 
     def mix(
         self,
@@ -48,6 +54,7 @@ class ReferenceExperts(ExpertKernels[WeightList[DenseWeight]]):
         shared_gate: Tensor | None = None,
     ) -> Tensor:
         kernels = self._kernels
+        activate = kernels.gated_activation if experts.is_gated else kernels.activation
         results = x.new_zeros(*routes.experts.shape, x.shape[1])
         for expert in routes.experts.unique().tolist():
             if 0 <= (index := expert - experts.first) < len(experts.down.weights):
@@ -55,7 +62,7 @@ class ReferenceExperts(ExpertKernels[WeightList[DenseWeight]]):
                 gate_up = kernels.linear(x[rows], experts.gate_up.weights[index])
                 if experts.scales_inputs:  # the product is linear, so its result may be scaled
                     gate_up *= routes.shares[rows, choices, None]
-                inner = kernels.gated_activation(gate_up, experts.activation)
+                inner = activate(gate_up, experts.activation)
                 results[rows, choices] = kernels.linear(inner, experts.down.weights[index])
         shares = 1 if experts.scales_inputs else routes.shares[:, :, None]
         mixed = (results.float() * shares).sum(dim=1)

@@ -11,14 +11,24 @@ _SWIGLU_ALPHA, _SWIGLU_LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_L
 
 
 def gated_activation(gate_up: Tensor, kind: Activation = "silu") -> Tensor:
-    return activation(gate_up, kind, is_gated=True)
+    gates, values = gate_up.chunk(2, dim=1)
+    return activation(gates, kind, values)
 
 
-def activation(x: Tensor, kind: Activation, is_gated: bool = False) -> Tensor:
-    rows, width = x.shape[0], x.shape[1] // (1 + is_gated)
+def activation(x: Tensor, kind: Activation, values: Tensor | None = None) -> Tensor:
+    """`Kernels.gate`, if there are `values`."""
+    rows, width = x.shape
     output = x.new_empty(rows, width)
     _activate[(rows, triton.cdiv(width, _COLUMNS))](
-        x, output, KIND=kind, IS_GATED=is_gated, WIDTH=width, COLUMNS=_COLUMNS, num_warps=4
+        x,
+        values,
+        output,
+        KIND=kind,
+        WIDTH=width,
+        INPUTS_STRIDE=x.stride(0),
+        VALUES_STRIDE=0 if values is None else values.stride(0),
+        COLUMNS=_COLUMNS,
+        num_warps=4,
     )
     return output
 
@@ -44,6 +54,13 @@ def scale_by_position(x: Tensor, factors: Tensor, positions: Tensor) -> None:
     )
 
 
+def scale_columns(x: Tensor, factors: Tensor) -> None:
+    rows, width = x.shape
+    _scale_columns[(rows, triton.cdiv(width, _COLUMNS))](
+        x, factors, WIDTH=width, COLUMNS=_COLUMNS, num_warps=4
+    )
+
+
 @triton.jit
 def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "silu":
@@ -55,6 +72,10 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     elif KIND == "clamped_swiglu":
         x = tl.where(x > _SWIGLU_LIMIT, _SWIGLU_LIMIT, x)
         x *= tl.sigmoid(x * _SWIGLU_ALPHA)
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif KIND == "sigmoid":
+        x = tl.sigmoid(x)
     else:
         x = tl.where(x < 0, 0.0, x)
     return x
@@ -70,19 +91,20 @@ def gated(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _activate(
     inputs: tl.tensor,
+    values: tl.tensor,
     output: tl.tensor,
     KIND: tl.constexpr,
-    IS_GATED: tl.constexpr,
     WIDTH: tl.constexpr,
+    INPUTS_STRIDE: tl.constexpr,
+    VALUES_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < WIDTH
-    inputs += row * (2 * WIDTH if IS_GATED else WIDTH) + column
-    x = tl.load(inputs, inside).to(tl.float32)
-    if IS_GATED:
-        x = gated(x, tl.load(inputs + WIDTH, inside).to(tl.float32), KIND)
+    x = tl.load(inputs + row * INPUTS_STRIDE + column, inside).to(tl.float32)
+    if values is not None:
+        x = gated(x, tl.load(values + row * VALUES_STRIDE + column, inside).to(tl.float32), KIND)
     else:
         x = activate(x, KIND)
     tl.store(output + row * WIDTH + column, x, inside)
@@ -126,3 +148,14 @@ def _scale_by_position(
     values += row * WIDTH + column
     factor = tl.load(factors + tl.load(positions + row))
     tl.store(values, tl.load(values, inside).to(tl.float32) * factor, inside)
+
+
+@triton.jit
+def _scale_columns(
+    values: tl.tensor, factors: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < WIDTH
+    values += tl.program_id(0).to(tl.int64) * WIDTH + column
+    scaled = tl.load(values, inside).to(tl.float32) * tl.load(factors + column, inside)
+    tl.store(values, scaled, inside)

@@ -37,12 +37,15 @@ class _Tiles(NamedTuple):
     invariant: _Tile
 
 
-# Sized to stay in registers. Only Hopper's need more shared memory than the 99 KB of sm_86.
+# Sized to stay in registers. Up to heads of 256, only Hopper's need more shared memory than the
+# 99 KB of sm_86.
 _HOPPER = _Tiles(_Tile(128, 64, 8), _Tile(16, 64, 4), _Tile(64, 64, 4))
 _HOPPER_WIDE_HEADS = _Tiles(_Tile(128, 32, 8), _Tile(16, 32, 4), _Tile(64, 32, 8))
 _AMPERE = _Tiles(_Tile(128, 64, 8), _Tile(16, 64, 4), _Tile(64, 32, 4))
 _AMPERE_FP8 = _Tiles(_Tile(128, 32, 8), _Tile(16, 64, 4), _Tile(64, 32, 4))
 _AMPERE_WIDE_HEADS = _Tiles(_Tile(64, 16, 4), _Tile(16, 32, 4), _Tile(32, 32, 4))
+_WIDEST_HEADS = _Tiles(_Tile(32, 16, 8), _Tile(16, 16, 4), _Tile(32, 16, 8))  # over 256
+_FLOAT32_WIDEST_HEADS = _Tiles(_Tile(16, 16, 8, 1), _Tile(16, 16, 8, 1), _Tile(16, 16, 8, 1))
 _FLOAT32 = _Tiles(_Tile(32, 32, 8, 1), _Tile(16, 32, 8, 1), _Tile(32, 32, 8, 1))
 
 
@@ -160,7 +163,9 @@ class PagedAttention:
     @property
     def _tiles(self) -> _Tiles:
         if self.queries.dtype == torch.float32:
-            return _FLOAT32
+            return _FLOAT32_WIDEST_HEADS if self._padded_dim > 256 else _FLOAT32
+        if self._padded_dim > 256:
+            return _WIDEST_HEADS
         if self._padded_dim > 128:
             return _HOPPER_WIDE_HEADS if self._on_hopper else _AMPERE_WIDE_HEADS
         if self._on_hopper:

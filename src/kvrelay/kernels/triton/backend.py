@@ -19,6 +19,7 @@ from kvrelay.kernels.triton.activation import (
     adjust,
     gated_activation,
     scale_by_position,
+    scale_columns,
 )
 from kvrelay.kernels.triton.attention import PagedAttention
 from kvrelay.kernels.triton.low_rank import add_low_rank
@@ -125,6 +126,9 @@ class TritonKernels(Kernels[Weight]):
     def activation(self, x: Tensor, kind: Activation) -> Tensor:
         return activation(x, kind)
 
+    def gate(self, gates: Tensor, values: Tensor, kind: Activation) -> Tensor:
+        return activation(gates, kind, values)
+
     def add(self, x: Tensor, other: Tensor) -> None:
         adjust(x, other)
 
@@ -135,6 +139,9 @@ class TritonKernels(Kernels[Weight]):
 
     def scale_by_position(self, x: Tensor, factors: Tensor, positions: Tensor) -> None:
         scale_by_position(x, factors, positions)
+
+    def scale_columns(self, x: Tensor, factors: Tensor) -> None:
+        scale_columns(x, factors)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         return sample(logits, batch)

@@ -16,7 +16,7 @@ from torch import Tensor
 from kvrelay.config.layer_specs import Routing
 from kvrelay.kernels.experts import ExpertKernels, Experts, Routes
 from kvrelay.kernels.quantized import Matrix
-from kvrelay.kernels.triton.activation import gated
+from kvrelay.kernels.triton.activation import activate, gated
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.kernels.triton.matmul import choose_tile, tile_product
 from kvrelay.kernels.triton.matrices import DeviceMatrix
@@ -44,9 +44,16 @@ class TritonExperts(ExpertKernels[DeviceStack]):
         return DeviceStack(DeviceMatrix.empty_like(like, dtype, device, has_bias, count))
 
     def route(
-        self, x: Tensor, router: DeviceStack, bias: Tensor | None, routing: Routing
+        self,
+        x: Tensor,
+        router: DeviceStack,
+        bias: Tensor | None,
+        routing: Routing,
+        gains: Tensor | None = None,
     ) -> Routes:
-        return choose_experts(per_head_linear(x, router.stored, torch.float32), bias, routing)
+        return choose_experts(
+            per_head_linear(x, router.stored, torch.float32), bias, routing, gains
+        )
 
     def mix(
         self,
@@ -63,7 +70,8 @@ class TritonExperts(ExpertKernels[DeviceStack]):
         tiles = sort_into_tiles(routes.experts, experts.first, count, tile_rows)
 
         def grouped(x: Tensor, matrices: DeviceMatrix, activation: str | None) -> Tensor:
-            tile, outputs = choose_tile(matrices), matrices.outputs // (2 if activation else 1)
+            is_gated = activation is not None and experts.is_gated
+            tile, outputs = choose_tile(matrices), matrices.outputs // (2 if is_gated else 1)
             y = x.new_empty(rows * top_k, outputs)
             _grouped[(tiles.shape[0], triton.cdiv(outputs, _TILE_COLUMNS))](
                 x,
@@ -76,6 +84,7 @@ class TritonExperts(ExpertKernels[DeviceStack]):
                 experts.first,
                 PAIRS_PER_ROW=top_k if activation else 1,
                 ACTIVATION=activation,
+                IS_GATED=is_gated,
                 INPUTS=matrices.inputs,
                 OUTPUTS=outputs,
                 FORMAT=matrices.format,
@@ -117,6 +126,7 @@ def _grouped(
     first: tl.tensor,
     PAIRS_PER_ROW: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    IS_GATED: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -124,7 +134,7 @@ def _grouped(
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ) -> None:
-    """`y` has a row for each pair. With an `ACTIVATION`, a matrix is gates and then ups.
+    """`y` has a row for each pair. If `IS_GATED`, a matrix is gates and then ups.
 
     `shares` multiply the products, which is the same as multiplying the inputs.
     """
@@ -136,13 +146,15 @@ def _grouped(
     pair = tl.load(tiles + tl.arange(0, TILE_ROWS))[:, None].to(tl.int64)
     column = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
     x += tl.where(pair == NO_PAIR, leader, pair) // PAIRS_PER_ROW * INPUTS
-    STORED: tl.constexpr = OUTPUTS if ACTIVATION is None else 2 * OUTPUTS
+    STORED: tl.constexpr = 2 * OUTPUTS if IS_GATED else OUTPUTS
     sums = tile_product(x, operands, expert, column, INPUTS, STORED, FORMAT, TILE_DEPTH)
     sums = _adjusted(sums, bias, shares, pair, expert * STORED + column, column < OUTPUTS)
-    if ACTIVATION is not None:
+    if IS_GATED:
         up = tile_product(x, operands, expert, column + OUTPUTS, INPUTS, STORED, FORMAT, TILE_DEPTH)
         up = _adjusted(up, bias, shares, pair, expert * STORED + OUTPUTS + column, column < OUTPUTS)
         sums = gated(sums, up, ACTIVATION)
+    elif ACTIVATION is not None:
+        sums = activate(sums, ACTIVATION)
     tl.store(y + pair * OUTPUTS + column, sums, (pair != NO_PAIR) & (column < OUTPUTS))
 
 

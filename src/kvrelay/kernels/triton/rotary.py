@@ -33,7 +33,7 @@ def rotate_and_store(qkv: Tensor, rotary: Tensor, kv: Tensor, batch: ForwardBatc
         LARGEST=torch.finfo(kv.dtype).max,
         MANTISSA_BITS=mantissa_bits(kv.dtype),
         PADDED_HEADS=triton.next_power_of_2(heads),
-        PADDED_KV_HEADS=triton.next_power_of_2(kv_heads),
+        PADDED_KV_HEADS=triton.next_power_of_2(max(kv_heads, 1)),
         PADDED_HALF=triton.next_power_of_2(dim // 2),
         num_warps=4 if heads * dim <= 4096 else 8,
     )

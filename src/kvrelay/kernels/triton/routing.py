@@ -13,13 +13,16 @@ _LOWEST_KEY = tl.constexpr(-1e30)  # finite, so that -inf can mark what is taken
 _SCAN = 1024
 
 
-def choose_experts(logits: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
+def choose_experts(
+    logits: Tensor, bias: Tensor | None, routing: Routing, gains: Tensor | None
+) -> Routes:
     rows, experts = logits.shape
     shares = logits.new_empty(rows, routing.top_k)
     routes = Routes(torch.empty_like(shares, dtype=torch.int32), shares)
     _choose[(rows,)](
         logits,
         bias,
+        gains,
         *routes,
         TOP_K=routing.top_k,
         SIGMOID=routing.sigmoid,
@@ -56,6 +59,7 @@ def sort_into_tiles(chosen: Tensor, first: int, count: int, tile_rows: int) -> T
 def _choose(
     logits: tl.tensor,
     bias: tl.tensor,
+    gains: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
     TOP_K: tl.constexpr,
@@ -112,6 +116,8 @@ def _choose(
         keys = tl.where(expert == best, float("-inf"), keys)
     if NORMALIZE:
         own_shares /= tl.sum(own_shares) + 1e-20
+    if gains is not None:
+        own_shares *= tl.load(gains + own_experts)
     tl.store(chosen + row * TOP_K + choice, own_experts, choice < TOP_K)
     tl.store(shares + row * TOP_K + choice, own_shares * SCALE, choice < TOP_K)
 

@@ -10,7 +10,9 @@ from kvrelay.models.config_checks import check_unread_fields
 from kvrelay.models.dense.gemma import gemma3
 from kvrelay.models.dense.granite import granite
 from kvrelay.models.dense.qwen3 import qwen3
+from kvrelay.models.hybrid.qwen3_5 import qwen3_5, qwen3_5_moe
 from kvrelay.models.moe.deepseek_v3 import deepseek_v3
+from kvrelay.models.moe.gemma4 import gemma4
 from kvrelay.models.moe.llama4 import llama4
 from kvrelay.models.moe.qwen3_moe import qwen3_vl_moe
 from kvrelay.models.vision.common import LANGUAGE_MODEL, TEXT_FAMILIES, parse_config
@@ -20,8 +22,11 @@ from kvrelay.models.vision.common import LANGUAGE_MODEL, TEXT_FAMILIES, parse_co
 _FAMILIES: dict[str, Family] = TEXT_FAMILIES | {
     "deepseek_v3": deepseek_v3,
     "gemma3_text": gemma3,
+    "gemma4_text": gemma4,
     "granite": granite,
     "llama4_text": llama4,
+    "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_5_text": qwen3_5,
     "qwen3_vl_moe_text": qwen3_vl_moe,
     "qwen3_vl_text": qwen3,
 }

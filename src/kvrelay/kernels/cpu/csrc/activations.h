@@ -4,7 +4,7 @@
 #include "simd.h"
 
 // These mirror layer_specs.py, in the order of its `Activation`.
-enum { SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU };
+enum { SILU, GELU, GELU_TANH, RELU, CLAMPED_SWIGLU, RELU2, SIGMOID };
 #define SWIGLU_ALPHA 1.702f
 #define SWIGLU_LIMIT 7.0f
 
@@ -26,6 +26,8 @@ INLINE vec activated(vec x, int kind) {
         case CLAMPED_SWIGLU:
             x = lesser(splat(SWIGLU_LIMIT), x);
             return x / (1 + exp_lanes(-SWIGLU_ALPHA * x));
+        case RELU2: return choose(x < 0.0f, splat(0), x * x);
+        case SIGMOID: return 1 / (1 + exp_lanes(-x));
         default: return choose(x < 0.0f, splat(0), x);
     }
 }

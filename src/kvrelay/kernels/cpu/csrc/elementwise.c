@@ -4,26 +4,27 @@
 
 struct activation {
     float *out;
-    const float *in;
-    int width, kind, is_gated;
+    const float *in, *values;
+    int width, in_stride, values_stride, kind;
 };
 
 static void activate_rows(const void *job, int begin, int end) {
     const struct activation a = *(const struct activation *)job;
-    for (int64_t row = begin; row < end; row++) {
-        const float *in = a.in + row * a.width * (1 + a.is_gated);
+    for (int64_t row = begin; row < end; row++)
         for (int i = 0; i < a.width; i += LANES) {
-            vec x = load_some(in + i, a.width - i, 0);
-            if (a.is_gated) x = gated(x, load_some(in + a.width + i, a.width - i, 0), a.kind);
-            else x = activated(x, a.kind);
-            store_some(a.out + row * a.width + i, x, a.width - i);
+            const int count = a.width - i;
+            vec x = load_some(a.in + row * a.in_stride + i, count, 0);
+            if (!a.values) x = activated(x, a.kind);
+            else x = gated(x, load_some(a.values + row * a.values_stride + i, count, 0), a.kind);
+            store_some(a.out + row * a.width + i, x, count);
         }
-    }
 }
 
-// A gated row of `in` is twice `width`: its second half multiplies the result.
-void activation(float *out, const float *in, int rows, int width, int kind, int is_gated) {
-    run_tasks(activate_rows, &(struct activation){out, in, width, kind, is_gated}, rows);
+// `values`, which may be null, multiply the result.
+void activation(float *out, const float *in, const float *values, int rows, int width,
+                int in_stride, int values_stride, int kind) {
+    struct activation job = {out, in, values, width, in_stride, values_stride, kind};
+    run_tasks(activate_rows, &job, rows);
 }
 
 struct addition {
@@ -83,4 +84,24 @@ static void scale_each_row(const void *job, int begin, int end) {
 void scale_by_position(float *x, const float *factors, const int32_t *positions, int rows,
                        int width) {
     run_tasks(scale_each_row, &(struct row_scaling){x, factors, positions, width}, rows);
+}
+
+struct column_scaling {
+    float *x;
+    const float *factors;
+    int width;
+};
+
+static void scale_each_column(const void *job, int begin, int end) {
+    const struct column_scaling s = *(const struct column_scaling *)job;
+    for (int64_t row = begin; row < end; row++)
+        for (int i = 0; i < s.width; i += LANES) {
+            float *at = s.x + row * s.width + i;
+            const int count = s.width - i;
+            store_some(at, load_some(at, count, 0) * load_some(s.factors + i, count, 0), count);
+        }
+}
+
+void scale_columns(float *x, const float *factors, int rows, int width) {
+    run_tasks(scale_each_column, &(struct column_scaling){x, factors, width}, rows);
 }

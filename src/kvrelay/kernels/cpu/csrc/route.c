@@ -5,7 +5,7 @@
 struct routing {
     int32_t *chosen;
     float *shares;
-    const float *logits, *bias;
+    const float *logits, *bias, *gains;
     int experts, top_k, sigmoid, normalize, groups, top_groups, group_leaders;
     float scale, soft_cap;
 };
@@ -72,16 +72,18 @@ static void route_rows(const void *job, int begin, int end) {
             total += scores[chosen[k]];
         }
         total = r->normalize ? total + 1e-20f : 1;
-        for (int k = 0; k < r->top_k; k++)
-            r->shares[row * r->top_k + k] = scores[chosen[k]] / total * r->scale;
+        for (int k = 0; k < r->top_k; k++) {
+            const float gain = r->gains ? r->gains[chosen[k]] : 1;
+            r->shares[row * r->top_k + k] = scores[chosen[k]] / total * r->scale * gain;
+        }
     }
 }
 
-// `bias` may be null. A `soft_cap` of 0 is none.
-void route(int32_t *chosen, float *shares, const float *logits, const float *bias, int rows,
-           int experts, int top_k, int sigmoid, int normalize, int groups, int top_groups,
-           int group_leaders, float scale, float soft_cap) {
-    struct routing job = {chosen,    shares, logits,     bias,          experts, top_k,   sigmoid,
-                          normalize, groups, top_groups, group_leaders, scale,   soft_cap};
+// `bias` and `gains` may be null. A `soft_cap` of 0 is none.
+void route(int32_t *chosen, float *shares, const float *logits, const float *bias,
+           const float *gains, int rows, int experts, int top_k, int sigmoid, int normalize,
+           int groups, int top_groups, int group_leaders, float scale, float soft_cap) {
+    struct routing job = {chosen,  shares,    logits, bias,       gains,         experts, top_k,
+                          sigmoid, normalize, groups, top_groups, group_leaders, scale,   soft_cap};
     run_tasks(route_rows, &job, rows);
 }
