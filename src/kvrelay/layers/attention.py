@@ -11,6 +11,7 @@ from kvrelay.config.weight_names import OUTPUT_GATE, VALUES_FROM_KEYS
 from kvrelay.distributed.sharding import Shard
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.interface import AttentionShape
+from kvrelay.layers.kv_scales import KvScales, has_kv_scales
 from kvrelay.layers.linear import Linear
 from kvrelay.layers.qk_norm import QkNorm
 from kvrelay.layers.rotary import shared_query_scales, shared_rotary_table
@@ -32,6 +33,7 @@ class SelfAttention:
         has_norm = spec.qk_norm and not block.skips_qk_norm
         self._qk_norm = QkNorm(block, loader, layer) if has_norm else None
         self._limit = spec.qkv_limit
+        self._kv_scales = KvScales(loader, layer) if has_kv_scales(loader, layer) else None
         self._rotary = shared_rotary_table(loader, *spec.rotation(layer))
         growth = block.query_growth
         self._query_scales = shared_query_scales(loader, growth) if growth else None
@@ -76,6 +78,8 @@ class SelfAttention:
             self._qk_norm(qkv)
         if self._limit:
             self._kernels.rescale(qkv, 1.0, limit=self._limit)
+        if self._kv_scales:
+            self._kernels.scale_columns(qkv, self._kv_scales.of_qkv)
         written = kv[:, :0] if self._shares_kv else kv
         queries = self._kernels.rotate_and_store(qkv, self._rotary, written, batch)
         if self._query_scales is not None:
@@ -86,6 +90,8 @@ class SelfAttention:
         queries, inputs = stored
         options = (*self._scoring, self._slopes, self._sinks, self._is_chunked)
         x = self._kernels.attention(queries, kv, batch, *options)
+        if self._kv_scales:
+            self._kernels.scale_columns(x, self._kv_scales.of_output)
         if self._gate:
             x = self._kernels.gate(self._gate(inputs, batch), x, "sigmoid")
         return self._output(x, batch)

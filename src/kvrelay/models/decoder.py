@@ -62,7 +62,10 @@ class Decoder(Generic[Weight]):
             raise SetupError(
                 "Its lm_head differs from its embeddings, which the served model ties."
             )
-        DecoderWeights(CheckingLoader(reader, self.spec, self.kernels), self.weights.is_tied)
+        loader = CheckingLoader(reader, self.spec, self.kernels)
+        new = DecoderWeights[Weight](loader, self.weights.is_tied)
+        if not new.layers_with_kv_scales <= self.weights.layers_with_kv_scales:
+            raise SetupError("It has KV scales where the served model has none.")
 
     def overwrite(self, source: TensorSource) -> None:
         """In place: graphs stay valid, and no second copy is held. A failure leaves a mix."""

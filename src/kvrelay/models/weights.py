@@ -9,6 +9,7 @@ from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.config.weight_names import EMBEDDING, HEAD, POSITIONS
 from kvrelay.kernels.interface import Weight
 from kvrelay.layers.decoder_layer import build_layer
+from kvrelay.layers.kv_scales import has_kv_scales
 from kvrelay.layers.norm import Norm
 from kvrelay.layers.per_layer_inputs import PerLayerInputs
 from kvrelay.layers.rotary import MRope, shared_rotary_table
@@ -31,6 +32,7 @@ class DecoderWeights(Generic[Weight]):
             table = Projection(hidden, {POSITIONS: Axis.whole(spec.position_rows)})
             self.positions = loader.matrix(table, quantized=False)
         self.layers = [build_layer(loader, index) for index in range(spec.layers)]
+        self.layers_with_kv_scales = {at for at in range(spec.layers) if has_kv_scales(loader, at)}
         self.per_layer_inputs = PerLayerInputs(loader) if spec.per_layer_input_size else None
         scaled = range(spec.layers if spec.has_layer_scalars else 0)
         self.layer_scalars = [_layer_scalar(loader, index) for index in scaled]
