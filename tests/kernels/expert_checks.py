@@ -47,6 +47,7 @@ MIXTURES = (
     Mixture("some held elsewhere", 9, experts=7, top_k=3, held=range(2, 5), shared_parts=2),
     Mixture("fp8", 7, experts=3, held=range(3), width=160, quantization="fp8"),
     Mixture("int8", 7, experts=3, held=range(3), quantization="int8"),
+    Mixture("int8, biases", 3, experts=2, held=range(2), quantization="int8", has_bias=True),
     Mixture("biases", 6, held=range(1, 4), activation="clamped_swiglu", has_bias=True),
     Mixture("shares on the inputs", 6, held=range(1, 4), scales_inputs=True),
     Mixture("ungated", 6, held=range(1, 4), activation="relu2", is_gated=False),

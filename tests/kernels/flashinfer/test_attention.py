@@ -111,3 +111,19 @@ def test_the_pool_is_read_in_place(stream):
     stream.release()
 
     assert_close(output, attend(REFERENCE, queries, pool, batch, layer))
+
+
+@pytest.mark.parametrize(
+    ("dim", "options"),
+    [(64, {"sinks": torch.tensor([1.0, 3.0])}), (64, {"is_chunked": True}), (512, {})],
+    ids=["sinks", "chunks", "heads-of-512"],
+)
+def test_what_flashinfer_lacks_goes_to_triton(stream, dim, options):
+    kernels, shape = FlashInferKernels(HALF, CPU), Shape(2, 1, dim, 16)
+    layer = attention_shape(shape, window=9)
+    pool, host = make_step(shape, [(20, 21)], HALF, CPU)
+    batch, queries = StaticBuffers().load(host), random_rows(1, 2 * dim, HALF, CPU)
+    kernels.plan_attention(batch, host, [layer], replayed=False)
+
+    expected = REFERENCE.attention(queries, pool.kv, host, layer.scale, 9, **options)
+    assert_close(kernels.attention(queries, pool.kv, batch, layer.scale, 9, **options), expected)
