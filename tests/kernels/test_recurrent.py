@@ -121,10 +121,3 @@ def test_rows_follow_the_recurrence_however_they_are_cut_into_steps(case, kernel
     torch.testing.assert_close(batch[2:], whole[1:3], **exact)
     torch.testing.assert_close(case.run((x[1:3], StateMove(3, 3, 2))), whole[1:3], **exact)
     torch.testing.assert_close(case.run((x[3:5], StateMove(0, 0, 2))), whole[3:5], **exact)
-
-
-def test_the_gate_multiplies_by_a_silu(kernels):
-    y, x = torch.randn(3, 37, device=kernels.device), torch.randn(3, 50, device=kernels.device)
-    expected = y * F.silu(x[:, 5:42])
-    kernels.extension(recurrent_kernels).gate(y, x, 5)
-    torch.testing.assert_close(y, expected)

@@ -60,6 +60,7 @@ async def test_a_family_matches_transformers_on_triton(tmp_path, name):
         *("gemma2", "command-r", "stablelm", "gpt2", "baichuan2, alibi", "ministral3", "olmo3"),
         *("gpt-oss", "llama4 scout", "qwen3.5", "nemotron3, latent experts"),
         *("gemma4, experts", "gemma4, shared kv, per-layer inputs"),
+        *("lfm2", "glm5, shared selections"),
     ],
 )
 async def test_placement_changes_no_bit(tmp_path, name):
@@ -79,11 +80,14 @@ async def test_placement_changes_no_bit(tmp_path, name):
 @pytest.mark.parametrize("name", [name for name in CASES if name[:6] not in ("llama,", "qwen2,")])
 async def test_two_ranks_match_transformers_before_and_after_an_update(tmp_path, name):
     case, old, new = CASES[name], tmp_path / "old", tmp_path / "new"
-    async with in_process_cluster(case.save(old), decode_tp_size=2, **FLAGS) as cluster:
+    # Two ranks that share one group of Mamba heads cannot take pages from one rank.
+    is_alone = name == "granite4, mamba"
+    ranks = {"colocated": True, "tp_size": 2} if is_alone else {"decode_tp_size": 2}
+    async with in_process_cluster(case.save(old), **ranks, **FLAGS) as cluster:
         before = await cluster.generate(PROMPT, temperature=1.0)
         await cluster.update_weights(str(case.save(new, seed=1)))
         after = await cluster.generate(PROMPT, temperature=1.0)
-    assert before.route.transferred_tokens == handed_off(cluster.decode, PROMPT)
+    assert is_alone or before.route.transferred_tokens == handed_off(cluster.decode, PROMPT)
     assert max(case.errors(old, PROMPT, before.tokens)) < TOLERANCE
     assert max(case.errors(new, PROMPT, after.tokens)) < TOLERANCE
 
@@ -98,6 +102,7 @@ async def test_two_ranks_match_transformers_before_and_after_an_update(tmp_path,
         "phi3, window",
         "glm4",
         "qwen3.5",
+        "lfm2",
         "gemma4",
         "gemma4, shared kv, per-layer inputs",
     ],

@@ -80,7 +80,7 @@ async def test_it_takes_new_weights_but_no_other_arithmetic_and_no_adapter(tmp_p
     ("config", "reason"),
     [
         ({"family": "bloom", "shape": {"vocab_size": 500}}, "attention interface"),
-        ({"family": "lfm2", "layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ({"family": "minimax", "layer_types": ["linear_attention", "full_attention"]}, "linear_a"),
         ({"family": "granite_swa", **IDS}, "attention sinks"),
         ({"family": "starcoder2", "is_causal": False, **IDS}, "differ from eager"),
     ],

@@ -18,6 +18,8 @@ LATENT = {"shape": EVEN, "kv_lora_rank": 22, "qk_nope_head_dim": 10, "qk_rope_he
 LATENT |= {"v_head_dim": 12, "q_lora_rank": 26, "rms_norm_eps": 0.01} | MHA
 DEEPSEEK: Config = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
 DEEPSEEK |= {"first_k_dense_replace": 1, "routed_scaling_factor": 1.7} | THREE_LAYERS | LATENT
+# With fewer heads, tokens would often tie at a score of zero.
+INDEXER = {"index_n_heads": 20, "index_head_dim": 12, "index_topk": 11}
 GROUPS = {"n_group": 4, "topk_group": 2}
 YARN = rope("yarn", factor=8.0, original_max_position_embeddings=48, mscale=0.9, mscale_all_dim=1.3)
 YARN |= {"max_position_embeddings": 384}
@@ -208,6 +210,17 @@ EXPERT_CASES: dict[str, Case | GrokCase] = {
     "deepseek-v3, halves, no q_lora": BiasedCase(
         {"family": "deepseek_v3", **DEEPSEEK, "n_group": 1, "topk_group": 1}
         | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+    ),
+    "deepseek-v3.2": BiasedCase(
+        {"family": "deepseek_v32", **DEEPSEEK, **GROUPS, **YARN, **INDEXER}
+    ),
+    "glm5, shared selections": BiasedCase(
+        {
+            "family": "glm_moe_dsa",
+            **DEEPSEEK,
+            **INDEXER,
+            "indexer_types": ["full", "shared", "full"],
+        }
     ),
     "glm4-moe": BiasedCase(
         {"family": "glm4_moe", "use_qk_norm": True, "attention_bias": True, **GROUPS}

@@ -12,8 +12,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvrelay.config.model_spec import DecoderSpec, KvShape
-from kvrelay.config.recurrent_specs import RecurrentSpec, StateShape
+from kvrelay.config.model_spec import NO_KV, DecoderSpec, KvShape
+from kvrelay.config.recurrent_specs import StateShape
 from kvrelay.core.cache_groups import CacheGroups, Window
 from kvrelay.errors import SetupError
 
@@ -60,9 +60,8 @@ class CacheLayout:
 
 def cache_layout(spec: DecoderSpec, page_size: int, item_bytes: int, ranks: int) -> CacheLayout:
     """`item_bytes` is the size of the KV dtype. States are always float32."""
-    states = _state_shapes(spec)
-    shapes = {at: spec.kv_shape(at) for at in range(spec.layers) if at not in states}
-    shapes = {at: shape for at, shape in shapes.items() if shape.planes}
+    states = spec.state_shapes
+    shapes = {at: shape for at in range(spec.layers) if (shape := spec.kv_shape(at)) != NO_KV}
     full, windows = _group_layers(spec, {at: x for at, x in shapes.items() if x.source is None})
     slices = page_slices(spec, ranks)
 
@@ -107,17 +106,10 @@ def page_slices(spec: DecoderSpec, ranks: int) -> int:
     With more ranks than KV heads, ranks hold copies of a head. If they still hold different parts
     of another layer, each rank is a slice of its own.
     """
-    states = _state_shapes(spec)
-    shapes = (spec.kv_shape(layer) for layer in range(spec.layers) if layer not in states)
-    counts = {shape.heads for shape in shapes if shape.planes}
-    counts |= {part.number for shape in states.values() for part in shape.channels}
+    counts = {spec.kv_shape(layer).heads for layer in range(spec.layers)} - {0}
+    counts |= {part.number for shape in spec.state_shapes.values() for part in shape.channels}
     common = math.gcd(*counts)
     return common if len(counts) == 1 or common % ranks == 0 else ranks
-
-
-def _state_shapes(spec: DecoderSpec) -> dict[int, StateShape]:
-    blocks: enumerate[object] = enumerate(spec.attentions)
-    return {layer: block.state for layer, block in blocks if isinstance(block, RecurrentSpec)}
 
 
 def _group_layers(

@@ -7,6 +7,7 @@ such as the head counts and the biases, is in `DecoderSpec`.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from kvrelay.config.recurrent_specs import RecurrentSpec
 from kvrelay.config.weight_names import ExpertLayout
 from kvrelay.errors import SetupError
 
@@ -74,6 +75,14 @@ class SelfAttentionSpec:
     kv_source: int | None = None  # it has only queries, and reads this earlier layer's KV
 
 
+class IndexerSpec(NamedTuple):
+    """DeepSeek's sparse attention (DSA): a row attends only to its `top_k` best tokens."""
+
+    heads: int
+    dim: int
+    top_k: int
+
+
 @dataclass(frozen=True)
 class LatentAttentionSpec:
     """DeepSeek's multi-head latent attention (MLA)."""
@@ -85,6 +94,8 @@ class LatentAttentionSpec:
     value_dim: int
     scale: float
     interleaved: bool  # neighbouring dimensions rotate as a pair
+    indexer: IndexerSpec | None = None
+    shares_selection: bool = False  # it attends to the tokens that the last indexer chose
 
 
 @dataclass(frozen=True)
@@ -92,7 +103,7 @@ class CrossAttentionSpec:
     """Attends to a sequence's images, and not to its text."""
 
 
-AttentionSpec = SelfAttentionSpec | LatentAttentionSpec | CrossAttentionSpec
+AttentionSpec = SelfAttentionSpec | LatentAttentionSpec | CrossAttentionSpec | RecurrentSpec
 
 
 @dataclass(frozen=True)

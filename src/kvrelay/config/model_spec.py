@@ -17,6 +17,7 @@ from kvrelay.config.layer_specs import (
     SelfAttentionSpec,
 )
 from kvrelay.config.quantization import QuantizationSpec
+from kvrelay.config.recurrent_specs import RecurrentSpec, StateShape
 from kvrelay.config.weight_names import EncoderNames, Naming
 
 
@@ -135,6 +136,12 @@ class DecoderSpec:
         return tuple(layer for layer, block in blocks if isinstance(block, CrossAttentionSpec))
 
     @property
+    def state_shapes(self) -> dict[int, StateShape]:
+        """Of its recurrent layers, by layer."""
+        blocks = enumerate(self.attentions)
+        return {layer: block.state for layer, block in blocks if isinstance(block, RecurrentSpec)}
+
+    @property
     def embedding_rows(self) -> int:
         return self.input_vocab_size or self.vocab_size
 
@@ -155,12 +162,12 @@ class DecoderSpec:
 
     def kv_shape(self, layer: int) -> KvShape:
         match self.attentions[layer]:
-            case LatentAttentionSpec(rank=rank, rope_dim=rope_dim):
-                return KvShape(1, 1, rank + rope_dim)
+            case LatentAttentionSpec(rank=rank, rope_dim=rope_dim, indexer=indexer):
+                return KvShape(1, 1, rank + rope_dim + (indexer.dim if indexer else 0))
             case SelfAttentionSpec() as block:
                 heads, dim = block.kv_heads or self.kv_heads, block.head_dim or self.head_dim
                 return KvShape(heads, 2, dim, block.window or 0, block.is_chunked, block.kv_source)
-            case None:
-                return NO_KV
-            case _:
+            case CrossAttentionSpec():
                 return KvShape(self.kv_heads, 2, self.head_dim)
+            case _:
+                return NO_KV

@@ -7,6 +7,8 @@ most a matrix for each head.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvrelay.errors import SetupError
+
 
 class Heads(NamedTuple):
     """Channels that ranks divide among them, or share if there are fewer heads than ranks."""
@@ -15,12 +17,20 @@ class Heads(NamedTuple):
     dim: int
 
 
-class StateShape(NamedTuple):
+@dataclass(frozen=True)
+class StateShape:
     channels: tuple[Heads, ...]  # of the convolution: queries, keys and values, or just one part
     taps: int
     matrices: int = 0
     key_dim: int = 0
     value_dim: int = 0
+
+    def __post_init__(self) -> None:
+        if self.taps < 2 or self.channels[-1].number % self.channels[0].number:
+            raise SetupError(
+                "In config.json, a recurrent layer needs a convolution over at least 2 tokens, and "
+                "key heads or groups that divide its heads: restore the model's own file."
+            )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Which part of the model one rank of a tensor-parallel worker holds."""
 
+import math
 from dataclasses import dataclass
 
 from kvrelay.config.layer_specs import MoeSpec
@@ -40,19 +41,22 @@ class Shard:
 
 def tp_sizes(spec: DecoderSpec) -> list[int]:
     """The numbers of ranks among which its heads can be split."""
-    counts = _kv_head_counts(spec)
+    states = [shape.channels for shape in spec.state_shapes.values()]
+    divided = math.gcd(spec.heads, *(parts[-1].number for parts in states))
+    shared = {*_kv_head_counts(spec), *(parts[0].number for parts in states)}  # or else divided
     return [
         ranks
-        for ranks in range(1, spec.heads + 1)
-        if spec.heads % ranks == 0 and not any(each % ranks and ranks % each for each in counts)
+        for ranks in range(1, divided + 1)
+        if divided % ranks == 0 and not any(each % ranks and ranks % each for each in shared)
     ]
 
 
 def check_divisible(spec: DecoderSpec, ranks: int) -> None:
     if ranks not in (sizes := tp_sizes(spec)):
         kv_heads = " or ".join(map(str, _kv_head_counts(spec)))
+        recurrent = ", with those of the recurrent layers," if spec.state_shapes else ""
         raise SetupError(
-            f"{spec.heads} heads and {kv_heads} KV heads cannot be split {ranks} ways: "
+            f"{spec.heads} heads and {kv_heads} KV heads{recurrent} cannot be split {ranks} ways: "
             f"use a --tp-size of {', '.join(map(str, sizes))}."
         )
 

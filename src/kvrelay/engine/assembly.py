@@ -234,9 +234,10 @@ def _check_roles_can_exchange(spec: DecoderSpec, settings: EngineSettings) -> No
     sizes = settings.prefill_tp_size, settings.decode_tp_size
     prefill, decode = (size or settings.tp_size for size in sizes)
     if page_slices(spec, prefill) != page_slices(spec, decode):
+        common = page_slices(spec, 1)
         raise SetupError(
-            f"This model's pages cannot move from {prefill} ranks to {decode}: make "
-            f"--prefill-tp-size and --decode-tp-size equal, or both divide {page_slices(spec, 1)}."
+            f"This model's pages cannot move from --prefill-tp-size {prefill} to --decode-tp-size "
+            f"{decode}: make them equal{f', or both divide {common}' if common > 1 else ''}."
         )
 
 

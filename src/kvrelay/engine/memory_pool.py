@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.config.cache_layout import Cells, KvPlace, StatePlace, cache_layout
-from kvrelay.config.recurrent_specs import RecurrentSpec
+from kvrelay.config.recurrent_specs import StateShape
 from kvrelay.kernels.devices import fence
 from kvrelay.kernels.memory import mapped_bytes
 from kvrelay.kernels.recurrent import LayerState, StateCells
@@ -37,13 +37,12 @@ class KvPool:
         self.raw = memory.view(pages, len(self.heads), self.head_bytes)
         # A view of KV, a `LayerState`, or None for a layer that keeps nothing.
         self.layers: list[Any] = []
-        for block, place in zip(spec.attentions, self.layout.places, strict=True):
+        for layer, place in enumerate(self.layout.places):
             if isinstance(place, KvPlace):
                 heads = len(shard.kv_heads(place.shape.heads))
                 self.layers.append(self._kv_view(place, heads, kernels.kv_dtype))
             elif isinstance(place, StatePlace):
-                assert isinstance(block, RecurrentSpec)
-                self.layers.append(self._layer_state(place, block))
+                self.layers.append(self._layer_state(place, spec.state_shapes[layer]))
             else:
                 self.layers.append(None)
 
@@ -53,8 +52,8 @@ class KvPool:
         by_head = self.raw.view(self.pages, heads, -1).view(dtype)
         return torch.unflatten(by_head[:, :, first : first + math.prod(shape)], 2, shape)
 
-    def _layer_state(self, place: StatePlace, block: RecurrentSpec) -> LayerState:
-        memory, shape = self.raw.view(self.pages, -1).view(torch.float32), block.state
+    def _layer_state(self, place: StatePlace, shape: StateShape) -> LayerState:
+        memory = self.raw.view(self.pages, -1).view(torch.float32)
         # Channels go part by part, and each slice holds its share of every part.
         channels = place.convolution.items // (shape.taps - 1)
         shares = [

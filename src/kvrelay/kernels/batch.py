@@ -41,6 +41,8 @@ class ForwardBatch(StepArrays[Tensor]):
     embeds: Embeds | None = None
     crossing: CrossAttentionRows | None = None
     is_planned: bool = True  # it is the one that `plan_attention` was given
+    # Sparse attention: the slots that each row attends to, as the last indexer chose them.
+    selected: Tensor | None = None
     states: StateBatch | None = None  # in the batch of a recurrent layer
     # For layers outside the full cache group: this step, with their own page tables.
     by_layer: "dict[int, ForwardBatch] | None" = None

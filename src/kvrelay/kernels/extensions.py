@@ -4,14 +4,17 @@ from typing import Any
 
 from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.cpu.experts import CpuExperts
+from kvrelay.kernels.cpu.indexer import CpuIndexer
 from kvrelay.kernels.cpu.latent import CpuLatent
 from kvrelay.kernels.cpu.recurrent import CpuRecurrent
 from kvrelay.kernels.experts import ExpertKernels
+from kvrelay.kernels.indexer import IndexerKernels
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.latent import LatentKernels
 from kvrelay.kernels.recurrent import RecurrentKernels
 from kvrelay.kernels.reference.backend import ReferenceKernels
 from kvrelay.kernels.reference.experts import ReferenceExperts
+from kvrelay.kernels.reference.indexer import ReferenceIndexer
 from kvrelay.kernels.reference.latent import ReferenceLatent
 from kvrelay.kernels.reference.recurrent import ReferenceRecurrent
 
@@ -43,6 +46,18 @@ def latent_kernels(kernels: Kernels[Any]) -> LatentKernels[Any]:
 
     assert isinstance(kernels, FlashInferKernels)
     return kernels.latent
+
+
+def indexer_kernels(kernels: Kernels[Any]) -> IndexerKernels:
+    if isinstance(kernels, ReferenceKernels):
+        return ReferenceIndexer()
+    if isinstance(kernels, CpuKernels):
+        return CpuIndexer(kernels)
+    from kvrelay.kernels.triton.backend import TritonKernels
+    from kvrelay.kernels.triton.indexer import TritonIndexer
+
+    assert isinstance(kernels, TritonKernels)
+    return TritonIndexer(kernels)
 
 
 def recurrent_kernels(kernels: Kernels[Any]) -> RecurrentKernels:

@@ -169,7 +169,7 @@ class Kernels(ABC, Generic[Weight]):
 
     @abstractmethod
     def gate(self, gates: Tensor, values: Tensor, kind: Activation) -> Tensor:
-        """As `gated_activation`, of two tensors. `values` may be some columns of a wider one."""
+        """As `gated_activation`, of two tensors. Either may be some columns of a wider one."""
 
     @abstractmethod
     def add(self, x: Tensor, other: Tensor) -> None:

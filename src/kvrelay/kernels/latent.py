@@ -51,7 +51,10 @@ class LatentKernels(ABC, Generic[Stacked]):
     def attention(
         self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: ForwardBatch, scale: float
     ) -> Tensor:
-        """Causal. Queries are `absorbed` and `rotated` end to end, and values are the latents."""
+        """Causal. Queries are `absorbed` and `rotated` end to end, and values are the latents.
+
+        If there is a `batch.selected`, a row attends only to those slots.
+        """
 
 
 def latent_sizes(absorbed: Tensor, rotated: Tensor, kv: Tensor) -> tuple[int, int]:

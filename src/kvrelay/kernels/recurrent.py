@@ -66,7 +66,3 @@ class RecurrentKernels(ABC):
     ) -> Tensor:
         """`[rows, heads * value_dim]`. Each row of `x` ends with the heads' steps, and for the
         delta rule has their betas, before the sigmoid, ahead of those."""
-
-    @abstractmethod
-    def gate(self, y: Tensor, x: Tensor, first: int) -> None:
-        """In place: multiply `y` by the SiLU of the columns of `x` from `first` on."""

@@ -16,6 +16,7 @@ from kvrelay.config.layer_specs import (
     SelfAttentionSpec,
 )
 from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.config.recurrent_specs import GatedDeltaNetSpec, Mamba2Spec, ShortConvSpec
 from kvrelay.distributed.sharding import Shard
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.interface import AttentionShape
@@ -25,6 +26,9 @@ from kvrelay.layers.mla import LatentAttention
 from kvrelay.layers.mlp import DenseMlp
 from kvrelay.layers.moe import Moe
 from kvrelay.layers.per_layer_inputs import per_layer_projections
+from kvrelay.layers.recurrent.gated_delta_net import GatedDeltaNet
+from kvrelay.layers.recurrent.mamba2 import Mamba2
+from kvrelay.layers.recurrent.short_conv import ShortConv
 from kvrelay.loader.projection import Projection
 from kvrelay.loader.weight_loader import WeightLoader
 
@@ -42,10 +46,11 @@ class AttentionBlock(LayerBlock, Protocol):
     def shapes(self, page_size: int) -> list[AttentionShape]:
         """What `Kernels.plan_attention` must prepare for."""
 
-    def store(self, x: Tensor, kv: Tensor, batch: ForwardBatch) -> Any:
-        """Write the rows' KV, and return what `attend` needs. A prefill's last layer stops here."""
+    def store(self, x: Tensor, cache: Any, batch: ForwardBatch, /) -> Any:
+        """Write the rows' KV or advance their state, and return what `attend` needs. A prefill's
+        last layer stops here. `cache` is the layer's entry of `KvPool.layers`."""
 
-    def attend(self, stored: Any, /, kv: Tensor, batch: ForwardBatch) -> Tensor: ...
+    def attend(self, stored: Any, cache: Any, batch: ForwardBatch, /) -> Tensor: ...
 
 
 class MlpBlock(LayerBlock, Protocol):
@@ -56,6 +61,9 @@ _ATTENTIONS: dict[type, type[AttentionBlock]] = {
     SelfAttentionSpec: SelfAttention,
     LatentAttentionSpec: LatentAttention,
     CrossAttentionSpec: CrossAttention,
+    GatedDeltaNetSpec: GatedDeltaNet,
+    Mamba2Spec: Mamba2,
+    ShortConvSpec: ShortConv,
 }
 _MLPS: dict[type, type[MlpBlock]] = {DenseMlpSpec: DenseMlp, MoeSpec: Moe}
 

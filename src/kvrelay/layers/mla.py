@@ -7,6 +7,7 @@ the heads, and each holds the whole latent.
 
 import functools
 
+import torch
 from torch import Tensor
 
 from kvrelay.config.layer_specs import LatentAttentionSpec
@@ -16,6 +17,7 @@ from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.extensions import latent_kernels
 from kvrelay.kernels.interface import AttentionShape
 from kvrelay.kernels.latent import Compression, LatentShape
+from kvrelay.layers.indexer import Indexer
 from kvrelay.layers.linear import Linear
 from kvrelay.layers.rotary import shared_rotary_table
 from kvrelay.loader.matrices import read_dequantized
@@ -45,6 +47,9 @@ class LatentAttention:
         rotary = shared_rotary_table(loader, *spec.rotation(layer))
         latent_gain = gain("kv_a_layernorm", block.rank)
         self._compression = Compression(latent_gain, _NORM_EPS, rotary, block.interleaved, heads)
+        self._indexer = None
+        if block.indexer and block.query_rank:
+            self._indexer = Indexer(block.indexer, block.query_rank, loader, layer)
         expansion = _Expansion(block, loader, f"{prefix}.kv_b_proj")
         self._keys = loader.stack(heads, expansion.absorbed_key)
         self._values = loader.stack(heads, expansion.value)
@@ -74,23 +79,35 @@ class LatentAttention:
 
     def shapes(self, page_size: int) -> list[AttentionShape]:
         block, heads = self._block, self._compression.heads
+        if block.indexer or block.shares_selection:
+            return []  # no back end plans for these
         dim = block.rank + block.rope_dim
         return [LatentShape(heads, 1, dim, page_size, block.scale, None, rank=block.rank)]
 
     def store(self, x: Tensor, kv: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
-        compressed = self._compress(x, batch)
+        compressed, query_input = self._compress(x, batch), x
         if self._query_down:
             project, gain = self._query_down
-            x = self._kernels.add_norm(project(x, batch), None, gain, _NORM_EPS)
-        whole = self._queries(x, batch)
+            query_input = self._kernels.add_norm(project(x, batch), None, gain, _NORM_EPS)
+        if self._indexer:
+            kv, index_keys = self._split(kv)
+            batch.selected = self._indexer(x, query_input, index_keys, batch)
+        whole = self._queries(query_input, batch)
         rotated = self._latent.rotate_and_store(whole, compressed, self._compression, kv, batch)
         return whole, rotated
 
     def attend(self, queries: tuple[Tensor, Tensor], kv: Tensor, batch: ForwardBatch) -> Tensor:
         whole, rotated = queries
+        kv = self._split(kv)[0] if self._indexer else kv
         absorbed = self._latent.per_head(whole, self._keys)
         latents = self._latent.attention(absorbed, rotated, kv, batch, self._block.scale)
         return self._output(self._latent.per_head(latents, self._values), batch)
+
+    def _split(self, kv: Tensor) -> list[Tensor]:
+        """A page holds its tokens' latents, and after them the indexer's keys."""
+        page_size, entry = kv.shape[3], self._block.rank + self._block.rope_dim
+        parts = kv.flatten(3).tensor_split([page_size * entry], dim=3)
+        return [torch.unflatten(part, 3, (page_size, -1)) for part in parts]
 
 
 class _Expansion:

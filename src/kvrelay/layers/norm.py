@@ -26,3 +26,11 @@ class Norm:
 
 def read_gain(reader: WeightReader, spec: DecoderSpec, module: str, *shape: int) -> Tensor:
     return reader.vector(module, spec.norm.gain_name, *shape).float() + spec.norm.gain_offset
+
+
+def row_sums(x: Tensor) -> Tensor:
+    """Adds halves in place, because the order of `sum` may depend on the number of rows."""
+    while (width := x.shape[1]) > 1:
+        x[:, : width // 2] += x[:, -(width // 2) :]
+        x = x[:, : -(width // 2)]
+    return x

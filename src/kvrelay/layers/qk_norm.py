@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.config.layer_specs import SelfAttentionSpec
-from kvrelay.layers.norm import read_gain
+from kvrelay.layers.norm import read_gain, row_sums
 from kvrelay.loader.reader import WeightReader
 from kvrelay.loader.weight_loader import WeightLoader
 
@@ -48,7 +48,7 @@ class QkNorm:
         """The mean of the ranks' mean squares is right also where ranks share a KV head."""
         assert self._collectives and not self._spec.norm.centered
         parts = qkv[:, : sum(self._widths)].split_with_sizes(self._widths, dim=1)
-        squares = torch.stack([_row_sums(part.float().square()) / part.shape[1] for part in parts])
+        squares = torch.stack([row_sums(part.float().square()) / part.shape[1] for part in parts])
         self._collectives.all_reduce(squares)
         scales = (squares / self._ranks + self._spec.norm_eps).sqrt()
         gains = self._gains.flatten().split_with_sizes(self._widths)
@@ -67,11 +67,3 @@ class QkNorm:
             return torch.stack([read_gain(reader, spec, name, dim) for name in names])
         shape = (heads * dim,) if spec.qk_norm == "whole" else (heads, dim)
         return read_gain(reader, spec, module, *shape).view(heads, dim)
-
-
-def _row_sums(x: Tensor) -> Tensor:
-    """Adds halves in place, because the order of `sum` may depend on the number of rows."""
-    while (width := x.shape[1]) > 1:
-        x[:, : width // 2] += x[:, -(width // 2) :]
-        x = x[:, : -(width // 2)]
-    return x

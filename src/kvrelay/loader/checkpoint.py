@@ -1,6 +1,5 @@
 """The weight files in a model's folder, read one tensor at a time."""
 
-import copy
 import hashlib
 import re
 from pathlib import Path
@@ -67,7 +66,7 @@ class Checkpoint:
         if isinstance(file, PickleFile) and file is not self._in_memory:
             self.release()
             self._in_memory = file
-        tensor = _read(file, self._renamed.get(name, name), stored_as)
+        tensor = file.read(self._renamed.get(name, name), stored_as)
         if tensor.shape != shape:
             raise SetupError(
                 f"The tensor {name} is {list(tensor.shape)}, but config.json implies "
@@ -119,14 +118,6 @@ class Checkpoint:
             self._files.append(file)
             self._file_of |= {prefix + name: file for name in file.tensors}
             self._renamed |= {prefix + name: name for name in file.tensors}
-
-
-def _read(file: WeightFile, name: str, stored_as: str | None) -> Tensor:
-    if not stored_as == file.tensors[name].dtype == "U8":
-        return file.read(name, stored_as)
-    signed = copy.copy(file)  # a file reads only signed bytes
-    signed.tensors = {name: file.tensors[name]._replace(dtype="I8")}
-    return signed.read(name, "I8").view(torch.uint8)
 
 
 def _open_files(folder: Path) -> list[WeightFile]:

@@ -13,6 +13,7 @@ from kvrelay.config.layer_specs import (
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.config.pooling import check_has_output
 from kvrelay.config.quantization import CheckpointFormat
+from kvrelay.config.recurrent_specs import GatedDeltaNetSpec, RecurrentSpec, ShortConvSpec
 from kvrelay.config.settings import EngineSettings
 from kvrelay.distributed.sharding import tp_sizes
 
@@ -81,13 +82,27 @@ def _attention_parameters(spec: DecoderSpec, layer: int) -> int:
     if isinstance(block, SelfAttentionSpec):
         planes = 2 - block.values_from_keys if kv.source is None else 0
         return ((2 + block.gates_output) * heads + planes * kv.heads) * kv.dim * hidden
+    if isinstance(block, RecurrentSpec):
+        return _recurrent_parameters(block) * hidden
     if not isinstance(block, LatentAttentionSpec):
         return 2 * (heads + kv.heads) * kv.dim * hidden
     width = heads * (block.nope_dim + block.rope_dim)
     queries = block.query_rank * (hidden + width) if block.query_rank else hidden * width
     compression = hidden * (block.rank + block.rope_dim)
     expansion = block.rank * heads * (block.nope_dim + block.value_dim)
+    if index := block.indexer:
+        queries += (block.query_rank or 0) * index.heads * index.dim
+        compression += hidden * (index.dim + index.heads)
     return queries + compression + expansion + heads * block.value_dim * hidden
+
+
+def _recurrent_parameters(block: RecurrentSpec) -> int:
+    """For each hidden dimension: the convolution's inputs, the gates and the output."""
+    *keys, values = (part.number * part.dim for part in block.state.channels)
+    if isinstance(block, ShortConvSpec):
+        return 4 * values
+    per_head = 2 if isinstance(block, GatedDeltaNetSpec) else 1
+    return sum(keys) + 3 * values + per_head * block.state.matrices
 
 
 def _mlp_parameters(block: MlpSpec, spec: DecoderSpec) -> int:

@@ -39,6 +39,7 @@ from kvrelay.models.dense.qwen2 import qwen2
 from kvrelay.models.dense.qwen3 import qwen3
 from kvrelay.models.dense.smollm3 import smollm3
 from kvrelay.models.dense.stablelm import stablelm, stablelm_epoch
+from kvrelay.models.hybrid.granite4 import granite4
 from kvrelay.models.hybrid.lfm2 import lfm2, lfm2_moe
 from kvrelay.models.hybrid.nemotron_h import nemotron_h
 from kvrelay.models.hybrid.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
@@ -46,10 +47,11 @@ from kvrelay.models.moe.dbrx import dbrx
 from kvrelay.models.moe.deepseek import deepseek_moe
 from kvrelay.models.moe.deepseek_v2 import deepseek_v2
 from kvrelay.models.moe.deepseek_v3 import deepseek_v3
+from kvrelay.models.moe.deepseek_v32 import deepseek_v32, glm5
 from kvrelay.models.moe.gemma4 import gemma4
 from kvrelay.models.moe.glm4_moe import glm4_moe, glm4_moe_lite
 from kvrelay.models.moe.gpt_oss import gpt_oss
-from kvrelay.models.moe.granite_moe import granite4, granite_moe
+from kvrelay.models.moe.granite_moe import granite_moe
 from kvrelay.models.moe.grok import grok1
 from kvrelay.models.moe.llama4 import llama4
 from kvrelay.models.moe.minimax_m2 import minimax_m2
@@ -144,11 +146,12 @@ FAMILIES: dict[str, Family] = {
     **_with_heads("DeepseekV2", deepseek_v2),
     **_with_heads("DeepseekV3", deepseek_v3),
     "Gemma4ForCausalLM": gemma4,
+    "DeepseekV32ForCausalLM": deepseek_v32,
+    "GlmMoeDsaForCausalLM": glm5,
     "Glm4MoeForCausalLM": glm4_moe,
     "Glm4MoeLiteForCausalLM": glm4_moe_lite,
     **_with_heads("GptOss", gpt_oss),
     "GraniteMoeForCausalLM": granite_moe,
-    "GraniteMoeHybridForCausalLM": granite4,
     "GraniteMoeSharedForCausalLM": granite_moe,
     "Grok1ForCausalLM": grok1,
     "Grok1ModelForCausalLM": grok1,
@@ -161,6 +164,7 @@ FAMILIES: dict[str, Family] = {
     "XverseForCausalLM": xverse,
     "XverseMoeForCausalLM": xverse,
     # Hybrids of attention and recurrent layers
+    "GraniteMoeHybridForCausalLM": granite4,
     "Lfm2ForCausalLM": lfm2,
     "Lfm2MoeForCausalLM": lfm2_moe,
     "NemotronHForCausalLM": nemotron_h,

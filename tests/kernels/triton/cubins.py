@@ -26,6 +26,7 @@ from kvrelay.kernels.interface import LowRank, SamplingBatch
 from kvrelay.kernels.triton.backend import TritonKernels
 from tests.kernels.quantized_matrices import random_quantized
 from tests.kernels.triton.deepseek_launches import run_deepseek, run_other_experts
+from tests.kernels.triton.hybrid_launches import run_hybrids
 
 META = torch.device("meta")
 HIDDEN, FEED_FORWARD, VOCAB, LAYERS, PAGE_SIZE = 4096, 14336, 128256, 32, 16  # Llama-3-8B
@@ -181,6 +182,12 @@ def run_scenarios(capability):
     run_quantized(fast, Step(1, 1), ["uint4 shuffled"])
     run_fp4_experts(fast, Step(1, 1))
     yield "quantized"
+    for step in (mixed, Step(1, 1)):
+        run_hybrids(fast, step)
+    yield "hybrids"
+    for step in (Step(64, 64, skew=1), Step(77, 3, skew=3)):
+        run_hybrids(fast, step)
+    yield "other steps of hybrids"
 
 
 def describe(kernel):

@@ -26,6 +26,7 @@ EVERY_KERNEL = {
     "attend",
     "merge",
     *("_choose", "_combine", "_grouped", "_per_head", "_sort", "_store_latents", "attend_latents"),
+    *("_convolve", "_scan", "_store_index_keys", "_score_tokens", "_keep_best"),
 }
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("capability", SHARED_BYTES)]
@@ -76,6 +77,5 @@ def test_no_kernel_of_llama_spills_registers(reports, capability):
 
 def test_steps_of_other_sizes_and_alignments_compile_nothing_new(reports, capability):
     """A compilation would stall a stream, and could change a deterministic row's bits."""
-    assert (
-        reports[capability]["other steps"] == reports[capability]["other steps of deepseek"] == []
-    )
+    for scenario in ("other steps", "other steps of deepseek", "other steps of hybrids"):
+        assert reports[capability][scenario] == []

@@ -11,7 +11,7 @@ from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.cpu.library import declare
 from kvrelay.kernels.recurrent import Convolution, Recurrence, RecurrentKernels, StateCells
 
-_ARGUMENT_COUNTS = {"convolve": (5, 4, 0), "scan": (7, 5, 2), "silu_gate": (2, 4, 0)}
+_ARGUMENT_COUNTS = {"convolve": (5, 4, 0), "scan": (7, 5, 2)}
 
 
 class States(ctypes.Structure):
@@ -50,9 +50,6 @@ class CpuRecurrent(RecurrentKernels):
         sizes = (width, heads, how.key_heads, how.key_dim, how.value_dim)
         self._kernels.call(self._c.scan, *pointers, *sizes, *how.step_limits)
         return out
-
-    def gate(self, y: Tensor, x: Tensor, first: int) -> None:
-        self._kernels.call(self._c.silu_gate, y, x, *y.shape, x.shape[1], first)
 
 
 def _describe(state: StateCells, batch: ForwardBatch) -> Any:

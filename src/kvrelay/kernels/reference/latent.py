@@ -51,6 +51,9 @@ class ReferenceLatent(LatentKernels[WeightList[DenseWeight]]):
             scores = torch.einsum("rhd,td->hrt", queries[rows].float(), entries) * scale
             token = torch.arange(length, device=kv.device)
             later = token > token[length - scores.shape[1] :, None]
+            if batch.selected is not None:
+                slots = pages[token // kv.shape[3]] * kv.shape[3] + token % kv.shape[3]
+                later = (slots[:, None] != batch.selected[rows, None]).all(dim=2)
             weights = scores.masked_fill(later, -torch.inf).softmax(dim=-1)
             output[rows] = torch.einsum("hrt,td->rhd", weights, entries[:, :rank]).flatten(1)
         return output

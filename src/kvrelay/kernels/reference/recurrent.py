@@ -69,9 +69,6 @@ class ReferenceRecurrent(RecurrentKernels):
         out = out * how.key_dim**-0.5 if how.skip is None else out + how.skip[:, None] * given
         return out.reshape(rows, -1).to(x.dtype)
 
-    def gate(self, y: Tensor, x: Tensor, first: int) -> None:
-        y.copy_(y.float() * F.silu(x[:, first : first + y.shape[1]].float()))
-
 
 def _run(
     state: StateCells,

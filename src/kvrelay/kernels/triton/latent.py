@@ -62,8 +62,10 @@ class TritonLatent(LatentKernels[DeviceStack]):
 
         results = output = torch.empty_like(absorbed)
         tiles, splits, log_totals = rows * heads // tile.lanes + sequences, 1, None
-        if splitting:
+        one_row_each = splitting or batch.selected is not None
+        if one_row_each:
             tiles = rows * triton.cdiv(heads, tile.lanes)
+        if splitting:
             blocks = triton.cdiv(batch.pages.shape[0] * page_size, tile.keys)
             splits = max(2, min(_DECODE_PROGRAMS // tiles, blocks, _MAX_SPLITS))
             results = output.new_empty(rows, heads, splits, rank, dtype=torch.float32)
@@ -80,7 +82,9 @@ class TritonLatent(LatentKernels[DeviceStack]):
             batch.page_starts,
             batch.pages,
             sequences,
-            ONE_ROW_EACH=splitting,
+            batch.selected,
+            TOP_K=0 if batch.selected is None else batch.selected.shape[1],
+            ONE_ROW_EACH=one_row_each,
             SCALE=scale,
             HEADS=heads,
             RANK=rank,

@@ -29,6 +29,8 @@ def attend_latents(
     page_starts: tl.tensor,
     pages: tl.tensor,
     sequences: tl.tensor,
+    selected: tl.tensor,
+    TOP_K: tl.constexpr,
     ONE_ROW_EACH: tl.constexpr,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -49,8 +51,11 @@ def attend_latents(
         sequence, lanes_before = tile // ROW_TILES, tile % ROW_TILES * LANES
     else:
         sequence, lanes_before = _locate(tile, row_starts, sequences, HEADS, LANES)
-    row_start = tl.load(row_starts + sequence)
-    rows = tl.load(row_starts + sequence + 1) - row_start
+    if selected is None:
+        row_start = tl.load(row_starts + sequence)
+        rows = tl.load(row_starts + sequence + 1) - row_start
+    else:  # each row has tokens of its own, as if it were a sequence
+        row_start, rows = sequence, 1
     if lanes_before >= rows * HEADS:
         return
 
@@ -60,10 +65,13 @@ def attend_latents(
     query = tl.load(absorbed + place[:, None] * RANK + column, live[:, None] & (column < RANK), 0.0)
     turned = tl.load(rotated + place[:, None] * WIDTH + pair, live[:, None] & (pair < WIDTH), 0.0)
 
-    earlier = tl.load(kv_lengths + sequence) - rows
-    position = earlier + lane // HEADS
-    key_end = earlier + tl.minimum(rows, tl.cdiv(lanes_before + LANES, HEADS))
-    pages += tl.load(page_starts + sequence)
+    if selected is None:
+        earlier = tl.load(kv_lengths + sequence) - rows
+        position = earlier + lane // HEADS
+        key_end = earlier + tl.minimum(rows, tl.cdiv(lanes_before + LANES, HEADS))
+        pages += tl.load(page_starts + sequence)
+    else:
+        key_end = TOP_K
 
     TO_BASE_2: tl.constexpr = _LOG2_E * SCALE
     peak = tl.full((LANES,), _NO_SCORE, tl.float32)
@@ -71,15 +79,21 @@ def attend_latents(
     weighted = tl.zeros((LANES, PADDED_RANK), tl.float32)
     for turn in range(tl.cdiv(tl.cdiv(key_end, BLOCK_KEYS) - split, splits)):
         key = (split + turn * splits) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-        wanted, token = key < key_end, key.to(tl.uint32)
-        page = tl.load(pages + token // PAGE_SIZE, wanted, other=0).to(tl.int64)
+        if selected is None:
+            wanted, token = key < key_end, key.to(tl.uint32)
+            page = tl.load(pages + token // PAGE_SIZE, wanted, other=0).to(tl.int64)
+            is_seen = key[None, :] <= position[:, None]
+        else:
+            slot = tl.load(selected + row_start.to(tl.int64) * TOP_K + key, key < TOP_K, other=-1)
+            wanted, token = slot >= 0, slot.to(tl.uint32)
+            page, is_seen = (token // PAGE_SIZE).to(tl.int64), wanted[None, :]
         entries = kv + (page * PAGE_STRIDE + token % PAGE_SIZE * (RANK + WIDTH))[:, None]
         latents = load_entries(entries + column, wanted[:, None] & (column < RANK), query.dtype)
         keys = load_entries(entries + RANK + pair, wanted[:, None] & (pair < WIDTH), query.dtype)
 
         scores = tl.dot(turned, tl.trans(keys), input_precision="ieee")
         scores = tl.dot(query, tl.trans(latents), scores, input_precision="ieee")
-        scores = tl.where(key[None, :] <= position[:, None], scores * TO_BASE_2, float("-inf"))
+        scores = tl.where(is_seen, scores * TO_BASE_2, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
         total = total * decay + tl.sum(weights, axis=1)

@@ -22,7 +22,6 @@ _COLUMNS = tl.constexpr(CELL_COLUMNS)
 _LENGTH_EPS = tl.constexpr(LENGTH_EPS)
 _TILE_ROWS = 8
 _TILE_CHANNELS = 128
-_GATE_COLUMNS = 1024
 
 
 class TritonRecurrent(RecurrentKernels):
@@ -81,12 +80,6 @@ class TritonRecurrent(RecurrentKernels):
             num_warps=2,
         )
         return out
-
-    def gate(self, y: Tensor, x: Tensor, first: int) -> None:
-        rows, width = y.shape
-        _gate[rows, triton.cdiv(width, _GATE_COLUMNS)](
-            y, x, WIDTH=width, STRIDE=x.shape[1], FIRST=first, TILE=_GATE_COLUMNS, num_warps=4
-        )
 
 
 @triton.jit
@@ -275,18 +268,3 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     """1 + e would round a small e away, so there log(1 + e) is taken from its series."""
     e = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))
-
-
-@triton.jit
-def _gate(
-    y: tl.tensor,
-    x: tl.tensor,
-    WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
-    FIRST: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    gate = tl.load(x + row * STRIDE + FIRST + column, column < WIDTH).to(tl.float32)
-    y += row * WIDTH + column
-    tl.store(y, tl.load(y, column < WIDTH).to(tl.float32) * gate * tl.sigmoid(gate), column < WIDTH)

@@ -4,15 +4,14 @@ from dataclasses import replace
 
 from kvrelay.config.hf_config import ConfigFields
 from kvrelay.config.layer_specs import (
-    AttentionSpec,
     DenseMlpSpec,
     MoeSpec,
     Routing,
     SelfAttentionSpec,
 )
 from kvrelay.config.model_spec import DecoderSpec
-from kvrelay.config.weight_names import ExpertLayout, Naming
-from kvrelay.errors import SetupError
+from kvrelay.config.recurrent_specs import ShortConvSpec
+from kvrelay.config.weight_names import ExpertLayout, Fusion, Naming
 from kvrelay.models.common import base_spec, layer_types
 
 _NAMING = Naming(
@@ -30,7 +29,6 @@ _NAMING = Naming(
     ),
 )
 _LAYOUT = ExpertLayout(modules=("w1", "w3", "w2"), choice_bias="expert_bias")
-_RECURRENT_FIELDS = ("conv_L_cache", "conv_bias")
 # For training, or second names for other fields.
 _UNUSED = (
     *("block_dim", "block_norm_eps", "block_mlp_init_scale", "block_out_init_scale"),
@@ -73,7 +71,7 @@ def lfm2_moe(config: ConfigFields) -> DecoderSpec:
 
 
 def _base(config: ConfigFields) -> DecoderSpec:
-    config.skip(*_RECURRENT_FIELDS, *_UNUSED)
+    config.skip(*_UNUSED)
     config.require(block_use_swiglu=True, use_pos_enc=True, hidden_act="silu")
     config = config.with_defaults(
         num_key_value_heads=8, norm_eps=1e-5, rope_theta=1e6, tie_word_embeddings=True
@@ -81,9 +79,9 @@ def _base(config: ConfigFields) -> DecoderSpec:
     spec, names = base_spec(config, context_length=128000), ("conv", "full_attention")
     attending = config.of_type("full_attn_idxs", [*range(spec.layers)])
     kinds = layer_types(config, names, [names[at in attending] for at in range(spec.layers)])
-    attentions = (_recurrent(config) if x == "conv" else SelfAttentionSpec() for x in kinds)
-    return replace(spec, attentions=tuple(attentions), qk_norm="shared", naming=_NAMING)
-
-
-def _recurrent(config: ConfigFields) -> AttentionSpec:
-    raise SetupError("This LFM2 has conv layers, and the pool serves only attention.")
+    width = spec.hidden_size
+    conv = ShortConvSpec(width, config.size("conv_L_cache", 3), config.switch("conv_bias"))
+    fusion = Fusion("in_proj", tuple((f"in_proj_{name}", width) for name in "bcx"))
+    naming = replace(_NAMING, fusions=(fusion,))
+    attentions = (conv if x == "conv" else SelfAttentionSpec() for x in kinds)
+    return replace(spec, attentions=tuple(attentions), qk_norm="shared", naming=naming)

@@ -13,9 +13,11 @@ from kvrelay.config.layer_specs import (
     SelfAttentionSpec,
 )
 from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.config.recurrent_specs import Mamba2Spec
 from kvrelay.config.weight_names import EMBEDDING, ExpertLayout, FusedExperts, Naming
 from kvrelay.errors import SetupError
 from kvrelay.models.common import base_spec
+from kvrelay.models.hybrid.mamba import fused_input, step_limits
 
 # From hybrid_override_pattern's letters, and from both vocabularies of layers_block_type.
 _KINDS = {
@@ -31,6 +33,7 @@ _NAMING = Naming(
         (EMBEDDING, "embeddings"),
         ("input_layernorm", "norm"),
         ("self_attn", "mixer"),
+        ("mamba", "mixer"),
         ("mlp", "mixer"),
     ),
     unused=(r"^mtp\.",),
@@ -39,8 +42,6 @@ _NAMING = Naming(
 _UP = FusedExperts("experts.up_proj")
 _LAYOUT = ExpertLayout(fused=(_UP, _UP, FusedExperts("experts.down_proj")))  # it has no gates
 
-_RECURRENT_FIELDS = ("chunk_size", "conv_kernel", "expand", "n_groups", "ssm_state_size")
-_RECURRENT_FIELDS_BY_PREFIX = ("mamba_", "time_step_", "use_bias", "use_conv_bias", "use_mamba_")
 # Configs state these even where no layer has experts.
 _EXPERT_FIELDS_BY_PREFIX = (
     *("moe_", "n_routed_experts", "n_shared_experts", "n_group", "topk_group"),
@@ -49,12 +50,13 @@ _EXPERT_FIELDS_BY_PREFIX = (
 _UNUSED_BY_PREFIX = (
     *("mtp_", "num_nextn_predict_layers", "num_logits_to_keep", "norm_eps"),
     *("rescale_prenorm_residual", "residual_in_fp32"),
+    *("chunk_size", "expand", "mamba_ssm_", "use_mamba_kernels"),
 )
 
 
 def nemotron_h(config: ConfigFields) -> DecoderSpec:
-    prefixes = _RECURRENT_FIELDS_BY_PREFIX + _EXPERT_FIELDS_BY_PREFIX + _UNUSED_BY_PREFIX
-    config.skip(*_RECURRENT_FIELDS, *(name for name in config.values if name.startswith(prefixes)))
+    prefixes = _EXPERT_FIELDS_BY_PREFIX + _UNUSED_BY_PREFIX
+    config.skip(*(name for name in config.values if name.startswith(prefixes)))
     config.forbid("attention_bias", "sliding_window")
     kinds = _layer_kinds(config)
     config = config.with_defaults(
@@ -65,10 +67,9 @@ def nemotron_h(config: ConfigFields) -> DecoderSpec:
         rms_norm_eps="layer_norm_epsilon",
     )
     spec = base_spec(config.updated({"num_hidden_layers": len(kinds)}), context_length=4096)
-    attentions: dict[str, AttentionSpec] = {"attention": SelfAttentionSpec()}
+    mamba = _mamba(config)
+    attentions: dict[str, AttentionSpec] = {"attention": SelfAttentionSpec(), "mamba": mamba}
     mlps: dict[str, MlpSpec] = {"mlp": DenseMlpSpec()}
-    if "mamba" in kinds:
-        attentions["mamba"] = _recurrent(config)
     if "moe" in kinds:
         mlps["moe"] = _experts(config)
     return replace(
@@ -79,7 +80,7 @@ def nemotron_h(config: ConfigFields) -> DecoderSpec:
         longest_context=None,
         gated=False,
         mlp_bias=config.switch("mlp_bias"),
-        naming=_NAMING,
+        naming=replace(_NAMING, fusions=(fused_input(mamba),)),
     )
 
 
@@ -93,6 +94,24 @@ def _layer_kinds(config: ConfigFields) -> list[str]:
             f"from {', '.join(_KINDS)}, and not only MLPs and experts."
         )
     return kinds
+
+
+def _mamba(config: ConfigFields) -> Mamba2Spec:
+    config.require(mamba_hidden_act="silu")
+    config.skip("mamba_proj_bias", "mamba_expand", "mamba_chunk_size")  # no model reads them
+    config = config.renamed(
+        n_groups="mamba_n_groups", conv_kernel="mamba_d_conv", use_conv_bias="mamba_conv_bias"
+    )
+    return Mamba2Spec(
+        heads=config.size("mamba_num_heads", 128),
+        head_dim=config.size("mamba_head_dim", 64),
+        groups=config.size("n_groups", 8),
+        state_size=config.size("ssm_state_size", 128),
+        taps=config.size("conv_kernel", 4),
+        conv_bias=config.switch("use_conv_bias", True),
+        projection_bias=config.switch("use_bias"),
+        step_limits=step_limits(config),
+    )
 
 
 def _experts(config: ConfigFields) -> MoeSpec:
@@ -119,7 +138,3 @@ def _experts(config: ConfigFields) -> MoeSpec:
         layouts=(_LAYOUT,),
         latent_size=latent,
     )
-
-
-def _recurrent(config: ConfigFields) -> AttentionSpec:
-    raise SetupError("This Nemotron has Mamba layers, and the pool serves only attention.")

@@ -1,7 +1,11 @@
 """DeepSeek-V3 and R1."""
 
+from dataclasses import replace
+
 from kvrelay.config.hf_config import ConfigFields
+from kvrelay.config.layer_specs import DenseMlpSpec
 from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.errors import SetupError
 from kvrelay.models.common import skipping_mtp, with_latent_attention
 from kvrelay.models.dense.llama import llama
 from kvrelay.models.moe.deepseek import mtp_layers, with_deepseek_experts
@@ -29,3 +33,16 @@ def deepseek_v3(config: ConfigFields) -> DecoderSpec:
     spec = with_deepseek_experts(llama(config), config, scales_normalized=True)
     spec = with_latent_attention(spec, config, config.switch("rope_interleave", True))
     return skipping_mtp(spec, mtp_layers(config))
+
+
+def with_listed_mlps(config: ConfigFields) -> DecoderSpec:
+    """A DeepSeek-V3 whose config may say which layers have experts."""
+    if not (kinds := config.of_type("mlp_layer_types", [])):
+        return deepseek_v3(config)
+    spec = deepseek_v3(config.updated({"first_k_dense_replace": 0}))
+    if len(kinds) != spec.layers or any(kind not in ("dense", "sparse") for kind in kinds):
+        raise SetupError(
+            f"mlp_layer_types in config.json must be {spec.layers} of dense and sparse."
+        )
+    mlps = (DenseMlpSpec() if kind == "dense" else spec.mlps[0] for kind in kinds)
+    return replace(spec, mlps=tuple(mlps))

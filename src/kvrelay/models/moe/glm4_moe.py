@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 from kvrelay.config.hf_config import ConfigFields
-from kvrelay.config.layer_specs import DenseMlpSpec
 from kvrelay.config.model_spec import DecoderSpec
-from kvrelay.errors import SetupError
 from kvrelay.models.common import base_spec, skipping_mtp
 from kvrelay.models.moe.deepseek import mtp_layers, with_deepseek_experts
-from kvrelay.models.moe.deepseek_v3 import deepseek_v3
+from kvrelay.models.moe.deepseek_v3 import with_listed_mlps
 
 _DEFAULTS = {
     "rms_norm_eps": 1e-5,
@@ -41,12 +39,4 @@ def glm4_moe_lite(config: ConfigFields) -> DecoderSpec:
         routed_scaling_factor=1.8,
         max_position_embeddings=202752,
     )
-    if not (kinds := config.of_type("mlp_layer_types", [])):
-        return deepseek_v3(config)
-    spec = deepseek_v3(config.updated({"first_k_dense_replace": 0}))
-    if len(kinds) != spec.layers or any(kind not in ("dense", "sparse") for kind in kinds):
-        raise SetupError(
-            f"mlp_layer_types in config.json must be {spec.layers} of dense and sparse."
-        )
-    mlps = (DenseMlpSpec() if kind == "dense" else spec.mlps[0] for kind in kinds)
-    return replace(spec, mlps=tuple(mlps))
+    return with_listed_mlps(config)

@@ -1,12 +1,11 @@
-"""Granite with experts, and those Granite 4 models whose layers all attend."""
+"""Granite with experts."""
 
 from dataclasses import replace
 
 from kvrelay.config.hf_config import ConfigFields
-from kvrelay.config.layer_specs import NO_ROTARY, DenseMlpSpec, MlpSpec, MoeSpec, Routing
+from kvrelay.config.layer_specs import DenseMlpSpec, MlpSpec, MoeSpec, Routing
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.config.weight_names import ExpertLayout, FusedExperts, Naming
-from kvrelay.errors import SetupError
 from kvrelay.models.common import fused_gate_up
 from kvrelay.models.dense.granite import granite
 
@@ -39,14 +38,3 @@ def granite_moe(config: ConfigFields) -> DecoderSpec:
         layouts = _PUBLISHED, _IN_MEMORY
         mlp = MoeSpec(count, spec.mlp_size, routing, shared=shared, layouts=layouts)
     return replace(spec, mlps=(mlp,) * spec.layers, naming=naming)
-
-
-def granite4(config: ConfigFields) -> DecoderSpec:
-    kinds = config.renamed(layer_types="layers_block_type").of_type("layer_types", ["mamba"])
-    if any(kind not in ("attention", "full_attention") for kind in kinds):
-        raise SetupError("This Granite has Mamba layers, and the pool serves only attention.")
-    config.skip(*(name for name in config.values if name.startswith(("mamba_", "time_step_"))))
-    config.skip("init_method", "normalization_function")
-    spec = granite_moe(config.with_defaults(shared_intermediate_size=1024))
-    has_rope = config.choice("position_embedding_type", "nope", "rope") == "rope"
-    return spec if has_rope else replace(spec, rotary=NO_ROTARY, longest_context=None)

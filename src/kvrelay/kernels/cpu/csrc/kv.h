@@ -65,6 +65,17 @@ INLINE void narrow(kv_item *to, const float *x, int count) {
     for (; i < count; i++) to[i] = to_kv(x[i]);
 }
 
+INLINE void widen(float *to, const kv_item *from, const kv_item *upcoming, int dim) {
+    int i = 0;
+    for (; i + LANES <= dim; i += LANES) {
+        __builtin_prefetch(upcoming + i);
+        store(to + i, load_kv(from + i));
+    }
+    if (i == dim) return;
+    kv_item rest[LANES] = {0};
+    store_some(to + i, load_kv(memcpy(rest, from + i, (dim - i) * sizeof *rest)), dim - i);
+}
+
 // Mirrored in library.py.
 struct kv_layer {
     kv_item *items;

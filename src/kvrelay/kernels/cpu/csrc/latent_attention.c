@@ -15,8 +15,8 @@ struct latent_attention {
     float *out;
     const float *absorbed, *rotated;
     const struct kv_layer *kv;
-    const int32_t *row_starts, *kv_lengths, *page_starts, *pages;
-    int heads, rank;
+    const int32_t *row_starts, *kv_lengths, *page_starts, *pages, *selected;
+    int top_k, heads, rank;
     float scale;
 };
 
@@ -31,6 +31,7 @@ struct query {
     const vec *items;
     char *span_sums;
     int length, first_span;
+    const int32_t *slots;  // under sparse attention, its only tokens
 };
 
 INLINE size_t sums_bytes(int rank) { return sizeof(struct sums) + rank * sizeof(vec); }
@@ -42,18 +43,8 @@ INLINE void clear(struct sums *s, int rank) {
 
 INLINE const kv_item *entry(const struct query *q, int token) {
     const struct kv_layer *kv = q->a->kv;
-    return keys_of(kv, q->pages[token / kv->page_size], 0) + token % kv->page_size * kv->dim;
-}
-
-INLINE void widen(float *to, const kv_item *from, const kv_item *upcoming, int dim) {
-    int i = 0;
-    for (; i + LANES <= dim; i += LANES) {
-        __builtin_prefetch(upcoming + i);
-        store(to + i, load_kv(from + i));
-    }
-    if (i == dim) return;
-    kv_item rest[LANES] = {0};
-    store_some(to + i, load_kv(memcpy(rest, from + i, (dim - i) * sizeof *rest)), dim - i);
+    const int at = q->slots ? q->slots[token] : token, block = at / kv->page_size;
+    return keys_of(kv, q->slots ? block : q->pages[block], 0) + at % kv->page_size * kv->dim;
 }
 
 static void add_strip(const struct query *q, struct sums *s, int start) {
@@ -110,6 +101,10 @@ static void attend_heads(const struct latent_attention *a, int sequence, int row
     struct sums *all = (struct sums *)(items + dim);
     struct query q = {a, a->pages + a->page_starts[sequence], items, (char *)all + sums_bytes(rank),
                       a->kv_lengths[sequence] - (a->row_starts[sequence + 1] - 1 - row)};
+    if (a->selected) {
+        q.slots = a->selected + (int64_t)row * a->top_k;
+        q.length = MIN(q.length, a->top_k);
+    }
 
     memset(items, 0, dim * sizeof(vec));
     for (int head = 0; head < heads; head++) {
@@ -143,9 +138,10 @@ static void attend_rows(const void *job, int begin, int end) {
 void latent_attention(float *out, const float *absorbed, const float *rotated,
                       const struct kv_layer *kv, const int32_t *row_starts,
                       const int32_t *kv_lengths, const int32_t *page_starts, const int32_t *pages,
-                      int sequences, int heads, int rank, float scale) {
-    struct latent_attention job = {out,         absorbed, rotated, kv,   row_starts, kv_lengths,
-                                   page_starts, pages,    heads,   rank, scale};
+                      const int32_t *selected, int top_k, int sequences, int heads, int rank,
+                      float scale) {
+    struct latent_attention job = {out,   absorbed, rotated, kv,    row_starts, kv_lengths, page_starts,
+                                   pages, selected, top_k,   heads, rank,       scale};
     const int rows = row_starts[sequences], tasks = rows * CEIL_DIV(heads, LANES);
     if (rows <= FEW_ROWS && page_starts[sequences] * kv->page_size > tasks * SPAN)
         attend_rows(&job, 0, tasks);

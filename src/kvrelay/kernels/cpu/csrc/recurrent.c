@@ -205,24 +205,3 @@ void scan(float *out, const float *qkv, const float *x, const float *rates, cons
                        width, heads, key_heads, key_dim, value_dim, min_step, max_step};
     run_tasks(scan_heads, &job, states->sequences * heads);
 }
-
-struct gating {
-    float *y;
-    const float *gates;
-    int width, stride;
-};
-
-static void gate_rows(const void *job, int begin, int end) {
-    const struct gating *g = job;
-    for (int64_t row = begin; row < end; row++)
-        for (int i = 0; i < g->width; i += LANES) {
-            float *y = g->y + row * g->width + i;
-            const vec gate = load_some(g->gates + row * g->stride + i, g->width - i, 0);
-            store_some(y, load_some(y, g->width - i, 0) * activated(gate, SILU), g->width - i);
-        }
-}
-
-void silu_gate(float *y, const float *x, int rows, int width, int stride, int first) {
-    struct gating job = {y, x + first, width, stride};
-    run_tasks(gate_rows, &job, rows);
-}

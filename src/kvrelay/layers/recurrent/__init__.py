@@ -1,0 +1,1 @@
+"""Blocks that keep a recurrent state in place of KV. Ranks divide their heads."""
