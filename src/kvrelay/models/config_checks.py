@@ -21,6 +21,7 @@ _HARMLESS = re.compile(
     r"|cache_implementation|attn_implementation|return_dict|torchscript|is_llama_config|is_decoder"
     r"|output_(attentions|hidden_states|past|router_logits)|use_flash_.*"
     r"|max_length|min_length|do_sample|temperature|top_k|top_p|num_beams|repetition_penalty"
+    r"|length_penalty|num_beam_groups|num_return_sequences|typical_p"
 )
 # Classes that other models are often converted to, each with its values of model_type.
 _CONVERTED_TO = {

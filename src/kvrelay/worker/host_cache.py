@@ -34,7 +34,8 @@ async def attach_host_tier(
 
     max_per_save = max(1, _SAVE_BYTES // engine.pool.page_bytes)
     engine.loop.add_host_tier(slots, max_per_save, copy_on_every_rank)
-    log.info("The host tier holds %d tokens.", slots * engine.pool.page_size)
+    tokens = engine.loop.scheduler.config.longest_sequence(slots)
+    log.info("The host tier holds %d tokens.", tokens)
 
 
 def _slots(engine: LoadedEngine, shards: Sequence[RankPool], gigabytes: float) -> int:

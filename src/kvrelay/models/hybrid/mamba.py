@@ -6,6 +6,8 @@ from kvrelay.config.hf_config import ConfigFields
 from kvrelay.config.recurrent_specs import Mamba2Spec
 from kvrelay.config.weight_names import Fusion
 
+_NO_LIMIT = 1e38  # Nemotron 3 Ultra states the largest float64, which float32 cannot hold
+
 
 def step_limits(config: ConfigFields) -> tuple[float, float]:
     """The other time_step fields only initialize weights."""
@@ -14,7 +16,7 @@ def step_limits(config: ConfigFields) -> tuple[float, float]:
         case [int() | float() as low, {"__float__": "Infinity"}]:  # as transformers 5 saves it
             return float(low), math.inf
         case [int() | float() as low, int() | float() as high] if low <= high:
-            return float(low), float(high)
+            return float(low), float(high) if high < _NO_LIMIT else math.inf
     raise config.unsupported("time_step_limit", "only a lower and an upper limit")
 
 

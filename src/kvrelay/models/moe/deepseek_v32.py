@@ -30,6 +30,7 @@ def deepseek_v32(config: ConfigFields) -> DecoderSpec:
 def glm5(config: ConfigFields) -> DecoderSpec:
     config.skip("index_share_for_mtp_iteration")
     config.require(moe_router_dtype="float32")
+    config = config.renamed(n_routed_experts="num_experts")
     return _with_indexers(config.with_defaults(**_GLM_DEFAULTS), True, _shares_selection(config))
 
 

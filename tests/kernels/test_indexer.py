@@ -1,0 +1,46 @@
+"""The indexer of sparse attention keeps exactly the tokens that `reference` keeps."""
+
+import numpy as np
+import pytest
+import torch
+import triton
+
+from kvrelay.core.step_arrays import NO_SLOT
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.kernels.cpu.backend import CpuKernels
+from kvrelay.kernels.extensions import indexer_kernels
+from kvrelay.kernels.reference.indexer import ReferenceIndexer
+from kvrelay.kernels.triton import indexer as triton_indexer
+from kvrelay.kernels.triton.backend import TritonKernels
+
+HEADS, DIM, PAGE_SIZE, TOP_K, LONGEST = 19, 10, 5, 70, 1100
+SEQUENCES = [(2, LONGEST), (1, 0), (3, 71)]  # rows and length. The second is padding.
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_the_best_tokens_are_kept_and_ties_go_to_the_earlier(backend, monkeypatch):
+    monkeypatch.setattr(triton_indexer, "_MAX_SCORES", 4 * LONGEST)  # so it takes two launches
+    torch.manual_seed(0)
+    device = torch.device("cpu" if backend == "cpu" or triton.knobs.runtime.interpret else "cuda")
+    kernels = (
+        CpuKernels(torch.float32) if backend == "cpu" else TritonKernels(torch.float32, device)
+    )
+
+    def integers(*shape):  # which sum exactly in any order, and so often tie
+        return torch.randint(-1, 2, shape, device=device).float()
+
+    def starts(counts):
+        return torch.tensor([0, *counts], device=device).cumsum(0).int()
+
+    rows, lengths = zip(*SEQUENCES, strict=True)
+    page_starts = starts(-(-length // PAGE_SIZE) for length in lengths)
+    pages = torch.randperm(int(page_starts[-1]), device=device).int()
+    unused, kv_lengths = pages[:1], starts(lengths).diff()
+    batch = ForwardBatch(unused, unused, unused, starts(rows), kv_lengths, page_starts, pages, 3)
+    queries, weights = integers(sum(rows), HEADS * DIM), integers(sum(rows), HEADS)
+    inputs = queries, weights, integers(len(pages), 1, 1, PAGE_SIZE, DIM), batch, TOP_K, LONGEST
+
+    with np.errstate(all="ignore"):
+        slots = kernels.extension(indexer_kernels).select(*inputs)
+    assert torch.equal(slots, ReferenceIndexer().select(*inputs))
+    assert (slots != NO_SLOT).sum(1).tolist() == [70, 70, 0, 69, 70, 70]
