@@ -14,7 +14,7 @@ class Embeds(NamedTuple):
     """Given in place of some tokens' embeddings. A step with these is never captured."""
 
     rows: Tensor  # int32
-    values: Tensor  # float32 [len(rows), hidden]
+    values: Tensor  # float32 [len(rows), hidden], and as much again for each DeepStack layer
 
 
 class CrossAttentionRows(NamedTuple):
@@ -39,6 +39,8 @@ class ForwardBatch(StepArrays[Tensor]):
     max_rows: int  # of any one sequence
     adapters: Tensor | None = None  # [rows] each row's adapter or `NO_ADAPTER`, if any has one
     embeds: Embeds | None = None
+    # [rows] how many later rows are of the same image, if it attends both ways. Only with `embeds`.
+    lookahead: Tensor | None = None
     crossing: CrossAttentionRows | None = None
     is_planned: bool = True  # it is the one that `plan_attention` was given
     # Sparse attention: the slots that each row attends to, as the last indexer chose them.

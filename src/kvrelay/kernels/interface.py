@@ -141,6 +141,7 @@ class Kernels(ABC, Generic[Weight]):
         slopes: Tensor | None = None,
         sinks: Tensor | None = None,
         is_chunked: bool = False,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over the pool. A row sees the last `window` tokens, itself included.
 
@@ -148,6 +149,8 @@ class Kernels(ABC, Generic[Weight]):
         (ALiBi; float32, one for each head), it then loses its head's slope times its distance.
         `sinks` (float32) is one more score for each head, which joins the softmax and has no value.
         If `is_chunked`, a row sees only the tokens since the last multiple of `window`.
+        With `lookahead` (int32, one for each row; never with `slopes`), a row also sees so many of
+        the rows after it. The last token that a sequence's rows see never falls from row to row.
 
         A sequence's page n is `pages[page_starts[sequence] + n]`. Pages that none of its rows see
         may have been released, so their entries are never read, and the start may be negative.

@@ -127,3 +127,15 @@ def test_what_flashinfer_lacks_goes_to_triton(stream, dim, options):
 
     expected = REFERENCE.attention(queries, pool.kv, host, layer.scale, 9, **options)
     assert_close(kernels.attention(queries, pool.kv, batch, layer.scale, 9, **options), expected)
+
+
+def test_attention_within_an_image_goes_to_triton(stream):
+    kernels, shape = FlashInferKernels(HALF, CPU), Shape(2, 1, 64, 16)
+    layer, later = attention_shape(shape), torch.tensor([2, 1, 0], dtype=torch.int32)
+    pool, host = make_step(shape, [(2, 5)], HALF, CPU)
+    batch, queries = StaticBuffers().load(host), random_rows(3, 128, HALF, CPU)
+    kernels.plan_attention(batch, host, [layer], replayed=False)
+
+    expected = REFERENCE.attention(queries, pool.kv, host, layer.scale, None, lookahead=later)
+    actual = kernels.attention(queries, pool.kv, batch, layer.scale, None, lookahead=later)
+    assert_close(actual, expected)

@@ -125,6 +125,7 @@ def run_other_families(kernels, step):
     attend(kernels, step, dim=64, window=128, sinks=floats(32))
     attend(kernels, decode, window=8192, is_chunked=True)
     attend(kernels, step, dim=512)
+    attend(kernels, step, dim=256, window=1024, lookahead=step.batch().positions)
     no_heads = x.new_empty(20_000, 8, 2, PAGE_SIZE, 128)[:, :0]
     kernels.rotate_and_store(x, floats(8192, 128), no_heads, step.batch())
     run_other_experts(kernels, step)

@@ -118,11 +118,12 @@ class CpuKernels(Kernels[PackedWeight]):
         slopes: Tensor | None = None,
         sinks: Tensor | None = None,
         is_chunked: bool = False,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         out = self.empty(*queries.shape)
         tables = (batch.row_starts, batch.kv_lengths, batch.page_starts, batch.pages)
         sizes = (len(batch.kv_lengths), queries.shape[1] // kv.shape[-1], window or 0)
-        inputs = (queries, describe(kv), *tables, slopes, sinks)
+        inputs = (queries, describe(kv), *tables, slopes, sinks, lookahead)
         self.call(self.library.attention, out, *inputs, *sizes, is_chunked, scale, soft_cap or 0)
         return out
 

@@ -133,6 +133,7 @@ class ReferenceKernels(Kernels[DenseWeight]):
         slopes: Tensor | None = None,
         sinks: Tensor | None = None,
         is_chunked: bool = False,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         page_size, dim = kv.shape[-2:]
         output = torch.zeros_like(queries)
@@ -155,7 +156,9 @@ class ReferenceKernels(Kernels[DenseWeight]):
             distance = own[:, None] - seen
             if slopes is not None:
                 scores -= slopes.view(len(keys), -1, 1, 1) * distance
-            scores = scores.masked_fill((distance < 0) | (seen < oldest[:, None]), -torch.inf)
+            newest = own if lookahead is None else own + lookahead[rows]
+            is_hidden = (seen > newest[:, None]) | (seen < oldest[:, None])
+            scores = scores.masked_fill(is_hidden, -torch.inf)
             if sinks is not None:
                 sink = sinks.view(len(keys), -1, 1, 1).expand(-1, -1, len(own), 1)
                 scores = torch.cat([scores, sink], dim=-1)

@@ -63,6 +63,7 @@ class PagedAttention:
     slopes: Tensor | None = None
     sinks: Tensor | None = None
     is_chunked: bool = False
+    lookahead: Tensor | None = None
 
     def fastest(self) -> Tensor:
         """Tall tiles for prompt chunks, and many splits of the keys for decode rows."""
@@ -138,6 +139,7 @@ class PagedAttention:
             self.batch.pages,
             self.slopes,
             self.sinks,
+            self.lookahead,
             self._sequences,
             SERVES=serves,
             SCALE=self.scale,

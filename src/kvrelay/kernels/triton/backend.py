@@ -114,9 +114,11 @@ class TritonKernels(Kernels[Weight]):
         slopes: Tensor | None = None,
         sinks: Tensor | None = None,
         is_chunked: bool = False,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
+        options = (slopes, sinks, is_chunked, lookahead)
         attention = PagedAttention(
-            queries, kv, batch, scale, window, soft_cap, self.capability, slopes, sinks, is_chunked
+            queries, kv, batch, scale, window, soft_cap, self.capability, *options
         )
         return attention.invariant() if self.deterministic else attention.fastest()
 

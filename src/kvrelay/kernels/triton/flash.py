@@ -35,6 +35,7 @@ def attend(
     pages: tl.tensor,
     slopes: tl.tensor,
     sinks: tl.tensor,
+    lookahead: tl.tensor,
     sequences: tl.tensor,
     SERVES: tl.constexpr,
     SCALE: tl.constexpr,
@@ -83,6 +84,10 @@ def attend(
 
     first_position = tl.load(kv_lengths + sequence) - rows + rows_before
     key_end = first_position + tile_rows
+    last_seen = lane_row  # counted from `first_position`
+    if lookahead is not None:
+        last_seen += tl.load(lookahead + row, lane_row < tile_rows, other=0)
+        key_end += tl.load(lookahead + row_start + rows_before + tile_rows - 1)
     key_start = (
         0 if WINDOW is None else tl.maximum(_first_seen(first_position, WINDOW, IS_CHUNKED), 0)
     )
@@ -125,8 +130,7 @@ def attend(
         if WINDOW is not None:
             at_an_edge |= start < _first_seen(key_end - 1, WINDOW, IS_CHUNKED)
         if at_an_edge:
-            own_key = (first_position + lane_row - start)[:, None]
-            visible = in_block[None, :] <= own_key
+            visible = in_block[None, :] <= (first_position + last_seen - start)[:, None]
             if WINDOW is not None:
                 oldest = _first_seen(first_position + lane_row, WINDOW, IS_CHUNKED) - start
                 visible &= in_block[None, :] >= oldest[:, None]

@@ -16,6 +16,7 @@ struct attention {
     const struct kv_layer *kv;
     const int32_t *row_starts, *kv_lengths, *page_starts, *pages;
     const float *slopes, *sinks;
+    const int32_t *lookahead;
     int sequences, heads, window, is_chunked;
     float scale, soft_cap;
 };
@@ -142,8 +143,9 @@ static void attend_rows(const void *job, int begin, int end) {
             }
             const int q = block.count++;
             block.offset[q] = offset;
-            block.stop[q] = length - (end_row - 1 - own_row);
-            block.first[q] = first_seen(a, block.stop[q] - 1);
+            const int position = length - (end_row - own_row);
+            block.first[q] = first_seen(a, position);
+            block.stop[q] = position + 1 + (a->lookahead ? a->lookahead[own_row] : 0);
             if (block.count == BLOCK || query == queries - 1) {
                 attend(a, &block);
                 block.count = 0;
@@ -155,10 +157,11 @@ static void attend_rows(const void *job, int begin, int end) {
 // A `window` or `soft_cap` of 0 is none.
 void attention(float *out, const float *queries, const struct kv_layer *kv,
                const int32_t *row_starts, const int32_t *kv_lengths, const int32_t *page_starts,
-               const int32_t *pages, const float *slopes, const float *sinks, int sequences,
-               int heads, int window, int is_chunked, float scale, float soft_cap) {
-    struct attention job = {out,   queries,    kv,    row_starts, kv_lengths, page_starts,
-                            pages, slopes,     sinks, sequences,  heads,      window,
-                            is_chunked, scale, soft_cap};
+               const int32_t *pages, const float *slopes, const float *sinks,
+               const int32_t *lookahead, int sequences, int heads, int window, int is_chunked,
+               float scale, float soft_cap) {
+    struct attention job = {out,    queries,    kv,    row_starts, kv_lengths, page_starts,
+                            pages,  slopes,     sinks, lookahead,  sequences,  heads,
+                            window, is_chunked, scale, soft_cap};
     run_tasks(attend_rows, &job, kv->kv_heads * row_starts[sequences]);
 }
