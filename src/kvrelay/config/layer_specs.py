@@ -26,6 +26,7 @@ class RotarySpec:
     gain: float = 1.0  # of the cosines and sines
     # M-RoPE: how many pairs follow time, height and width.
     sections: tuple[int, ...] = ()
+    interleaves_sections: bool = False  # pairs take the axes in turn, and time has the rest
 
     def __getitem__(self, parameter: str) -> float:
         return dict(self.parameters)[parameter]
@@ -73,6 +74,7 @@ class SelfAttentionSpec:
     values_from_keys: bool = False  # k_proj gives the values too
     norms_values: bool = False  # head by head, with no gains, along with the `qk_norm`
     kv_source: int | None = None  # it has only queries, and reads this earlier layer's KV
+    sees_whole_images: bool = False  # within an image, attention goes both ways
 
 
 class IndexerSpec(NamedTuple):

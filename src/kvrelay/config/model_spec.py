@@ -120,7 +120,14 @@ class DecoderSpec:
     score: ScoreSpec | None = None
     pooling: str = "lasttoken"  # as sentence-transformers names it
 
+    # Images and video
     vision: VisionSpec | None = None
+    deepstack_layers: int = (
+        0  # the encoder has more features, to add after each of the first layers
+    )
+    max_bidirectional_rows: int = 0  # of one image or frame, if any layer `sees_whole_images`
+    per_layer_media_token: int = 0  # whose per-layer embeddings the encoder's rows take
+
     naming: Naming = field(default_factory=Naming)
     quantization: QuantizationSpec | None = None
     transformers_class: str = ""  # the class that runs it, if it is of no native family

@@ -87,6 +87,18 @@ def with_sections(spec: DecoderSpec, config: ConfigFields, default: tuple[int, .
     return replace(spec, rotary=replace(spec.rotary, sections=sections))
 
 
+def with_interleaved_sections(
+    spec: DecoderSpec, config: ConfigFields, default: tuple[int, ...]
+) -> DecoderSpec:
+    """For Qwen3-VL's M-RoPE, which transformers interleaves whatever the config says."""
+    rope = ConfigFields(config.of_type("rope_scaling", {}) or config.of_type("rope_parameters", {}))
+    rope.require(mrope_interleaved=True)
+    sections = tuple(rope.of_type("mrope_section", [*default]))
+    if len(sections) != len(default) or any(type(x) is not int or x < 0 for x in sections):
+        raise SetupError(f"mrope_section in config.json must be {len(default)} integers.")
+    return replace(spec, rotary=replace(spec.rotary, sections=sections, interleaves_sections=True))
+
+
 def longest_context(spec: RotarySpec, length: int) -> int | None:
     """Configs often keep the trained length, though their scaling reaches further."""
     if spec.scaling not in ("dynamic", "yarn"):

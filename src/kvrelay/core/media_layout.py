@@ -70,6 +70,11 @@ class MediaLayout:
             first = max(start, run.start)
             yield Run(first, min(stop, run.stop), run.digest, run.row + first - run.start)
 
+    def run_across(self, length: int) -> Run | None:
+        """The one that a cut after `length` tokens would divide."""
+        index = bisect_right(self._stops, length)
+        return next((run for run in self.runs[index : index + 1] if run.start < length), None)
+
     def placed(self, start: int, stop: int) -> bytes:
         """The part of `positions` for those tokens."""
         first, last = (max(0, at - self.first_placed) * _POSITION_BYTES for at in (start, stop))

@@ -208,6 +208,8 @@ def load_engine(
         has_encoder=decoder.encoder is not None,
         input_vocab_size=spec.input_vocab_size,
         cross_prefix_page_size=pool.page_size if spec.cross_layers else 0,
+        max_bidirectional_rows=spec.max_bidirectional_rows,
+        has_per_layer_inputs=spec.per_layer_input_size > 0,
     )
     scheduler = Scheduler(rank.scheduler_config, PageCache(pool.pages))
     loop = StepLoop(
@@ -276,4 +278,6 @@ def _scheduler_config(
         hidden_size=spec.hidden_size,
         long_rope_threshold=spec.long_rope_threshold,
         groups=layout.groups,
+        deepstack_layers=spec.deepstack_layers,
+        max_bidirectional_rows=spec.max_bidirectional_rows,
     )

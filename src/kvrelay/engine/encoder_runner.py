@@ -55,7 +55,7 @@ class EncoderRunner:
         self._loop = loop
         self._decoder = decoder
         self._fetch = fetch
-        self._row_bytes = 4 * decoder.spec.hidden_size
+        self._row_bytes = 4 * decoder.spec.hidden_size * (1 + decoder.spec.deepstack_layers)
         self._jobs: dict[_Key, _EncoderJob] = {}
         self._in_flight = asyncio.Semaphore(_MAX_ITEMS_IN_FLIGHT)
         self._thread = ThreadPoolExecutor(1, "encoder", use_device, (decoder.kernels.device,))
@@ -83,7 +83,11 @@ class EncoderRunner:
     def _supply(self, sequence: Sequence) -> set[_Key]:
         """Returns what it still waits for."""
         assert sequence.media
-        ahead = sequence.media.runs_within(sequence.num_scheduled, len(sequence.tokens))
+        length, config = len(sequence.tokens), self._loop.scheduler.config
+        if sequence.num_scheduled < length and config.image_across(sequence.media, length):
+            # A cache pin may end there. If its pages are gone, its reader gets a cache miss.
+            raise InvalidRequest("The tokens end inside an image, which can only be run whole.")
+        ahead = sequence.media.runs_within(sequence.num_scheduled, length)
         had, sequence.encoder_outputs, awaited = sequence.encoder_outputs, {}, set()
         for digest in dict.fromkeys(run.digest for run in ahead):
             if digest in had:

@@ -25,7 +25,23 @@ def host_batch(step: Step, padding: int, adapter_slots: Mapping[str, int]) -> Fo
         values = torch.frombuffer(extras.embeds, dtype=torch.float32)
         embeds = Embeds(as_tensor(extras.embedded_rows), values.view(len(extras.embedded_rows), -1))
     adapters = row_adapters(step, padding, adapter_slots)
-    return ForwardBatch(**arrays, max_rows=step.max_rows, adapters=adapters, embeds=embeds)
+    return ForwardBatch(
+        **arrays,
+        max_rows=step.max_rows,
+        adapters=adapters,
+        embeds=embeds,
+        lookahead=_lookahead(step),
+    )
+
+
+def _lookahead(step: Step) -> Tensor | None:
+    """A step with images is never padded."""
+    if not step.extras.bidirectional_rows:
+        return None
+    later_rows = np.zeros(len(step.tokens), np.int32)
+    for first, stop in step.extras.bidirectional_rows:
+        later_rows[first:stop] = np.arange(stop - first)[::-1]
+    return torch.from_numpy(later_rows)
 
 
 def row_adapters(step: Step, padding: int, adapter_slots: Mapping[str, int]) -> Tensor | None:
@@ -80,6 +96,8 @@ class StepBuffers:
         views |= self._uncut
         if host.adapters is not None:
             views["adapters"] = upload(host.adapters, self._adapters[: len(host.adapters)])
+        if host.lookahead is not None:
+            views["lookahead"] = uploaded(host.lookahead, self._adapters.device)
         embeds = host.embeds and Embeds(*(uploaded(e, self._adapters.device) for e in host.embeds))
         return ForwardBatch(**views, max_rows=host.max_rows, embeds=embeds)
 

@@ -22,6 +22,8 @@ class EngineLimits:
     has_encoder: bool = False
     input_vocab_size: int = 0  # if not `vocab_size`, which is that of the logits
     cross_prefix_page_size: int = 0  # the size of its pages, if the model has cross-attention
+    max_bidirectional_rows: int = 0  # of an image, if attention goes both ways within one
+    has_per_layer_inputs: bool = False
 
     def check(self, sequence: Sequence) -> None:
         kind, tokens, sampling = sequence.kind, sequence.tokens, sequence.sampling
@@ -65,6 +67,12 @@ class EngineLimits:
             bounds.append(length - to_generate)
         if bounds != sorted(bounds) or len(media.positions) % (4 * AXES):
             raise InvalidRequest("The layout of the request's media is malformed.")
+        longest = max((run.stop - run.start for run in media.runs), default=0)
+        if 0 < self.max_bidirectional_rows < longest:
+            raise InvalidRequest(
+                f"An image or frame has {longest} tokens, over the model's limit of "
+                f"{self.max_bidirectional_rows}."
+            )
         positions = [*array("i", media.placed(0, length)), media.position(length - 1)]
         if not 0 <= min(positions) <= max(positions) < self.context_length:
             raise InvalidRequest(
@@ -73,6 +81,11 @@ class EngineLimits:
             )
 
     def _check_embeds(self, sequence: Sequence) -> None:
+        if self.has_per_layer_inputs:
+            raise InvalidRequest(
+                "This model takes no input_embeds: each of its layers also embeds the token ids.",
+                "input_embeds",
+            )
         rows, left_over = divmod(len(sequence.input_embeds), 4 * self.hidden_size or 1)
         # A prefill lacks the prompt's last token, but has all its embeddings for its page hashes.
         is_prefill = sequence.kind in (Kind.PREFILL, Kind.CACHE_PIN)

@@ -63,6 +63,7 @@ class ModelRunner:
         groups, device = pool.layout.groups, self._kernels.device
         # With a recurrent state, a decode row may come with the repeat of the one before.
         rows = config.chunk_rows + sequences * (2 if groups.state_pages else 1)
+        rows += config.max_bidirectional_rows
         self._buffers = StepBuffers(rows, sequences, config.max_running * longest_table, device)
         self._tail_buffers = None
         if groups.has_tail:

@@ -83,7 +83,7 @@ def _pages_for(tokens: int, config: SchedulerConfig) -> int:
 def _run_trial_step(decoder: Decoder[Any], probe: KvPool, config: SchedulerConfig) -> None:
     """So that compiled kernels which crash do so at start-up, as on a GPU. The worker would
     otherwise report ready, and die at each first request."""
-    one_row = replace(config, max_running=1, chunk_rows=1)
+    one_row = replace(config, max_running=1, chunk_rows=1, max_bidirectional_rows=0)
     ModelRunner(decoder, probe, config).execute(largest_step(one_row, decoder.spec.context_length))
 
 
@@ -116,7 +116,7 @@ def _profile_gpu_memory(
 
 def largest_step(config: SchedulerConfig, context_length: int) -> Step:
     """As many rows and sequences as a step can have. All of its KV goes to page 0."""
-    step, prompt_rows = Step(config.page_size), config.chunk_rows
+    step, prompt_rows = Step(config.page_size), config.chunk_rows + config.max_bidirectional_rows
     sampling = SamplingParams(max_new_tokens=1, temperature=1.0, top_p=0.9)
     for _ in range(config.max_running):
         rows = max(1, min(prompt_rows, context_length))

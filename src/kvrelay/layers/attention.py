@@ -42,6 +42,7 @@ class SelfAttention:
             slopes = [_alibi_slope(head, spec.heads) for head in shard.part(spec.heads)]
             self._slopes = loader.floats(lambda _: torch.tensor(slopes))
         self._is_chunked = block.is_chunked
+        self._sees_whole_images = block.sees_whole_images
         self._sinks = None
         if block.has_sinks:
             module, own = f"layers.{layer}.self_attn", list(shard.part(spec.heads))
@@ -88,7 +89,8 @@ class SelfAttention:
 
     def attend(self, stored: tuple[Tensor, Tensor], kv: Tensor, batch: ForwardBatch) -> Tensor:
         queries, inputs = stored
-        options = (*self._scoring, self._slopes, self._sinks, self._is_chunked)
+        lookahead = batch.lookahead if self._sees_whole_images else None
+        options = (*self._scoring, self._slopes, self._sinks, self._is_chunked, lookahead)
         x = self._kernels.attention(queries, kv, batch, *options)
         if self._kv_scales:
             self._kernels.scale_columns(x, self._kv_scales.of_output)

@@ -48,7 +48,10 @@ class PerLayerInputs:
         inputs = self._projection(x, batch)
         kernels.rescale(inputs, spec.hidden_size**-0.5)
         kernels.norm_spans(inputs, 0, self._gains, spec.norm_eps, False)
-        looked_up = kernels.embed(self._table, batch.tokens)
+        tokens = batch.tokens
+        if batch.embeds:
+            tokens = tokens.index_fill(0, batch.embeds.rows.long(), spec.per_layer_media_token)
+        looked_up = kernels.embed(self._table, tokens)
         kernels.rescale(looked_up, spec.per_layer_input_size**0.5)
         kernels.add(inputs, looked_up)
         kernels.rescale(inputs, 0.5**0.5)

@@ -126,10 +126,14 @@ class MRope:
     So kernels and captured steps need no change, and equal axes give exactly the plain angles.
     """
 
-    def __init__(self, table: Tensor, sections: tuple[int, ...]) -> None:
+    def __init__(self, table: Tensor, spec: RotarySpec, width: int) -> None:
         self._table = table
         self._first_spare = len(table)
-        axes = [index % AXES for index, pairs in enumerate(sections) for _ in range(pairs)]
+        if spec.interleaves_sections:
+            turns = (divmod(pair, AXES) for pair in range(width // 2))
+            axes = [axis if turn < spec.sections[axis] else 0 for turn, axis in turns]
+        else:
+            axes = [at % AXES for at, pairs in enumerate(spec.sections) for _ in range(pairs)]
         self._axes = torch.tensor(axes * 2, device=table.device)  # of the cosines, then the sines
 
     def reserve(self, rows: int) -> None:

@@ -103,6 +103,9 @@ class Decoder(Generic[Weight]):
             if kv_only and index == self._last_storing_layer:
                 return None
             update = layer.finish(residual, stored, kv, own)
+            if batch.embeds and index < self.spec.deepstack_layers and update is not None:
+                features = batch.embeds.values.split(self.spec.hidden_size, dim=1)[1 + index]
+                update[batch.embeds.rows] += features.to(update.dtype)
             if per_layer and inputs is not None and update is not None:
                 self.kernels.add(residual, update)
                 update = per_layer.update(index, residual, inputs, own)
@@ -138,5 +141,6 @@ class Decoder(Generic[Weight]):
             kernels.rescale(x, self.spec.embedding_scale)
         if batch.embeds:
             scale = self.spec.embedding_scale if self.spec.scales_input_embeds else 1
-            x[batch.embeds.rows] = (batch.embeds.values * scale).to(x.dtype)
+            values = batch.embeds.values[:, : self.spec.hidden_size]
+            x[batch.embeds.rows] = (values * scale).to(x.dtype)
         return x, None if positions is None else kernels.embed(positions, batch.positions)

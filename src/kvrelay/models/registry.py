@@ -61,6 +61,7 @@ from kvrelay.models.moe.qwen2_moe import qwen2_moe
 from kvrelay.models.moe.qwen3_moe import qwen3_moe
 from kvrelay.models.moe.xverse import xverse
 from kvrelay.models.transformers_backend.spec import transformers_spec
+from kvrelay.models.vision.gemma import gemma3_vision, gemma4_vision
 from kvrelay.models.vision.glm_image import glm_image
 from kvrelay.models.vision.language_model import (
     has_native_language_model,
@@ -71,6 +72,7 @@ from kvrelay.models.vision.llava import llava, original_llava
 from kvrelay.models.vision.mllama import mllama
 from kvrelay.models.vision.pixtral import mistral3
 from kvrelay.models.vision.qwen2_vl import qwen2_vl
+from kvrelay.models.vision.qwen3_vl import qwen3_5_vl, qwen3_vl
 from kvrelay.models.vision.smolvlm import smolvlm
 
 
@@ -172,6 +174,8 @@ FAMILIES: dict[str, Family] = {
     "Qwen3_5MoeForCausalLM": qwen3_5_moe,
     "Qwen3NextForCausalLM": qwen3_next,
     # Vision
+    "Gemma3ForConditionalGeneration": gemma3_vision,
+    "Gemma4ForConditionalGeneration": gemma4_vision,
     "GlmImageForConditionalGeneration": glm_image,
     "Idefics3ForConditionalGeneration": partial(smolvlm, model_type="idefics3"),
     "LlavaForConditionalGeneration": partial(llava, model_type="llava"),
@@ -186,6 +190,10 @@ FAMILIES: dict[str, Family] = {
     "MllamaForConditionalGeneration": mllama,
     "Qwen2VLForConditionalGeneration": partial(qwen2_vl, model_type="qwen2_vl"),
     "Qwen2_5_VLForConditionalGeneration": partial(qwen2_vl, model_type="qwen2_5_vl"),
+    "Qwen3VLForConditionalGeneration": qwen3_vl,
+    "Qwen3VLMoeForConditionalGeneration": qwen3_vl,
+    "Qwen3_5ForConditionalGeneration": qwen3_5_vl,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_5_vl,
     "SmolVLMForConditionalGeneration": partial(smolvlm, model_type="smolvlm"),
 }
 

@@ -37,9 +37,9 @@ class DecoderWeights(Generic[Weight]):
         scaled = range(spec.layers if spec.has_layer_scalars else 0)
         self.layer_scalars = [_layer_scalar(loader, index) for index in scaled]
         self.axes = None
-        if sections := spec.rotary.sections:
-            rotary = shared_rotary_table(loader, spec.rotary, spec.rotary.width(spec.head_dim))
-            self.axes = MRope(rotary, sections)
+        if spec.rotary.sections:
+            width = spec.rotary.width(spec.head_dim)
+            self.axes = MRope(shared_rotary_table(loader, spec.rotary, width), spec.rotary, width)
         self.final_norm = Norm(loader, spec.naming.final_norm)
         self.head = self.embedding
         if spec.generates and not (is_tied and shard.ranks == 1):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvrelay.core.cache_groups import CacheGroups, Window
+from kvrelay.core.media_layout import MediaLayout, Run
 
 SchedulePolicy = Literal["fcfs", "lpm"]  # first come, first served; or longest prefix match
 
@@ -23,10 +24,19 @@ class SchedulerConfig:
     # A longer sequence uses the model's long rope table. 0 if the model has only one.
     long_rope_threshold: int = 0
     groups: CacheGroups = field(default_factory=CacheGroups)
+    deepstack_layers: int = 0  # each makes a row of the vision encoder `hidden_size` wider
+    # Of the largest image, if attention goes both ways within one. A chunk may begin inside such an
+    # image, after a cache hit, but never ends inside one. So a step may exceed its budget by this.
+    max_bidirectional_rows: int = 0
+
+    def image_across(self, media: MediaLayout | None, length: int) -> Run | None:
+        """The image that forbids a chunk to end at `length`."""
+        return media.run_across(length) if media and self.max_bidirectional_rows else None
 
     def blocks_in_flight(self, window: Window) -> int:
         """The most that a chunk's rows write and attend to."""
-        return -(-(window.tokens + self.chunk_rows) // self.page_size) + 2
+        rows = max(self.chunk_rows, self.max_bidirectional_rows)
+        return -(-(window.tokens + rows) // self.page_size) + 2
 
     def peak_pages(self, length: int) -> int:
         """The most that a sequence of `length` tokens needs at once, its cache hit included."""

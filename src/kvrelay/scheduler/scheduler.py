@@ -54,7 +54,12 @@ class Scheduler:
         if decoding is None:
             return None
         config = self.config
-        step = Step(config.page_size, config.hidden_size)
+        step = Step(
+            config.page_size,
+            config.hidden_size,
+            config.deepstack_layers,
+            config.max_bidirectional_rows > 0,
+        )
         prompts = [s for s in self.active if s.num_scheduled < len(s.tokens) and _is_prefilling(s)]
         prompts = [s for s in prompts if s.num_scheduled < s.runnable_length]
         budget = config.mixed_chunk_rows if decoding else config.chunk_rows
@@ -214,29 +219,41 @@ class Scheduler:
             else:
                 longer.append(sequence)
         for sequence in longer:
-            if not budget:
+            if budget <= 0:
                 break
             rows = min(budget, sequence.runnable_length - sequence.num_scheduled)
             if sequence.reports_prompt:
                 unscored = max(0, sequence.reusable_length - sequence.num_scheduled)
-                rows = min(rows, unscored + scored_rows - step.scored_rows)
+                rows = min(rows, unscored + max(0, scored_rows - step.scored_rows))
             budget -= self._add_chunk(step, sequence, rows)
 
     def _add_chunk(self, step: Step, sequence: Sequence, rows: int) -> int:
-        """Returns the rows that it added, which are fewer if its windows are short of pages."""
+        """Returns the rows that it added, which are fewer if its windows are short of pages.
+
+        It stops before an image that must run whole, or takes all of one that it begins with.
+        """
+        first = sequence.num_scheduled
+        if rows and (image := self.config.image_across(sequence.media, first + rows)):
+            rows = (image.start if image.start > first else image.stop) - first
         if rows and (tails := self.kv_manager.tails):
             rows = tails.fit_chunk(sequence, rows)
             if not rows:
-                self.kv_manager.await_pages(self.config.groups.window_width)
+                self.kv_manager.await_pages(self._pages_to_advance(sequence))
         if rows:
             step.add_chunk(sequence, rows)
         return rows
+
+    def _pages_to_advance(self, sequence: Sequence) -> int:
+        """For its smallest chunk: a block of each window, or as many as its next image needs."""
+        image = self.config.image_across(sequence.media, sequence.num_scheduled + 1)
+        for_image = self.kv_manager.lacks(sequence, image.stop) if image else 0
+        return max(for_image, self.config.groups.window_width)
 
     def _break_deadlock(self, prompts: list[Sequence]) -> bool:
         """A window reuses the pages that it releases, unless others have matched them meanwhile.
         If every sequence is waiting for pages like that, this retracts one."""
         is_stuck = prompts and len(prompts) == len(self.active) and not self.steps_in_flight
-        if not is_stuck or self.cache.reclaimable >= self.config.groups.window_width:
+        if not is_stuck or self.cache.reclaimable >= min(map(self._pages_to_advance, prompts)):
             return False
         self._retract(self.active[-1])
         return True

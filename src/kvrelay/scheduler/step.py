@@ -19,6 +19,7 @@ class ExtraInputs:
     adapter_rows: list[tuple[str, int, int]] = field(default_factory=list)  # id, first row, stop
     embedded_rows: "array[int]" = field(default_factory=array("i").__copy__)
     embeds: bytearray = field(default_factory=bytearray)  # float32, for `embedded_rows`
+    bidirectional_rows: list[tuple[int, int]] = field(default_factory=list)  # first row, stop
     mrope_rows: "array[int]" = field(default_factory=array("i").__copy__)
     mrope_positions: "array[int]" = field(default_factory=array("i").__copy__)  # [row, axis]
     # By index in the step: the length of a sequence's cross-attention prefix, and its views.
@@ -38,7 +39,13 @@ class Step(StepArrays["array[int]"]):
     yet. The model runner fills it in on the device.
     """
 
-    def __init__(self, page_size: int, hidden_size: int = 0) -> None:
+    def __init__(
+        self,
+        page_size: int,
+        hidden_size: int = 0,
+        deepstack_layers: int = 0,
+        has_bidirectional_images: bool = False,
+    ) -> None:
         StepArrays.__init__(self, *map(array.__copy__, _EMPTY))
         self.page_size = page_size
         self.max_rows = 1  # of any one sequence
@@ -55,6 +62,8 @@ class Step(StepArrays["array[int]"]):
         self.repeated_rows = 0  # that ran before, and run again for a recurrent state
         self.drafted: list[int] = []  # indexes of the sequences that have draft tokens
         self._embed_bytes = 4 * hidden_size
+        self._deepstack_bytes = deepstack_layers * self._embed_bytes
+        self._has_bidirectional_images = has_bidirectional_images
 
     def input_token(self, draw: int) -> int:
         """The token of the row that a draw reads."""
@@ -163,13 +172,17 @@ class Step(StepArrays["array[int]"]):
             extras.adapter_rows.append((sequence.adapter, row, row + stop - first))
         if embeds := sequence.input_embeds[first * self._embed_bytes : stop * self._embed_bytes]:
             extras.embedded_rows.extend(range(row, row + len(embeds) // self._embed_bytes))
-            extras.embeds += embeds
+            no_features = bytes(self._deepstack_bytes)
+            for at in range(0, len(embeds), self._embed_bytes):
+                extras.embeds += embeds[at : at + self._embed_bytes] + no_features
         if media := sequence.media:
-            width, shift = self._embed_bytes, row - first
+            width, shift = self._embed_bytes + self._deepstack_bytes, row - first
             for start, end, digest, at in media.runs_within(first, stop):
                 extras.embedded_rows.extend(range(start + shift, end + shift))
                 rows = sequence.encoder_outputs[digest]
                 extras.embeds += rows[at * width : (at + end - start) * width]
+                if self._has_bidirectional_images:
+                    extras.bidirectional_rows.append((start + shift, end + shift))
             placed = range(max(first, media.first_placed), min(stop, media.placed_stop))
             extras.mrope_rows.extend(index + shift for index in placed)
             extras.mrope_positions.frombytes(media.placed(first, stop))

@@ -85,6 +85,8 @@ class TailManager:
         if self._window_width:
             affordable = (len(tail.blank) + self._cache.available) // self._window_width
             rows = min(rows, (tail.blocks + affordable) * self._size - first)
+            if image := self._config.image_across(sequence.media, first + rows):
+                rows = max(0, image.start - first)
             self.grow(sequence, first + rows)
         return rows
 

@@ -15,7 +15,7 @@ from tests.router.harness import clients_of, router_settings
 from tests.support import grid_families
 from tests.support.expert_families import DEEPSEEK, GROUPS, QWEN
 from tests.support.families import EVEN, MINISTRAL3, ONE_WINDOW, rope
-from tests.support.in_process import in_process_cluster
+from tests.support.in_process import handed_off, in_process_cluster
 from tests.support.layouts import renamed
 from tests.support.tiny_models import (
     TINY_SHAPE,
@@ -68,7 +68,7 @@ def logprobs_of(folder):
 async def largest_error(folder, expected, **flags):
     async with in_process_cluster(folder, **FLAGS | flags) as cluster:
         answer = await cluster.generate(PROMPT, 8, temperature=1.0)
-    assert answer.route.transferred_tokens == len(PROMPT) - 1
+    assert answer.route.transferred_tokens == handed_off(cluster.decode, PROMPT)
     rows = expected(PROMPT + [each.id for each in answer.tokens[:-1]])[len(PROMPT) - 1 :]
     return max(
         abs(row[each.id] - each.logprob) for row, each in zip(rows, answer.tokens, strict=True)
@@ -123,7 +123,7 @@ def wrapping(architecture, model_type, text_type, **text):
 
 def test_the_refusal_names_the_flag():
     with pytest.raises(SetupError, match="--language-model-only"):
-        decoder_spec(wrapping("Qwen3VLForConditionalGeneration", "qwen3_vl", "qwen3_vl_text"))
+        decoder_spec(wrapping("InternVLForConditionalGeneration", "internvl", "qwen2"))
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,14 @@ from kvrelay_router.entrypoints.server import serve_entrypoints
 from kvrelay_router.multimodal.registry import media_support
 from kvrelay_router.serving import media as intake
 from tests.router.harness import clients_of, router_settings
-from tests.support import grid_families, vision_families
+from tests.support import grid_families, qwen3_gemma_families, vision_families
 from tests.support.in_process import in_process_cluster
 from tests.support.preparing import pool_here, prepare_in
 from tests.support.vision_models import attached, distributions, film, picture, processed
 
-CASES = {**vision_families.CASES, **grid_families.CASES}
-QUICK = ("smolvlm", "llava-next", "mllama")
+CASES = {**vision_families.CASES, **grid_families.CASES, **qwen3_gemma_families.CASES}
+QUICK = ("smolvlm", "llava-next", "mllama", "gemma3")
+OVER_HTTP = {name: CASES[name] for name in (*vision_families.CASES, "qwen3.5", "gemma3", "gemma4")}
 CHUNK = 7  # shorter than any image
 TOLERANCE = 0.005
 
@@ -63,7 +64,8 @@ async def prepared(pool, folder, text, attachments):
     tokenizer.add_tokens(list(media_support(folder).new_tokens), special_tokens=True)
     has_video = any(each.kind == "video" and not each.is_processed for each in attachments)
     options = {"num_frames": len(film(1))} if has_video else None
-    return await prepare_in(pool, tokenizer.encode(text), attachments, options)
+    tokens = tokenizer.encode(pool.support.with_margins(text))
+    return await prepare_in(pool, tokens, attachments, options)
 
 
 async def checked_answer(cluster, folder, prompt, inputs):
@@ -99,6 +101,11 @@ async def test_images_and_videos_give_transformers_logprobs(name, folder_of):
             inputs = processed(folder, text, media, **case.video_options)
             prompt = await prepared(pool, folder, text, [attached(each) for each in media])
             assert len(prompt.tokens) == inputs["input_ids"].shape[1]
+            if name in qwen3_gemma_families.CASES:  # these have text in their expansions
+                expanded = inputs["input_ids"][0].tolist()
+                again = await prepare_in(pool, expanded, [attached(each) for each in media])
+                assert prompt.tokens == again.tokens == expanded
+                assert prompt.media.layout == again.media.layout
             firsts.append(await checked_answer(cluster, folder, prompt, inputs))
             if len(media) > 1:
                 ready_made = await prepared(pool, folder, text, as_attachments(inputs, media))
@@ -107,7 +114,7 @@ async def test_images_and_videos_give_transformers_logprobs(name, folder_of):
     assert (firsts[0] - firsts[1]).abs().mean() > 10 * TOLERANCE  # so the image matters
 
 
-@pytest.mark.parametrize("name", cases(vision_families.CASES))
+@pytest.mark.parametrize("name", cases(OVER_HTTP))
 async def test_a_chat_over_http_gives_transformers_logprobs(name, folder_of, monkeypatch):
     case, folder = CASES[name], folder_of(name)
     media = [picture(1), *([film(1)] if case.video else [])]
@@ -127,7 +134,8 @@ async def test_a_chat_over_http_gives_transformers_logprobs(name, folder_of, mon
     # A template for text alone has each placeholder on a line of its own.
     end = "\n" if name.startswith("original") else ""
     placeholders = "".join(each + end for each in (case.image, case.video) if each)
-    inputs = processed(folder, f"user: {placeholders}What is it?</s>assistant:", media)
+    text = f"user: {placeholders}What is it?</s>assistant:"
+    inputs = processed(folder, text, media, **case.video_options)
     [token] = reply["choices"][0]["logprobs"]["content"]
     assert reply["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
     likeliest = distributions(folder, inputs, [0]).max().item()

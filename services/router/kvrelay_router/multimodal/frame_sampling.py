@@ -12,6 +12,7 @@ ChooseFrames = Callable[[int, int], list[int]]  # as `Preprocessor.choose_frames
 
 VIDEO_OPTIONS = ("fps", "num_frames", "max_frames")
 _FPS, _MIN_FRAMES, _MAX_FRAMES = 2.0, 4, 32  # by default
+_MAX_FPS = 1000
 
 
 def check_length(frames: int, limits: MediaLimits) -> None:
@@ -26,10 +27,13 @@ class FrameSampling:
     max_frames: int
 
     @classmethod
-    def read(cls, options: Options, limits: MediaLimits) -> "FrameSampling":
-        fps = options.get("fps", _FPS)
-        if type(fps) not in (int, float) or not 0 < fps <= 1000:
-            raise InvalidRequest("fps must be a number above 0, and at most 1000", "fps")
+    def read(
+        cls, options: Options, limits: MediaLimits, default_frames: int = 0
+    ) -> "FrameSampling":
+        """With `default_frames`, a video of any length gives so many, unless the options object."""
+        fps = options.get("fps", _MAX_FPS if default_frames else _FPS)
+        if type(fps) not in (int, float) or not 0 < fps <= _MAX_FPS:
+            raise InvalidRequest(f"fps must be a number above 0, and at most {_MAX_FPS}", "fps")
         for name in ("num_frames", "max_frames"):
             count = options.get(name, 1)
             if type(count) is not int or not 1 <= count <= limits.max_frames:
@@ -37,7 +41,9 @@ class FrameSampling:
                     f"{name} must be a whole number from 1 to the limit of {limits.max_frames}",
                     name,
                 )
-        max_frames = options.get("max_frames", min(_MAX_FRAMES, limits.max_frames))
+        max_frames = options.get(
+            "max_frames", min(default_frames or _MAX_FRAMES, limits.max_frames)
+        )
         return cls(fps, options.get("num_frames"), max_frames)
 
     def count(self, total: int, fps: float, frame_pixels: int, limits: MediaLimits) -> int:

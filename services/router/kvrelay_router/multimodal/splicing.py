@@ -23,6 +23,7 @@ class Prepared:
     tokens: list[int]
     row_token: int | None
     facts: Mapping[str, Any]
+    opening: Sequence[int] = ()
 
 
 class Placed(NamedTuple):
@@ -89,7 +90,14 @@ def splice(
             start, stop = at, at + 1
         elif not is_expanded[token] and item.tokens.count(token) > 1:
             start, stop = at, at + 1  # the next items' markers only look like its expansion
-        spliced += tokens[done:start]
+        opening = () if is_expanded[token] else item.opening
+        is_wrapped = start > done and tokens[at - 1 : at + 2 : 2] == [
+            item.tokens[0],
+            item.tokens[-1],
+        ]
+        if opening and stop == at + 1 and is_wrapped:
+            start, stop = at - 1, at + 2
+        spliced += [*tokens[done:start], *opening]
         first = len(spliced)
         spliced += item.tokens
         placed.append(Placed(item.kind, first, len(spliced), item.digest, item.facts))

@@ -93,6 +93,8 @@ class PromptTokenizer:
         if len(text) > limits.max_length * MAX_CHARACTERS_PER_TOKEN:
             limit = limits.describe_length()
             raise invalid(field, f"has {len(text)} characters, too many for {limit}")
+        if self._model.media and request.sources:
+            text = self._model.media.with_margins(text)
         rendered_bytes = 0
         if isinstance(prompt, Chat):
             add_special = add_special and tokenizer.needs_special_tokens(text)

@@ -1,6 +1,6 @@
 """What vision families share: reading the nested config, and the spec of the language model.
 
-Transformers parses these configs, because their nested parts omit every default.
+Their nested parts omit every default, so either transformers parses them or a family lists those.
 """
 
 import copy
@@ -15,6 +15,7 @@ from kvrelay.config.model_spec import DecoderSpec, VisionSpec
 from kvrelay.config.weight_names import Naming
 from kvrelay.errors import SetupError
 from kvrelay.models.common import Family
+from kvrelay.models.config_checks import check_unread_fields
 from kvrelay.models.dense.llama import llama
 from kvrelay.models.dense.mistral import ministral3, mistral
 from kvrelay.models.dense.qwen2 import qwen2
@@ -87,6 +88,26 @@ def config_to_json(config: Any) -> str:
     names = (name for name in _own_fields(config) if name not in _FOR_TRAINING)
     values = {name: getattr(config, name) for name in names}
     return json.dumps(values | {"model_type": config.model_type}, sort_keys=True)
+
+
+def encoder_fields(vision: ConfigFields, **defaults: Any) -> dict[str, Any]:
+    """Those fields of a `vision_config`, without transformers. Any others must be read first."""
+    readers: dict[type, Any] = {int: vision.size, float: vision.number}
+    values = {
+        name: readers.get(type(default), vision.of_type)(name, default)
+        for name, default in defaults.items()
+    }
+    check_unread_fields(vision, "The vision encoder")
+    return values
+
+
+def axial_rope(vision: ConfigFields, theta: float) -> dict[str, Any]:
+    """The `rope_parameters` of an encoder whose patches turn with their row and their column."""
+    vision.skip("rope_parameters")
+    rope = vision.within("rope_parameters")
+    rope.choice("rope_type", "axial", "default")
+    theta = rope.number("rope_theta", vision.number("rope_theta", theta))
+    return {"rope_parameters": {"rope_type": "axial", "rope_theta": theta}}
 
 
 def feature_depths(config: Any, layers: int | Sequence[int]) -> tuple[int, ...]:

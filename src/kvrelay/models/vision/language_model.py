@@ -1,10 +1,12 @@
-"""The text half of a vision checkpoint, for --language-model-only."""
+"""The text half of a vision checkpoint: alone for --language-model-only, or behind its encoder."""
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from kvrelay.config.hf_config import ConfigFields
-from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.config.model_spec import DecoderSpec, VisionSpec
+from kvrelay.errors import SetupError
 from kvrelay.models.common import Family
 from kvrelay.models.config_checks import check_unread_fields
 from kvrelay.models.dense.gemma import gemma3
@@ -32,26 +34,78 @@ _FAMILIES: dict[str, Family] = TEXT_FAMILIES | {
 }
 _TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
 _OTHER_HALF = r"^(?!(model\.)?(language_model|text_model|lm_head)\.)"
+# Models that are read without transformers, which takes seconds to import. By their model_type:
+# the defaults of text_config, where they are not those of its family.
+_QWEN3_VL = {"max_position_embeddings": 128000, "rope_theta": 5e5}
+_TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma3": {  # published configs leave most of these out
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": True,
+    },
+    "gemma4": {"tie_word_embeddings": True},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
+    "qwen3_vl": _QWEN3_VL | {"num_key_value_heads": 32},
+    "qwen3_vl_moe": _QWEN3_VL
+    | {
+        "num_key_value_heads": 16,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+    },
+}
 
 
 def has_native_language_model(config: ConfigFields, architecture: str) -> bool:
     """Only in a generating model that transformers knows: other code could change the text half."""
-    return (
-        architecture.endswith("ForConditionalGeneration")
-        and _text_type(config) in _FAMILIES
-        and (whole := _config_class(config)) is not None
+    if not architecture.endswith("ForConditionalGeneration") or _text_type(config) not in _FAMILIES:
+        return False
+    return _has_own_defaults(config) or (
+        (whole := _config_class(config)) is not None
         and "vision_config" in config.values | getattr(whole, "sub_configs", {})  # or its default
     )
 
 
 def language_model_spec(config: ConfigFields, architecture: str) -> DecoderSpec:
     """For a config that `has_native_language_model`."""
+    return _language_model(config, architecture, unused=(_OTHER_HALF,))
+
+
+def with_encoder(
+    config: ConfigFields, vision: VisionSpec, unused: tuple[str, ...] = ()
+) -> DecoderSpec:
+    """For a model in `_TEXT_DEFAULTS`. `unused` matches the tensors of any third part."""
+    if not _has_own_defaults(config):
+        raise SetupError(
+            "In config.json, model_type and that of text_config must be those of its "
+            "architecture: restore the model's own file."
+        )
+    config.skip("text_config", "vision_config", "tie_word_embeddings", "hidden_size")
+    architecture = config.values["architectures"][0]
+    return replace(_language_model(config, architecture, unused), vision=vision)
+
+
+def _language_model(
+    config: ConfigFields, architecture: str, unused: tuple[str, ...]
+) -> DecoderSpec:
     kind, stated = _text_type(config), config.within("text_config").values
-    default = getattr(_config_class(config), "tie_word_embeddings", None)
+    defaults = _TEXT_DEFAULTS[config.values["model_type"]] if _has_own_defaults(config) else None
+    if defaults is None:
+        default = getattr(_config_class(config), "tie_word_embeddings", None)
+    else:
+        default = defaults.get("tie_word_embeddings")
     is_tied = config.values.get("tie_word_embeddings", default)
     outer = {} if is_tied is None else {"tie_word_embeddings": is_tied}
-    parsed = parse_config(kind, outer | stated | {"model_type": kind})
-    text = ConfigFields(parsed.to_dict(), "text_config.")
+    if defaults is None:
+        values = parse_config(kind, outer | stated | {"model_type": kind}).to_dict()
+    else:
+        values = defaults | outer | stated
+    text = ConfigFields(values, "text_config.")
     spec = _FAMILIES[kind](text)
     check_unread_fields(text, architecture)
     naming = replace(
@@ -60,7 +114,7 @@ def language_model_spec(config: ConfigFields, architecture: str) -> DecoderSpec:
         head=LANGUAGE_MODEL.head,
         other_heads=LANGUAGE_MODEL.other_heads,
         other_bodies=(*LANGUAGE_MODEL.other_bodies, "model.text_model."),
-        unused=(*spec.naming.unused, _OTHER_HALF),
+        unused=(*spec.naming.unused, *unused),
     )
     return replace(spec, naming=naming, tied_embeddings=spec.tied_embeddings or bool(is_tied))
 
@@ -72,6 +126,11 @@ def without_encoder(spec: DecoderSpec) -> DecoderSpec:
     return replace(spec, vision=None, naming=replace(spec.naming, unused=unused))
 
 
+def _has_own_defaults(config: ConfigFields) -> bool:
+    kind = config.of_type("model_type", "")
+    return kind in _TEXT_DEFAULTS and _text_type(config) == f"{kind}_text"
+
+
 def _config_class(config: ConfigFields) -> type | None:
     from transformers import CONFIG_MAPPING  # slow, and text models do without it
 
@@ -80,5 +139,7 @@ def _config_class(config: ConfigFields) -> type | None:
 
 
 def _text_type(config: ConfigFields) -> str:
-    kind: str = config.within("text_config").of_type("model_type", "")
+    whole = config.of_type("model_type", "")
+    default = f"{whole}_text" if whole in _TEXT_DEFAULTS else ""
+    kind: str = config.within("text_config").of_type("model_type", default)
     return _TYPE_ALIASES.get(kind, kind)

@@ -79,7 +79,9 @@ class Jobs:
             raise InvalidRequest(
                 f"its tensors have {size} bytes, over the limit of {self.limits.max_prepared_bytes}"
             )
-        described = [(item.tokens, item.row_token, dict(item.facts)) for item in items]
+        described = [
+            (item.tokens, item.row_token, dict(item.facts), item.opening) for item in items
+        ]
         return JobMessage({"items": described}, blobs)
 
     def _items(self, job: dict[str, Any], data: bytes) -> list[Item]:
@@ -90,7 +92,7 @@ class Jobs:
             raise InvalidRequest(f"the processor's output holds no {job['kind']}")
         if job["kind"] == "image":
             return [family.image(decode_image(data, self.limits), job["several"], options)]
-        sampling = FrameSampling.read(options, self.limits)
+        sampling = FrameSampling.read(options, self.limits, family.default_frames)
         video = decode_video(data, sampling, family.choose_frames, self.limits)
         return [family.video(video, options)]
 

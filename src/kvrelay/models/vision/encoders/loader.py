@@ -35,12 +35,18 @@ class EncoderLoader:
             if not (self._matrix_dtype == torch.bfloat16 and _multiplies_bfloat16()):
                 self._matrix_dtype = torch.float32
 
-    def module(self, build: Callable[[], nn.Module], prefixes: Sequence[str]) -> Any:
-        """Its parameters are read from under whichever of `prefixes` has them."""
+    def module(
+        self, build: Callable[[], nn.Module], prefixes: Sequence[str], with_buffers: bool = False
+    ) -> Any:
+        """Its parameters, and perhaps its saved buffers, are under whichever prefix has them."""
         module = _blank(build)
+        saved = module.state_dict().keys() if with_buffers else ()
         for path, owner in list(module.named_modules()):
             dtype = self._matrix_dtype if type(owner) is nn.Linear else self._dtype
-            for name, blank in list(owner.named_parameters(path, recurse=False)):
+            buffers = (
+                each for each in owner.named_buffers(path, recurse=False) if each[0] in saved
+            )
+            for name, blank in [*owner.named_parameters(path, recurse=False), *buffers]:
                 held = self._tensor([prefix + name for prefix in prefixes], blank.shape, dtype)
                 setattr(owner, name.rpartition(".")[2], held)
             if type(owner) is nn.Linear and path:

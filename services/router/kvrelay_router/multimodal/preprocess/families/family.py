@@ -35,12 +35,16 @@ class Item:
     tokens: list[int]  # take the place of its marker; empty if it has none, and only `facts` count
     row_token: int | None  # those of `tokens` that equal it take the encoder's rows, in order
     facts: Mapping[str, Any] = field(default_factory=dict)  # JSON, for `arrange`
+    # Goes before `tokens`. It is not looked for in an expanded prompt, where it may have merged
+    # with the text before it. Such an item's marker may come between its first token and its last.
+    opening: list[int] = field(default_factory=list)
 
 
 class Preprocessor(ABC):
     """`InvalidRequest` from a method gets the field's name; `__init__` may raise `SetupError`."""
 
     markers: Mapping[Modality, int]  # the token in a placeholder that an item's tokens replace
+    default_frames = 0  # of a video, if its processor takes a number of them and not a rate
 
     @abstractmethod
     def __init__(self, folder: Path, tokenizer: Any) -> None: ...

@@ -1,26 +1,27 @@
 """Qwen2-VL and Qwen2.5-VL. A video is resized as transformers does it, but with torch alone."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 from transformers import AutoConfig
 from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as pillow
 
-from kvrelay.config.hf_config import read_optional_json
 from kvrelay.core.media_tensors import Shades
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.core.media import Modality
 from kvrelay_router.multimodal.preprocess.families import grids
 from kvrelay_router.multimodal.preprocess.families.family import Item, Preprocessor, Video, checked
-from kvrelay_router.multimodal.preprocess.families.shading import shaded
+from kvrelay_router.multimodal.preprocess.families.video_frames import (
+    resized_frames,
+    video_settings,
+)
 from kvrelay_router.multimodal.splicing import Options, Placed, Spliced
 
 _FRAME_SIZE = {"shortest_edge": 128 * 28 * 28, "longest_edge": 768 * 28 * 28}  # in pixels
@@ -32,12 +33,14 @@ _MAX_TIME = 1 << 24  # positions, far past any context
 
 
 class Qwen2VL(Preprocessor):
+    _video_defaults: ClassVar[dict[str, Any]] = {"size": _FRAME_SIZE}
+
     def __init__(self, folder: Path, tokenizer: Any) -> None:
         self._config = config = AutoConfig.from_pretrained(folder)
         self.markers = {"image": config.image_token_id, "video": config.video_token_id}
         # By class, since many checkpoints name one that transformers no longer has.
         self._pictures: Any = pillow.Qwen2VLImageProcessorPil.from_pretrained(folder)
-        settings: dict[str, Any] = {"size": dict(_FRAME_SIZE)} | _video_settings(folder)
+        settings: dict[str, Any] = deepcopy(self._video_defaults) | video_settings(folder)
         self._frames: Any = pillow.Qwen2VLImageProcessorPil(**settings)
         self._unit: int = self._pictures.patch_size * self._pictures.merge_size
         self._depth: int = self._pictures.temporal_patch_size
@@ -59,10 +62,9 @@ class Qwen2VL(Preprocessor):
             )
         except ValueError as error:
             raise InvalidRequest(f"the model cannot take a video of this shape: {error}") from error
-        frames = torch.from_numpy(video.frames).permute(0, 3, 1, 2)
-        frames = F.interpolate(frames, sides, mode="bicubic", antialias=True)
+        frames = resized_frames(video, sides, self._frames)
         rate = len(video.indices) / video.total_frames * video.fps
-        return self._item("video", shaded(frames, self._frames), seconds=self._depth / rate)
+        return self._item("video", frames, seconds=self._depth / rate)
 
     def split(self, kind: Modality, tensors: Mapping[str, Tensor]) -> list[Item]:
         pixels, grid = _TENSORS[kind]
@@ -112,16 +114,3 @@ class Qwen25VL(Qwen2VL):
             raise InvalidRequest(f"a video cannot have {seconds:.3g} seconds to a pair of frames")
         times = np.arange(steps, dtype=np.float32) * (np.float32(seconds) * np.float32(per_second))
         return tuple(map(int, times))
-
-
-def _video_settings(folder: Path) -> dict[str, Any]:
-    """From the first file that has them, as transformers looks for them."""
-    for name, key in (
-        ("processor_config.json", "video_processor"),
-        ("video_preprocessor_config.json", None),
-        ("preprocessor_config.json", None),
-    ):
-        config = read_optional_json(folder / name)
-        if found := config.get(key) if key else config:
-            return {field: value for field, value in found.items() if value is not None}
-    return {}
