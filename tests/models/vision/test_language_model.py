@@ -12,7 +12,7 @@ from kvrelay.errors import SetupError
 from kvrelay.models.registry import decoder_spec, read_spec
 from kvrelay_router.entrypoints.server import serve_entrypoints
 from tests.router.harness import clients_of, router_settings
-from tests.support import grid_families
+from tests.support import grid_families, qwen3_gemma_families
 from tests.support.expert_families import DEEPSEEK, GROUPS, QWEN
 from tests.support.families import EVEN, MINISTRAL3, ONE_WINDOW, rope
 from tests.support.in_process import handed_off, in_process_cluster
@@ -46,6 +46,8 @@ CASES = {  # the family, its text_config and its vision_config
         TOWER | {"model_type": "pixtral"},
     ),
 }
+NATIVE = {name: case for name, case in grid_families.CASES.items() if "glm" not in name}
+NATIVE |= {name: qwen3_gemma_families.CASES[name] for name in ("qwen3.5", "gemma4-per-layer")}
 
 
 def save(folder, name, **text_changes):
@@ -91,9 +93,9 @@ async def test_every_rank_leaves_the_encoder_out(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in grid_families.CASES if "glm" not in name])
+@pytest.mark.parametrize("name", NATIVE)
 async def test_a_native_vision_family_can_leave_its_encoder_out(tmp_path, name):
-    grid_families.CASES[name].save(tmp_path)
+    NATIVE[name].save(tmp_path)
     assert read_spec(tmp_path, None, language_model_only=True).vision is None
     assert await largest_error(tmp_path, logprobs_of(tmp_path)) < 0.005
 
