@@ -75,7 +75,7 @@ static void score_strip(const struct row *r, int start) {
     for (int t = 0; t < STRIP; t++) {
         const int token = start + MIN(t, count - 1);
         const kv_item *key = keys_of(cache, r->pages[token / size], 0) + token % size * dim;
-        widen(keys[t], key, key, dim);
+        widen_kv(keys[t], key, key, dim);
     }
     vec scores[STRIP] = {0};
     for (int block = 0; block < CEIL_DIV(r->s->heads, LANES); block++) {

@@ -65,7 +65,7 @@ INLINE void narrow(kv_item *to, const float *x, int count) {
     for (; i < count; i++) to[i] = to_kv(x[i]);
 }
 
-INLINE void widen(float *to, const kv_item *from, const kv_item *upcoming, int dim) {
+INLINE void widen_kv(float *to, const kv_item *from, const kv_item *upcoming, int dim) {
     int i = 0;
     for (; i + LANES <= dim; i += LANES) {
         __builtin_prefetch(upcoming + i);

@@ -52,7 +52,7 @@ static void add_strip(const struct query *q, struct sums *s, int start) {
     float entries[STRIP][dim];
     for (int t = 0; t < count; t++) {
         const int upcoming = MIN(start + t + STRIP, q->length - 1);
-        widen(entries[t], entry(q, start + t), entry(q, upcoming), dim);
+        widen_kv(entries[t], entry(q, start + t), entry(q, upcoming), dim);
     }
     for (int t = count; t < STRIP; t++) memset(entries[t], 0, sizeof entries[t]);
 
