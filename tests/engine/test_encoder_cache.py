@@ -5,7 +5,8 @@ import torch
 from kvrelay.engine.encoder_runner import EncoderRunner, _EncoderJob
 
 DECODER = SimpleNamespace(
-    spec=SimpleNamespace(hidden_size=1), kernels=SimpleNamespace(device=torch.device("cpu"))
+    spec=SimpleNamespace(hidden_size=1, deepstack_layers=0),
+    kernels=SimpleNamespace(device=torch.device("cpu")),
 )
 
 

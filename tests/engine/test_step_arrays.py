@@ -25,7 +25,7 @@ def sequence(length, pages, **fields):
 
 def mixed_step(**fields):
     """A decode row, a draft and a prefill chunk: 9 rows, 3 sequences and 5 pages."""
-    step = Step(page_size=4, hidden_size=1)
+    step = Step(page_size=4, hidden_size=1, has_bidirectional_images=True)
     step.add_decode_rows([sequence(6, [3, 1], num_scheduled=5)])
     step.add_draft(sequence(2, [0], num_scheduled=1), [7, 8])
     step.add_chunk(sequence(9, [2, 4, 5], **fields), 5)

@@ -42,7 +42,7 @@ int main(void) {
          {(word)queries, (word)qkv, (word)x, (word)&kv, (word)places, (word)places, ROWS, HEADS}},
         {(void *)attention,
          {(word)out, (word)queries, (word)&kv, (word)row_starts, (word)&row_starts[1],
-          (word)page_starts, (word)places, 0, 1, HEADS},
+          (word)page_starts, (word)places, 0, 0, 0, 1, HEADS},
          {0.25f}},
     };
     replay(calls, 3);
