@@ -51,7 +51,7 @@ def test_a_quantized_model_is_smaller(check):
     [
         ({"num_key_value_heads": 5}, "must divide"),
         ({"architectures": ["Phi3ForCausalLM"], "partial_rotary_factor": 0.1 + 1 / 128}, "paired"),
-        ({"architectures": ["GraniteMoeHybridForCausalLM"]}, "Mamba layers"),
+        ({"architectures": ["GraniteMoeHybridForCausalLM"]}, "no attention layer"),
     ],
 )
 def test_a_refusal_is_one_line_and_status_1(check, changes, reason):

@@ -196,6 +196,16 @@ async def test_eight_requests_compute_their_system_prompt_once(model, colocated)
     assert computed(cluster) <= len(system) + 8 * (30 + 16)
 
 
+async def test_a_system_prompt_is_cached_once_a_second_request_has_shown_where_it_ends(model):
+    system, rows = random_tokens(1000, seed=4), []
+    async with in_process_cluster(model.folder, **SMALL) as cluster:
+        for seed in range(4):
+            before = computed(cluster)
+            await cluster.generate(system + random_tokens(30, seed), 2)
+            rows.append(computed(cluster) - before)
+    assert rows[1] < 600 and rows[2:] == [37, 37]
+
+
 async def test_roles_whose_pages_differ_are_refused(tmp_path):
     folder = CASES["granite4, mamba"].save(tmp_path)
     with pytest.raises(SetupError, match="--prefill-tp-size 1 to --decode-tp-size 2: make them"):

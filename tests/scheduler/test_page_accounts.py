@@ -82,7 +82,8 @@ class World:
             reuse_prefixes=rng.random() < 0.85,
             groups=self.groups,
         )
-        self.cache = PageCache(pages + config.peak_pages(40) - 40 // self.size)
+        # No sequence is over 40 tokens, and few of them ever need their peak.
+        self.cache = PageCache(config.peak_pages(40) + pages // 8 if has_tails else pages)
         self.scheduler = Scheduler(config, self.cache)
         self.scheduler.on_retract = self.retracted
         self.tails = self.scheduler.kv_manager.tails
@@ -186,8 +187,13 @@ class World:
         assert self.scheduler.host_pages == self.cache.counts().cached == 0
 
     def abort(self):
-        if sequence := self.pick(Phase.WAITING, Phase.PULLING, Phase.RUNNING):
-            is_restoring = sequence in self.scheduler.kv_manager.restoring
+        restoring = list(self.scheduler.kv_manager.restoring)  # which is brief, and so goes first
+        if (
+            sequence := restoring[0]
+            if restoring
+            else self.pick(Phase.WAITING, Phase.PULLING, Phase.RUNNING)
+        ):
+            is_restoring = sequence in restoring
             self.seen[f"abort {'restoring' if is_restoring else sequence.phase.name}"] += 1
             self.abandon_read(sequence)
             self.scheduler.end(sequence)
@@ -281,11 +287,10 @@ class World:
     def run_state(self, step, index, first, kv):
         arrays, count = StateArrays(*step.tail_arrays[-2:]), self.groups.state_pages
         move = StateMove(*arrays.moves[5 * index : 5 * index + 5])
-        if first:
-            assert move.source != NO_STATE
-            assert self.state_in(arrays.pages[move.source :][:count]) == self.state_at(kv, first)
+        if move.source == NO_STATE:
+            assert first == 0
         else:
-            assert move.source == NO_STATE
+            assert self.state_in(arrays.pages[move.source :][:count]) == self.state_at(kv, first)
         self.write_state(arrays.pages[move.live :][:count], kv, first + move.kept_rows)
         if move.snapshot != NO_STATE:
             assert move.snapshot_rows <= move.kept_rows
@@ -406,7 +411,12 @@ def live_through(seed, has_tails):
     world = World(seed, has_tails)
     progress = {world.launch: 30, world.complete: 25, world.start_read: 12, world.end_read: 8}
     progress |= {world.end_copy: 15, world.return_pins: 3}
-    trouble = {world.arrive: 7, world.pin: 3, world.abort: 2, world.fail_pull: 2}
+    trouble = {
+        world.arrive: 7,
+        world.pin: 8 if has_tails else 3,
+        world.abort: 2,
+        world.fail_pull: 2,
+    }
     events = progress | trouble | {world.cache.evict_all: 0.15, world.flush: 0.15}
     for event in world.random.choices(list(events), events.values(), k=800):
         event()

@@ -58,7 +58,10 @@ def test_a_long_sequence_holds_and_transfers_little_more_than_its_layers_need(na
     decode = Scheduler(config, PageCache(config.peak_pages(LENGTH)))
     stream = Sequence(Kind.GENERATE, [0] * (LENGTH - 40), SamplingParams(100))
     run(decode, stream, lambda: len(stream.tokens) == LENGTH)
-    for pages in (sent, decode.cache.counts().in_use):
+
+    reader = Scheduler(config, PageCache(config.peak_pages(LENGTH)))
+    run(reader, Sequence(Kind.GENERATE, [0] * LENGTH, pull_threshold=1), lambda: True)
+    for pages in (sent, decode.cache.counts().in_use, reader.cache.counts().in_use):
         assert 0.99 < pages * layout.page_bytes / needed < 1.15
 
 

@@ -58,7 +58,7 @@ class Admitter:
             if not (self._take_slot(sequence, needs) or self._preempt_for(sequence, needs)):
                 break  # smaller ones do not slip past, or this one might never fit
             given.append(sequence)
-            if (pages := pages + len(sequence.pages)) >= MAX_ADMITTED_PAGES:
+            if (pages := pages + len(needs.matched) + needs.fresh) >= MAX_ADMITTED_PAGES:
                 break
 
         # A later one may have preempted an earlier one.

@@ -33,9 +33,9 @@ class SchedulerConfig:
         """The image that forbids a chunk to end at `length`."""
         return media.run_across(length) if media and self.max_bidirectional_rows else None
 
-    def blocks_in_flight(self, window: Window) -> int:
-        """The most that a chunk's rows write and attend to."""
-        rows = max(self.chunk_rows, self.max_bidirectional_rows)
+    def blocks_in_flight(self, window: Window, has_chunk: bool = True) -> int:
+        """The most that a chunk's rows, or else one row, write and attend to."""
+        rows = max(self.chunk_rows, self.max_bidirectional_rows) if has_chunk else 0
         return -(-(window.tokens + rows) // self.page_size) + 2
 
     def peak_pages(self, length: int) -> int:

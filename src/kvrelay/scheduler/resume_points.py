@@ -29,7 +29,7 @@ def first_points(sequence: Sequence, hit: int, stored: int, page_size: int) -> s
     length = sequence.prefix_length
     is_cut = sequence.kind in (Kind.PREFILL, Kind.CACHE_PIN) and length % page_size == 0
     end = length if is_cut else prompt_point(length, page_size)
-    is_branch = stored - hit >= MIN_GAIN and abs(end - stored) >= MIN_GAIN
+    is_branch = stored - hit >= MIN_GAIN and stored < end
     return {hit, end, stored} if is_branch else {hit, end}
 
 

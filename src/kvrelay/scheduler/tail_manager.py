@@ -98,8 +98,8 @@ class TailManager:
         if first < sequence.prefix_length:
             regular = min(stop, sequence.prefix_length - 1) // self._interval * self._interval
             length = max(self._points(sequence, first, stop), default=regular)
-            if length > first and cache.available >= count:
-                tail.unfinished.append(Snapshot(length, array("i", cache.reserve([], count) or ())))
+            if length > first and (pages := self._snapshot_pages(tail, length)):
+                tail.unfinished.append(Snapshot(length, pages))
                 return tail.unfinished[-1]
         # An edge is saved by the row after it. With overlap, a last row runs after the answer has
         # ended, and a snapshot that included it could not be cached.
@@ -179,8 +179,10 @@ class TailManager:
         blocks = -(-len(sequence.tokens) // self._size) - hit_blocks
         if not blocks:
             return 0
+        # A decode worker that pulls runs no long chunk. If it must, `fit_chunk` finds more pages.
+        pulls = sequence.kind is Kind.GENERATE and sequence.pull_threshold is not None
         pages = sum(
-            min(blocks, config.blocks_in_flight(window)) * window.width
+            min(blocks, config.blocks_in_flight(window, has_chunk=not pulls)) * window.width
             for window in config.groups.windows
         )
         # Beside the live state, there is one to pull into or to keep the answer's snapshot in.
@@ -193,6 +195,13 @@ class TailManager:
         del tail.blank[:count]
         pages.extend(self._cache.allocate() for _ in range(count - len(pages)))
         return pages
+
+    def _snapshot_pages(self, tail: Tail, length: int) -> "array[int] | None":
+        """A resume point of its prompt matters more than the one that blank pages are kept for."""
+        if pages := self._cache.reserve([], self._state_pages):
+            return array("i", pages)
+        is_reserved = length in tail.resume_points and len(tail.blank) >= self._state_pages
+        return self._take(tail, self._state_pages) if is_reserved else None
 
     def _points(self, sequence: Sequence, first: int, stop: int) -> list[int]:
         """Those that need a snapshot. At the end of its tokens, the state itself is one."""
