@@ -36,11 +36,12 @@ def step_of(decode_rows: int, adapter: str) -> Step:
 def main() -> None:
     model = model_folder(DEFAULT_MODEL)
     settings = EngineSettings(backend="cpu", cpu_threads=1, max_total_tokens=_PROMPT)
-    model_runner = load_rank(EngineConfig(model, settings)).model_runner
+    rank = load_rank(EngineConfig(model, settings))
+    model_runner = rank.model_runner
     decoder, dtype = model_runner.decoder, model_runner.decoder.kernels.activation_dtype
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_adapter(Path(folder), model, r=_RANK)
-        adapter = read_adapter(Path(folder), decoder.spec, _RANK, dtype)
+        adapter = read_adapter(Path(folder), decoder.spec, rank.weights.source, _RANK, dtype)
     packed = pack_adapter(adapter, decoder.spec, decoder.shard, dtype)
     started = time.thread_time()
     decoder.adapters.install(0, adapter.id, packed)

@@ -61,7 +61,10 @@ def _long_checks(stage: Stage) -> list[Check]:
     """Too slow in the interpreter to be rehearsed each time."""
     fp8 = partial(sparse.check_latents, stage, stage.dtypes[-1], torch.float8_e4m3fn)
     checks = [
-        Check("experts and latents against transformers", partial(sparse.check_deepseek, stage)),
+        *(
+            Check(f"{name} against transformers", partial(sparse.check_in_float32, stage, name))
+            for name in sparse.FAMILIES
+        ),
         Check("triton latent attention, fp8_e4m3 pool", fp8),
         *(
             Check(f"{name} against transformers", partial(answers.check_family, stage, name))

@@ -12,7 +12,13 @@ from tests.kernels import expert_checks, latent_checks
 from tests.kernels.expert_checks import MIXTURES, ROUTINGS, Mixture
 from tests.kernels.latent_checks import DEEPSEEK, ODD, Sizes
 from tests.support.expert_families import EXPERT_CASES
+from tests.support.hybrid_families import HYBRID_CASES
 
+# Between them, these run every kernel for experts, latents, the indexer and recurrent layers.
+FAMILIES = (
+    *("deepseek-v3, halves, no q_lora", "glm5, shared selections", "gpt-oss", "gemma4, experts"),
+    *("qwen3.5", "nemotron-h", "lfm2"),
+)
 _LARGE = Mixture("a prompt", 600, experts=64, top_k=6, held=range(32, 64), width=1024, size=704)
 _SIZES = (ODD, DEEPSEEK, DEEPSEEK._replace(heads=128), Sizes(40, 256, 32, 16))
 
@@ -44,9 +50,9 @@ def check_flashinfer_latents(stage: Stage, dtype: torch.dtype) -> None:
         latent_checks.check_attention(FlashInferKernels(dtype, stage.device), sizes, stage.longest)
 
 
-def check_deepseek(stage: Stage) -> str:
-    """At float32, where a rounding seldom chooses another expert than transformers does."""
-    case = EXPERT_CASES["deepseek-v3, halves, no q_lora"]
+def check_in_float32(stage: Stage, family: str) -> str:
+    """There a rounding seldom chooses another expert or token than transformers does."""
+    case = (EXPERT_CASES | HYBRID_CASES)[family]
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as name:
         answers = generate_all(stage, case.save(Path(name)), "grpc", dtype="float32")
         pairs = zip(prompts_of(stage), answers, strict=True)

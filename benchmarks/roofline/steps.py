@@ -60,7 +60,8 @@ class Case:
         spec = decoder.spec
         weights = sum(
             each.inputs.total * sum(part.total for part in each.outputs.values())
-            for each in all_projections(spec, decoder.shard).values()
+            for name, each in all_projections(spec, decoder.shard).items()
+            if name.startswith("layers.")
         )
         last_qkv = spec.hidden_size * (spec.heads + 2 * spec.kv_heads) * spec.head_dim
         seen = self.length - (self.rows - 1) / 2

@@ -20,7 +20,7 @@ def _rehearsing(monkeypatch):
 
 
 def test_a_whole_model():
-    assert "logprobs within" in sparse.check_deepseek(REHEARSAL)
+    assert "logprobs within" in sparse.check_in_float32(REHEARSAL, sparse.FAMILIES[0])
 
 
 def test_flashinfers_latent_attention(monkeypatch):

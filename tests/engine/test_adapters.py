@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.errors import InvalidRequest, Unavailable
 from tests.support.engines import PLAIN, generate, idle, running_engine, submit
+from tests.support.families import CASES
 from tests.support.gates import StepGate
 from tests.support.routing import until
-from tests.support.tiny_models import peft_errors, random_tokens, save_tiny_adapter
+from tests.support.tiny_models import ALL_MODULES, peft_errors, random_tokens, save_tiny_adapter
 
 KINDS = {
     "every module": {},
@@ -23,7 +24,8 @@ KINDS = {
         "target_modules": ["v_proj", "up_proj"],
         "layers_to_transform": [1],
     },
-    "patterns": {
+    "patterns, embeddings and head": {
+        "target_modules": [*ALL_MODULES, "embed_tokens", "lm_head"],
         "rank_pattern": {"k_proj": 19, r"^model.layers.0.mlp.down_proj": 1},
         "alpha_pattern": {r"1\.self_attn\.o_proj": 20},
     },
@@ -150,6 +152,22 @@ async def test_the_id_covers_the_arithmetic_and_nothing_else(tiny_model, adapter
         assert not engine.adapters.ids
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # as on a GPU, it saturates
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers|tied)")
+@pytest.mark.parametrize(
+    ("backend", "lora"), [("cpu", {}), ("cpu", {"ensure_weight_tying": True}), ("triton", {})]
+)
+async def test_tied_and_scaled_embeddings_as_peft_saves_them(tmp_path, backend, lora):
+    """By default it saves the model's own tables too."""
+    folder, prompt = CASES["gemma"].save(tmp_path), PROMPT[:5]
+    lora = lora | {"target_modules": ["embed_tokens", "lm_head"], "save_tables": True}
+    adapter = save_tiny_adapter(tmp_path / "adapter", folder, **lora)
+    assert any("base_layer" in name for name in load_file(adapter / "adapter_model.safetensors"))
+    async with running_engine(folder, backend=backend, disable_cuda_graph=True) as engine:
+        tokens = await generate(engine, prompt, 3, await engine.adapters.load(str(adapter)))
+    assert max(peft_errors(folder, adapter, prompt, tokens)) < 1e-3
+
+
 def with_config(**changes):
     return lambda folder: change_config(folder, **changes)
 
@@ -180,6 +198,8 @@ def with_tensor(name, tensor):
         (with_tensor(A_TENSOR, torch.ones(4, 72).fill_diagonal_(torch.nan)), "NaN"),
         (with_tensor(A_TENSOR.replace(".0.", ".2."), torch.ones(4, 72)), "layers.2"),
         (with_tensor("base_model.model.lm_head.lora_A.weight", torch.ones(4, 72)), "lm_head"),
+        (with_tensor("base_model.model.lm_head.weight", torch.ones(500, 72)), "differs from the"),
+        (with_tensor("base_model.model.lm_head.weight", torch.ones(502, 72)), "tokens were added"),
         (lambda folder: cut_off(folder / "adapter_model.safetensors"), "cut off"),
         (lambda folder: cut_off(folder / "adapter_config.json"), "adapter_config.json"),
         (lambda folder: (folder / "adapter_model.safetensors").unlink(), "safetensors"),

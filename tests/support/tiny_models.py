@@ -47,7 +47,9 @@ def save_tiny_model(
     return folder
 
 
-def save_tiny_adapter(folder: Path, model: Path, seed: int = 0, **lora: Any) -> Path:
+def save_tiny_adapter(
+    folder: Path, model: Path, seed: int = 0, save_tables: bool = False, **lora: Any
+) -> Path:
     """A random adapter that peft builds. `lora` goes to its `LoraConfig`."""
     from peft import LoraConfig, get_peft_model
 
@@ -57,7 +59,7 @@ def save_tiny_adapter(folder: Path, model: Path, seed: int = 0, **lora: Any) -> 
     for name, parameter in adapted.named_parameters():
         if "lora_" in name:
             parameter.data.normal_(0, 0.1)
-    adapted.save_pretrained(str(folder), save_embedding_layers=False)
+    adapted.save_pretrained(str(folder), save_embedding_layers=save_tables)
     return folder
 
 

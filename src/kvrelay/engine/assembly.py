@@ -195,7 +195,8 @@ def load_engine(
     if spec.quantization:
         page_format += f" quantization={spec.quantization.name}"
     executor = DeviceExecutor(rank.model_runner, followers)
-    adapters = LoraManager(decoder, executor, lambda: loop.sequences())
+    weights = ServedWeights(rank.weights, decoder, executor, engine_config.spec_of)
+    adapters = LoraManager(decoder, executor, weights, lambda: loop.sequences())
     limits = EngineLimits(
         vocab_size=spec.vocab_size,
         context_length=spec.context_length,
@@ -226,7 +227,7 @@ def load_engine(
         backend=kernels.name,
         page_format=page_format,
         numerics=_describe_numerics(kernels, decoder.shard, settings.deterministic),
-        weights=ServedWeights(rank.weights, decoder, executor, engine_config.spec_of),
+        weights=weights,
         adapters=adapters,
         decoder=decoder,
     )

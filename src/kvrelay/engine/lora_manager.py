@@ -13,6 +13,7 @@ import torch
 from kvrelay.config.hub import adapter_folder
 from kvrelay.distributed.sharding import Shard
 from kvrelay.engine.executor import DeviceExecutor
+from kvrelay.engine.weight_updates import ServedWeights
 from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay.layers.lora import PackedAdapter, pack_adapter
 from kvrelay.layers.lora_checkpoint import Adapter, read_adapter
@@ -40,12 +41,14 @@ class LoraManager:
         self,
         decoder: Decoder[Any],
         executor: DeviceExecutor,
+        weights: ServedWeights,
         sequences: Callable[[], Iterable[Sequence]],
     ) -> None:
         """`sequences` gives all that the engine is still working for."""
         self.ids: set[str] = set()  # those that new sequences may use
         self._decoder = decoder
         self._executor = executor
+        self._weights = weights
         self._sequences = sequences
         self._slot_of: dict[str, int] = {}  # also of those unloaded, until their slot is needed
         self._loading = asyncio.Lock()
@@ -79,7 +82,8 @@ class LoraManager:
         decoder = self._decoder
         max_rank, dtype = decoder.adapters.max_rank, decoder.kernels.activation_dtype
         try:
-            return read_adapter(adapter_folder(path), decoder.spec, max_rank, dtype)
+            folder = adapter_folder(path)
+            return read_adapter(folder, decoder.spec, self._weights.source, max_rank, dtype)
         except (SetupError, OSError, RuntimeError) as error:  # the last, for an unknown ~user
             raise InvalidRequest(f"The adapter {path!r:.200} cannot be used. {error}") from error
 

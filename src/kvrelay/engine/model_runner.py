@@ -149,7 +149,8 @@ class ModelRunner:
             states = self._hidden_states(batch, draw_rows)
         if states is None or draws == step.pooled_rows:
             return states, None
-        return states, self.decoder.logits(states)
+        adapters = None if batch.adapters is None else batch.adapters[draw_rows]
+        return states, self.decoder.logits(states, adapters)
 
     def _prepare_inputs(
         self, step: Step, padding: int, replayed: bool, with_adapters: bool = False
@@ -179,7 +180,7 @@ class ModelRunner:
         def decode() -> tuple[Tensor, Tensor]:
             states = self._hidden_states(batch, None)
             assert states is not None
-            return states, self.decoder.logits(states)
+            return states, self.decoder.logits(states, batch.adapters)
 
         self._decode_graphs[size, with_adapters] = self._kernels.capture(decode)
         return batch

@@ -63,6 +63,10 @@ class ServedWeights:
     def id(self) -> str:
         return self._loaded.id
 
+    @property
+    def source(self) -> TensorSource:
+        return self._loaded.source
+
     async def check(self, path: str, revision: str) -> str:
         """The id that these weights would have, or `InvalidRequest`. Steps go on meanwhile."""
         self._checked = checked = await asyncio.to_thread(self._inspect, path, revision)

@@ -100,6 +100,12 @@ class Kernels(ABC, Generic[Weight]):
         """Add to each row of `y` its adapter's product with `x`. Other rows keep their bits."""
 
     @abstractmethod
+    def add_low_rank_lookup(
+        self, y: Tensor, tokens: Tensor, vocab_size: int, update: LowRank, adapters: Tensor
+    ) -> None:
+        """For embeddings: as `add_low_rank`, with one-hot rows of `vocab_size` for `x`."""
+
+    @abstractmethod
     def add_norm(
         self,
         residual: Tensor,

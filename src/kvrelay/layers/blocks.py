@@ -17,6 +17,7 @@ from kvrelay.config.layer_specs import (
 )
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.config.recurrent_specs import GatedDeltaNetSpec, Mamba2Spec, ShortConvSpec
+from kvrelay.config.weight_names import EMBEDDING, HEAD
 from kvrelay.distributed.sharding import Shard
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.interface import AttentionShape
@@ -29,7 +30,7 @@ from kvrelay.layers.per_layer_inputs import per_layer_projections
 from kvrelay.layers.recurrent.gated_delta_net import GatedDeltaNet
 from kvrelay.layers.recurrent.mamba2 import Mamba2
 from kvrelay.layers.recurrent.short_conv import ShortConv
-from kvrelay.loader.projection import Projection
+from kvrelay.loader.projection import Axis, Projection
 from kvrelay.loader.weight_loader import WeightLoader
 
 
@@ -80,7 +81,11 @@ def build_mlp(loader: WeightLoader, layer: int) -> MlpBlock:
 
 def all_projections(spec: DecoderSpec, shard: Shard) -> dict[str, Projection]:
     """All that a LoRA adapter may change, by name."""
-    projections = per_layer_projections(spec)
+    hidden, vocab = Axis.whole(spec.hidden_size), spec.vocab_size
+    projections = [Projection(Axis.whole(spec.embedding_rows), {EMBEDDING: hidden})]
+    if spec.generates:
+        projections.append(Projection(hidden, {HEAD: Axis(vocab, shard.vocabulary(vocab))}))
+    projections += per_layer_projections(spec)
     for layer, (attention, mlp) in enumerate(zip(spec.attentions, spec.mlps, strict=True)):
         if attention:
             projections += _ATTENTIONS[type(attention)].projections(attention, spec, shard, layer)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.config.weight_names import EMBEDDING
 from kvrelay.distributed.sharding import Shard
 from kvrelay.kernels.batch import NO_ADAPTER
 from kvrelay.kernels.interface import LOW_RANK_ALIGNMENT, Kernels, LowRank
@@ -97,8 +98,12 @@ class AdapterBank:
         for key, projection in self._projections.items():
             update = self.updates[key]
             y = update.values.new_zeros(1, sum(len(a.local) for a in projection.outputs.values()))
-            x = update.values.new_zeros(1, len(projection.inputs.local))
-            self._kernels.add_low_rank(y, x, update, no_adapter)
+            inputs = len(projection.inputs.local)
+            if key == EMBEDDING:
+                tokens = torch.zeros_like(no_adapter)
+                self._kernels.add_low_rank_lookup(y, tokens, inputs, update, no_adapter)
+            else:
+                self._kernels.add_low_rank(y, y.new_zeros(1, inputs), update, no_adapter)
 
 
 def _aligned(items: int) -> int:

@@ -12,15 +12,17 @@ from torch import Tensor
 
 from kvrelay.config.hf_config import read_json
 from kvrelay.config.model_spec import DecoderSpec
-from kvrelay.config.weight_names import Naming
+from kvrelay.config.weight_names import EMBEDDING, HEAD, Naming
 from kvrelay.distributed.sharding import Shard
 from kvrelay.errors import SetupError
 from kvrelay.layers.blocks import all_projections
 from kvrelay.loader.checkpoint import check_finite
-from kvrelay.loader.reader import locate
+from kvrelay.loader.reader import Location, TensorSource, WeightReader, locate
 from kvrelay.loader.weight_files import SafetensorsFile
 
-_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_TENSOR = re.compile(r"base_model\.model\.(.+)\.(lora_[AB]\.weight|lora_embedding_[AB])")
+# PEFT also saves the whole of the embeddings and the head, if it adapts either.
+_SAVED_TABLE = re.compile(r"base_model\.model\.(.+?)(\.base_layer)?\.weight")
 _ARITHMETIC = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
 # These concern training, or choose the modules, which the tensors' names also tell.
 _HARMLESS = {
@@ -53,7 +55,9 @@ class Adapter:
     matrices: dict[str, tuple[Tensor, Tensor]]
 
 
-def read_adapter(folder: Path, spec: DecoderSpec, max_rank: int, dtype: torch.dtype) -> Adapter:
+def read_adapter(
+    folder: Path, spec: DecoderSpec, served: TensorSource, max_rank: int, dtype: torch.dtype
+) -> Adapter:
     if spec.transformers_class:
         raise SetupError(
             f"{spec.transformers_class} runs through transformers, which rules out adapters."
@@ -63,18 +67,20 @@ def read_adapter(folder: Path, spec: DecoderSpec, max_rank: int, dtype: torch.dt
     file = SafetensorsFile(folder / "adapter_model.safetensors")
     file.sha256()  # from here on, a file that changes is refused
     places = {
-        module: (projection.inputs.total, locate(spec.naming, module, axis.total))
+        module: (projection.inputs.total, _locate(spec.naming, module, axis.total))
         for projection in all_projections(spec, Shard()).values()
         for module, axis in projection.outputs.items()
     }
-    paths = _modules(file, {stored.module for _, stored in places.values()}, spec.naming)
+    names = set(file.tensors) - _unchanged_tables(file, spec, served)
+    paths = _modules(sorted(names), {stored.module for _, stored in places.values()}, spec.naming)
     digest, matrices = hashlib.sha256(), {}
     for module, (inputs, stored) in sorted(places.items()):
         if not (path := paths.get(stored.module)):
             continue
         rank, scale = _rank_and_scale(config, path, max_rank)
-        down = _matrix(file, f"base_model.model.{path}.lora_A.weight", rank, inputs)
-        up = _matrix(file, f"base_model.model.{path}.lora_B.weight", stored.outputs, rank)
+        name = "lora_embedding_{}" if module == EMBEDDING else "lora_{}.weight"
+        down = _matrix(file, f"base_model.model.{path}.{name.format('A')}", rank, inputs)
+        up = _matrix(file, f"base_model.model.{path}.{name.format('B')}", stored.outputs, rank)
         up = stored.pick(up) * scale
         digest.update(f"{module} {rank}".encode())
         for matrix in (down, up):
@@ -99,19 +105,56 @@ def _check_options(config: dict[str, Any]) -> None:
             )
 
 
-def _modules(file: SafetensorsFile, known: set[str], naming: Naming) -> dict[str, str]:
+def _locate(naming: Naming, module: str, outputs: int) -> Location:
+    if module == HEAD:
+        return Location(HEAD, outputs, None, False)
+    return locate(naming, module, outputs)
+
+
+def _module_at(path: str, naming: Naming) -> set[str]:
+    """What a path of PEFT's may stand for, as `_locate` names it."""
+    if path in (naming.head, *naming.other_heads):
+        return {HEAD}
+    return {path.removeprefix(body) for body in (naming.body, *naming.other_bodies)}
+
+
+def _unchanged_tables(file: SafetensorsFile, spec: DecoderSpec, served: TensorSource) -> set[str]:
+    """The names of its copies of the embeddings and the head, which must be the served ones."""
+    rows = {EMBEDDING: spec.embedding_rows, HEAD: spec.vocab_size}
+    modules = {_locate(spec.naming, module, 1).module: module for module in rows}
+    found = set()
+    for name in file.tensors:
+        match = _SAVED_TABLE.fullmatch(name)
+        for stored in _module_at(match[1], spec.naming) & modules.keys() if match else ():
+            shape = rows[modules[stored]], spec.hidden_size
+            ours = WeightReader(served, spec).matrix(modules[stored], *shape)
+            if file.tensors[name].shape != shape or not _is_rounding_of(file.read(name), ours):
+                raise SetupError(
+                    f"Its tensor {name!r:.200} differs from the served model's, as when tokens "
+                    "were added: merge the adapter into its model, and serve that."
+                )
+            found.add(name)
+    return found
+
+
+def _is_rounding_of(theirs: Tensor, ours: Tensor) -> bool:
+    """Training may have loaded the model in another type. In blocks, since these are large."""
+    blocks = zip(theirs.split(4096), ours.split(4096), strict=True)
+    return all(torch.allclose(a.float(), b.float(), rtol=2**-7, atol=1e-6) for a, b in blocks)
+
+
+def _modules(names: list[str], known: set[str], naming: Naming) -> dict[str, str]:
     """For each module that it adapts, the name that PEFT knew it by."""
     modules: dict[str, str] = {}
-    for name in file.tensors:
+    for name in names:
         match = _TENSOR.fullmatch(name)
         path = match[1] if match else ""
-        inner = (path.removeprefix(body) for body in (naming.body, *naming.other_bodies))
-        module = next((each for each in inner if each in known), None)
+        module = min(_module_at(path, naming) & known, default=None)
         if module is None or modules.setdefault(module, path) != path:
             raise SetupError(
                 f"The tensor {name!r:.200} is not supported: an adapter may only have lora_A and "
-                "lora_B weights for the attention and MLP projections of this model's layers, "
-                "which leaves out routers, routed experts, kv_b_proj and a vision encoder."
+                "lora_B weights for this model's embeddings, head and layers' projections, which "
+                "leaves out routers, routed experts, kv_b_proj, indexers and a vision encoder."
             )
     if not modules:
         raise SetupError("It has no tensors.")

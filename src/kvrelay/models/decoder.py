@@ -6,6 +6,7 @@ from typing import Any, Generic
 from torch import Tensor
 
 from kvrelay.config.model_spec import DecoderSpec
+from kvrelay.config.weight_names import EMBEDDING, HEAD
 from kvrelay.distributed.collectives import Collectives
 from kvrelay.distributed.sharding import Shard
 from kvrelay.errors import SetupError
@@ -126,9 +127,11 @@ class Decoder(Generic[Weight]):
             assert attention
             attention.store(x, kv_layers[index], batch)
 
-    def logits(self, states: Tensor) -> Tensor:
-        """This rank's part of the vocabulary."""
+    def logits(self, states: Tensor, adapters: Tensor | None = None) -> Tensor:
+        """This rank's part of the vocabulary. `adapters` has each row's, if any has one."""
         spec, logits = self.spec, self.kernels.linear(states, self.weights.head)
+        if adapters is not None:
+            self.kernels.add_low_rank(logits, states, self.adapters.updates[HEAD], adapters)
         if spec.logit_scale != 1 or spec.logit_soft_cap:
             self.kernels.rescale(logits, spec.logit_scale, spec.logit_soft_cap)
         return logits
@@ -137,6 +140,9 @@ class Decoder(Generic[Weight]):
         """The tokens, and any learned positions."""
         kernels, positions = self.kernels, self.weights.positions
         x = kernels.embed(self.weights.embedding, batch.tokens)
+        if batch.adapters is not None:
+            update, rows = self.adapters.updates[EMBEDDING], self.spec.embedding_rows
+            kernels.add_low_rank_lookup(x, batch.tokens, rows, update, batch.adapters)
         if self.spec.embedding_scale != 1:
             kernels.rescale(x, self.spec.embedding_scale)
         if batch.embeds:

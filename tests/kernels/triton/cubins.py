@@ -102,6 +102,8 @@ def run_model(kernels, step):
     values = torch.empty(8, 1 << 27, dtype=x.dtype, device=META)
     update = LowRank(values, step.vector(8 * 2 * 4).view(8, 2, 4), max_rank=64)
     kernels.add_low_rank(x.new_empty(len(x), 2 * FEED_FORWARD), x, update, step.vector(len(x)))
+    update = update._replace(table=step.vector(8 * 4).view(8, 1, 4))
+    kernels.add_low_rank_lookup(x, step.batch().tokens, VOCAB, update, step.vector(len(x)))
 
 
 def run_other_families(kernels, step):

@@ -18,6 +18,7 @@ EVERY_KERNEL = {
     "_embed",
     "_expand",
     "_linear",
+    "_look_up",
     "_norm_spans",
     "_nucleus",
     "_rotate_and_store",

@@ -167,14 +167,15 @@ def test_quantizing_leaves_the_encoder_as_it_is(folders):
 
 
 def test_an_adapter_may_name_the_language_half_either_way_but_not_the_encoder(folders, tmp_path):
-    spec = loaded(folders["llava-next"]).model_runner.decoder.spec
+    rank = loaded(folders["llava-next"])
+    spec = rank.model_runner.decoder.spec
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
 
     def read(layer):
         stem = f"base_model.model.{layer}.self_attn.q_proj.lora_"
         matrices = {f"{stem}A.weight": torch.ones(2, 64), f"{stem}B.weight": torch.ones(64, 2)}
         save_file(matrices, tmp_path / "adapter_model.safetensors")
-        return read_adapter(tmp_path, spec, 8, torch.float32)
+        return read_adapter(tmp_path, spec, rank.weights.source, 8, torch.float32)
 
     old, new = read("language_model.model.layers.1"), read("model.language_model.layers.1")
     assert (old.id, list(old.matrices)) == (new.id, ["layers.1.self_attn.q_proj"])

@@ -79,6 +79,13 @@ class CpuKernels(Kernels[PackedWeight]):
         sizes = (*x.shape, y.shape[1], table.shape[1], values.shape[1])
         self.call(self.library.add_low_rank, y, x, values, table, adapters, *sizes)
 
+    def add_low_rank_lookup(
+        self, y: Tensor, tokens: Tensor, vocab_size: int, update: LowRank, adapters: Tensor
+    ) -> None:
+        values, table, _ = update
+        sizes = (len(y), vocab_size, y.shape[1], values.shape[1])
+        self.call(self.library.add_low_rank_lookup, y, tokens, values, table, adapters, *sizes)
+
     def add_norm(
         self,
         residual: Tensor,

@@ -84,6 +84,16 @@ class ReferenceKernels(Kernels[DenseWeight]):
                 up = values[rank * inputs :].view(rank, width)
                 y[rows, first : first + width] += x[rows] @ down.T @ up
 
+    def add_low_rank_lookup(
+        self, y: Tensor, tokens: Tensor, vocab_size: int, update: LowRank, adapters: Tensor
+    ) -> None:
+        for row, adapter in enumerate(adapters.tolist()):
+            if adapter != NO_ADAPTER:
+                ((rank, start, _, width),) = update.table[adapter].tolist()
+                values = update.values[adapter, start : start + rank * (vocab_size + width)]
+                down = values[: rank * vocab_size].view(rank, vocab_size)
+                y[row] += down[:, tokens[row]] @ values[rank * vocab_size :].view(rank, width)
+
     def add_norm(
         self,
         residual: Tensor,

@@ -82,7 +82,12 @@ class TritonKernels(Kernels[Weight]):
         return F.linear(x, weight.matrix, weight.bias)
 
     def add_low_rank(self, y: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
-        add_low_rank(y, x, update, adapters)
+        add_low_rank(y, x, x.shape[1], update, adapters)
+
+    def add_low_rank_lookup(
+        self, y: Tensor, tokens: Tensor, vocab_size: int, update: LowRank, adapters: Tensor
+    ) -> None:
+        add_low_rank(y, tokens, vocab_size, update, adapters)
 
     def add_norm(
         self,

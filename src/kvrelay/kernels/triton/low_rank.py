@@ -17,15 +17,17 @@ _COLUMNS = tl.constexpr(128)
 _ALIGNMENT = tl.constexpr(LOW_RANK_ALIGNMENT)
 
 
-def add_low_rank(y: Tensor, x: Tensor, update: LowRank, adapters: Tensor) -> None:
-    (rows, inputs), outputs = x.shape, y.shape[1]
+def add_low_rank(y: Tensor, x: Tensor, inputs: int, update: LowRank, adapters: Tensor) -> None:
+    """If `x` is a vector of tokens, this is `Kernels.add_low_rank_lookup`."""
+    rows, outputs = y.shape
     count, parts, _ = update.table.shape
     row_tiles = triton.cdiv(rows, _ROWS.value)
     rank_tiles = triton.cdiv(update.max_rank, _RANKS.value)
-    inner = x.new_empty(rows, parts, rank_tiles * _RANKS.value)
+    inner = y.new_empty(rows, parts, rank_tiles * _RANKS.value)
     shared = (inner, update.values, update.table, adapters, rows)
     sizes = {"INPUTS": inputs, "PARTS": parts, "ITEMS": update.values.shape[1]}
-    _shrink[row_tiles, count, parts * rank_tiles](x, *shared, **sizes, INNER=inner.shape[2])
+    shrink = _look_up if x.dim() == 1 else _shrink
+    shrink[row_tiles, count, parts * rank_tiles](x, *shared, **sizes, INNER=inner.shape[2])
     _expand[row_tiles, count, parts * triton.cdiv(outputs, _COLUMNS.value)](
         y, *shared, **sizes, INNER=inner.shape[2], OUTPUTS=outputs
     )
@@ -69,6 +71,30 @@ def _shrink(
             weights = tl.load(down + start, (index < rank) & inside[:, None], other=0.0)
             sums = tl.dot(activations, weights, sums, input_precision="ieee")
         tl.store(inner + (row * PARTS + part) * INNER + index, sums, is_own)
+
+
+@triton.jit(do_not_specialize=["tokens", "table", "adapters", "rows"])
+def _look_up(
+    tokens: tl.tensor,
+    inner: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    adapters: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    ITEMS: tl.constexpr,
+    INNER: tl.constexpr,
+) -> None:
+    tl.static_assert(PARTS == 1)
+    adapter = tl.program_id(1).to(tl.int64)
+    rank, start = tl.load(table + adapter * 4), tl.load(table + adapter * 4 + 1)
+    row, is_own = _own_rows(adapters, rows)
+    index = (tl.program_id(2) * _RANKS + tl.arange(0, _RANKS))[None, :]
+    down = (
+        values + adapter * ITEMS + start + index * INPUTS + tl.load(tokens + row, is_own, other=0)
+    )
+    tl.store(inner + row * INNER + index, tl.load(down, is_own & (index < rank), other=0.0), is_own)
 
 
 @triton.jit(do_not_specialize=["table", "adapters", "rows"])

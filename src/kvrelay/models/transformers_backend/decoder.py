@@ -106,7 +106,7 @@ class TransformersDecoder(Decoder[Any]):
         states: Tensor = step.run(self._model.base_model, embeds).last_hidden_state[0]
         return states if rows is None else states[rows] if len(rows) else None
 
-    def logits(self, states: Tensor) -> Tensor:
+    def logits(self, states: Tensor, adapters: Tensor | None = None) -> Tensor:
         logits: Tensor = self._head(inputs_embeds=states[None]).logits[0]
         return logits.to(self.kernels.activation_dtype).contiguous()
 

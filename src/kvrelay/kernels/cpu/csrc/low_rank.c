@@ -13,7 +13,7 @@ struct low_rank {
     float *y;
     const float *x, *values;
     const struct part *table;
-    const int32_t *adapters;
+    const int32_t *adapters, *tokens;  // with `tokens` in place of `x`, a row picks a column of down
     int inputs, outputs, parts, items;
 };
 
@@ -46,15 +46,17 @@ static void add_parts(const void *job, int begin, int end) {
         if (adapter < 0) continue;
         const struct part part = l->table[adapter * l->parts + task % l->parts];
         if (part.rank == 0) continue;
-        const float *x = l->x + row * inputs, *down = l->values + adapter * l->items + part.start;
+        const float *down = l->values + adapter * l->items + part.start;
         const float *up = down + part.rank * inputs;
         float *inner = scratch(sizeof(float) * part.rank);
         float *y = l->y + row * l->outputs + part.first;
 
         int r = 0, i = 0;
+        for (; l->tokens && r < part.rank; r++) inner[r] = down[r * inputs + l->tokens[row]];
         for (; r + CHAINS <= part.rank; r += CHAINS)
-            shrink(inner + r, x, down + r * inputs, inputs, CHAINS);
-        for (; r < part.rank; r++) shrink(inner + r, x, down + r * inputs, inputs, 1);
+            shrink(inner + r, l->x + row * inputs, down + r * inputs, inputs, CHAINS);
+        for (; r < part.rank; r++)
+            shrink(inner + r, l->x + row * inputs, down + r * inputs, inputs, 1);
 
         for (; i + CHAINS * LANES <= part.width; i += CHAINS * LANES)
             expand(y + i, inner, up + i, part, CHAINS);
@@ -67,6 +69,13 @@ static void add_parts(const void *job, int begin, int end) {
 void add_low_rank(float *y, const float *x, const float *values, const struct part *table,
                   const int32_t *adapters, int rows, int inputs, int outputs, int parts,
                   int items) {
-    struct low_rank job = {y, x, values, table, adapters, inputs, outputs, parts, items};
+    struct low_rank job = {y, x, values, table, adapters, NULL, inputs, outputs, parts, items};
     run_tasks(add_parts, &job, rows * parts);
+}
+
+void add_low_rank_lookup(float *y, const int32_t *tokens, const float *values,
+                         const struct part *table, const int32_t *adapters, int rows, int inputs,
+                         int outputs, int items) {
+    struct low_rank job = {y, NULL, values, table, adapters, tokens, inputs, outputs, 1, items};
+    run_tasks(add_parts, &job, rows);
 }
