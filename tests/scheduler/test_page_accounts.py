@@ -365,6 +365,8 @@ class World:
 
     def return_pins(self):
         for sequence in self.sequences:
+            if sequence.kind is Kind.CACHE_PIN and self.random.random() < 0.7:
+                continue  # its reader is slow, so others may come to need its pages
             if sequence.kind is not Kind.GENERATE and sequence.num_computed == len(sequence.tokens):
                 assert not self.unscored.get(sequence) or sequence.phase is Phase.ENDED
                 if self.tails:

@@ -48,6 +48,8 @@ _TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
     "gemma4": {"tie_word_embeddings": True},
+    "kimi_k25": {},
+    "llama4": {},
     "qwen3_5": {},
     "qwen3_5_moe": {},
     "qwen3_vl": _QWEN3_VL | {"num_key_value_heads": 32},
@@ -128,7 +130,11 @@ def without_encoder(spec: DecoderSpec) -> DecoderSpec:
 
 def _has_own_defaults(config: ConfigFields) -> bool:
     kind = config.of_type("model_type", "")
-    return kind in _TEXT_DEFAULTS and _text_type(config) == f"{kind}_text"
+    return kind in _TEXT_DEFAULTS and _text_type(config) == _own_text_type(kind)
+
+
+def _own_text_type(model_type: str) -> str:
+    return "deepseek_v3" if model_type == "kimi_k25" else f"{model_type}_text"
 
 
 def _config_class(config: ConfigFields) -> type | None:
@@ -140,6 +146,6 @@ def _config_class(config: ConfigFields) -> type | None:
 
 def _text_type(config: ConfigFields) -> str:
     whole = config.of_type("model_type", "")
-    default = f"{whole}_text" if whole in _TEXT_DEFAULTS else ""
+    default = _own_text_type(whole) if whole in _TEXT_DEFAULTS else ""
     kind: str = config.within("text_config").of_type("model_type", default)
     return _TYPE_ALIASES.get(kind, kind)
