@@ -12,7 +12,7 @@ from kvrelay.engine.assembly import EngineConfig
 from kvrelay.errors import InvalidRequest, SetupError
 from tests.support.engines import PLAIN, generate, running_engine
 from tests.support.expert_families import EXPERT_CASES
-from tests.support.in_process import in_process_cluster
+from tests.support.in_process import handed_off, in_process_cluster
 from tests.support.tiny_models import fresh_transformers_model, random_tokens
 
 PROMPT = random_tokens(53, seed=1)
@@ -57,7 +57,8 @@ async def test_placement_changes_no_bit(tmp_path, case, numerics):
             for _ in range(2)
         ]
     assert [answer.tokens for answer in cold] == [answer.tokens for answer in cached] == alone
-    assert (cold[0].route.transferred_tokens, cached[0].route.cached_tokens) == (299, 295)
+    assert cold[0].route.transferred_tokens == handed_off(cluster.decode, prompts[0])
+    assert cached[0].route.cached_tokens == 295
 
 
 async def test_a_page_holds_only_the_latent_and_comes_back_from_the_host_tier(deepseek):

@@ -127,9 +127,9 @@ def test_adapters_embeddings_hidden_states_and_scaled_logprobs(launches):
     engine.submit(20, sampling, adapter="adapter")
     engine.submit(10, sampling, input_embeds=bytes(10 * 72 * 4))
     engine.submit(5, SAMPLING)
-    for rows in (35, 4):  # the prompts, then a padded replay
+    for rows, draws in ((35, 3), (4, 4)):  # the prompts, then a padded replay
         engine.enqueue()
-        assert rows_of(launches, "_expand") == [rows] * 8
+        assert rows_of(launches, "_expand") == [rows] * 9 + [draws]  # the last is the head's
         assert rows_of(launches, "_nucleus") == [2]
 
 

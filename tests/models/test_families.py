@@ -31,7 +31,8 @@ def mostly_slow(*quick):
 async def across_a_transfer(folder, prompt=PROMPT, new_tokens=14, recomputed=0, **flags):
     async with in_process_cluster(folder, **FLAGS | flags) as cluster:
         answer = await cluster.generate(prompt, new_tokens, temperature=1.0)
-    assert answer.route.transferred_tokens == handed_off(cluster.decode, prompt) + recomputed
+    again = handed_off(cluster.decode, range(recomputed + 1))
+    assert answer.route.transferred_tokens == handed_off(cluster.decode, prompt) + again
     return answer.tokens
 
 

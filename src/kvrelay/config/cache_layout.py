@@ -57,6 +57,11 @@ class CacheLayout:
     def page_bytes(self) -> int:
         return self.slices * self.slice_bytes
 
+    @property
+    def full_layers(self) -> list[int]:
+        places = enumerate(self.places)
+        return [at for at, place in places if isinstance(place, KvPlace) and place.group is None]
+
 
 def cache_layout(spec: DecoderSpec, page_size: int, item_bytes: int, ranks: int) -> CacheLayout:
     """`item_bytes` is the size of the KV dtype. States are always float32."""

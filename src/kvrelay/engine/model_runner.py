@@ -49,7 +49,7 @@ class ModelRunner:
         self._kernels = decoder.kernels
         self._pool = pool
         self._config = config
-        self._shapes = decoder.attention_shapes(pool.page_size)
+        self._shapes = decoder.attention_shapes(pool.page_size, pool.layout.full_layers)
         # By batch size, and by whether any row has an adapter.
         self._decode_graphs: dict[tuple[int | None, bool], _DecodeGraph] = {}
         self._prefill_graphs = PrefillGraphs(decoder, pool.layers, self._note_progress)

@@ -1,6 +1,6 @@
 """The one native decoder. It is written in kernel calls alone, so that a step can be replayed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic
 
 from torch import Tensor
@@ -77,8 +77,8 @@ class Decoder(Generic[Weight]):
         finally:
             source.release()
 
-    def attention_shapes(self, page_size: int) -> list[AttentionShape]:
-        blocks = (layer.attention for layer in self.weights.layers if layer.attention)
+    def attention_shapes(self, page_size: int, layers: Iterable[int]) -> list[AttentionShape]:
+        blocks = filter(None, (self.weights.layers[layer].attention for layer in layers))
         return list(dict.fromkeys(shape for each in blocks for shape in each.shapes(page_size)))
 
     def hidden_states(

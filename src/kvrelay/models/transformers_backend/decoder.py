@@ -1,7 +1,7 @@
 """A transformers model in the place of the native decoder."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -85,7 +85,7 @@ class TransformersDecoder(Decoder[Any]):
     def overwrite(self, source: TensorSource) -> None:
         self._model.load_state_dict(self._read(source).state_dict())
 
-    def attention_shapes(self, page_size: int) -> list[AttentionShape]:
+    def attention_shapes(self, page_size: int, layers: Iterable[int]) -> list[AttentionShape]:
         return [replace(shape, page_size=page_size) for shape in dict.fromkeys(self._shapes)]
 
     def hidden_states(
