@@ -24,8 +24,20 @@ TOLERANCE = 0.005
 NESTED = (r"^model\.", "model.language_model.")
 
 
-def mostly_slow(*quick):
-    return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in CASES]
+# Each differs from another case of its family only in what the host does: names, layouts, rope
+# tables or which layers have what. The interpreter is too slow to run the same kernels again.
+SAME_KERNELS = {
+    *("llama, dynamic rope", "llama, longrope", "llama, linear rope, no gqa", "mixtral, fused"),
+    *("mistral, no window", "mistral, window in one layer", "qwen2, window off", "baichuan"),
+    *("qwen2, yarn past its length", "qwen2, yarn with attn_factor", "gemma3, as published"),
+    *("gpt-bigcode, no mqa", "chatglm2-32k, no gqa", "grok-1, mixtral's names", "granite4"),
+    *("deepseek-v2-lite, fused", "granite4, experts, no rope", "gemma4", "qwen3.5-moe, fused"),
+}
+ON_TRITON = [
+    pytest.param(name, marks=() if name == "gemma2" else pytest.mark.slow)
+    for name in CASES
+    if name not in SAME_KERNELS
+]
 
 
 async def across_a_transfer(folder, prompt=PROMPT, new_tokens=14, recomputed=0, **flags):
@@ -48,7 +60,7 @@ async def test_a_family_matches_transformers(tmp_path, caplog, name, backend):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # as on a GPU, it saturates
-@pytest.mark.parametrize("name", mostly_slow("gemma2"))
+@pytest.mark.parametrize("name", ON_TRITON)
 async def test_a_family_matches_transformers_on_triton(tmp_path, name):
     case, prompt = CASES[name], PROMPT[:18]  # the interpreter takes a while for each row
     tokens = await across_a_transfer(case.save(tmp_path), prompt, 2, backend="triton", **case.flags)

@@ -83,7 +83,7 @@ def _attention_parameters(spec: DecoderSpec, layer: int) -> int:
         planes = 2 - block.values_from_keys if kv.source is None else 0
         return ((2 + block.gates_output) * heads + planes * kv.heads) * kv.dim * hidden
     if isinstance(block, RecurrentSpec):
-        return _recurrent_parameters(block) * hidden
+        return _recurrent_parameters(block, hidden)
     if not isinstance(block, LatentAttentionSpec):
         return 2 * (heads + kv.heads) * kv.dim * hidden
     width = heads * (block.nope_dim + block.rope_dim)
@@ -96,13 +96,11 @@ def _attention_parameters(spec: DecoderSpec, layer: int) -> int:
     return queries + compression + expansion + heads * block.value_dim * hidden
 
 
-def _recurrent_parameters(block: RecurrentSpec) -> int:
-    """For each hidden dimension: the convolution's inputs, the gates and the output."""
-    *keys, values = (part.number * part.dim for part in block.state.channels)
-    if isinstance(block, ShortConvSpec):
-        return 4 * values
-    per_head = 2 if isinstance(block, GatedDeltaNetSpec) else 1
-    return sum(keys) + 3 * values + per_head * block.state.matrices
+def _recurrent_parameters(block: RecurrentSpec, hidden: int) -> int:
+    widths = [part.number * part.dim for part in block.state.channels]
+    gates = widths[-1] * (2 if isinstance(block, ShortConvSpec) else 1)
+    steps = block.state.matrices * (2 if isinstance(block, GatedDeltaNetSpec) else 1)
+    return (sum(widths) + gates + steps + widths[-1]) * hidden + sum(widths) * block.taps
 
 
 def _mlp_parameters(block: MlpSpec, spec: DecoderSpec) -> int:
