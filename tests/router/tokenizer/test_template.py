@@ -164,3 +164,18 @@ def test_a_bad_flag_gives_one_line_at_start_up(load, template, options, complain
 def test_a_missing_template_file_is_named(sentencepiece_folder):
     with pytest.raises(SetupError, match="--chat-template chatml cannot be read"):
         load_tokenizer(sentencepiece_folder, chat=ChatOptions("chatml"))
+
+
+@pytest.mark.parametrize(
+    ("effort", "kwargs", "ending"),
+    [
+        (None, {}, "//"),
+        ("high", {}, "high/True/True"),
+        ("none", {}, "none/False/False"),
+        ("low", {"enable_thinking": False}, "low/False/False"),
+    ],
+)
+def test_reasoning_effort_reaches_the_template(load, effort, kwargs, ending):
+    tokenizer = load(PLAIN + "|{{ reasoning_effort }}/{{ enable_thinking }}/{{ thinking }}")
+    chat = Chat([ChatTurn("user", "Hi")], kwargs, reasoning_effort=effort)
+    assert tokenizer.render(chat).endswith(f"|{ending}")

@@ -25,6 +25,7 @@ _TEMPLATE_ROLES = {
 MAX_TOOLS = 512
 MAX_TOOLS_CHARACTERS = 512 * 2**10
 MAX_SCHEMA_DEPTH = 64
+MAX_EFFORT_CHARACTERS = 32
 
 # Wider than OpenAI's, since MCP servers use dots and slashes. None of these needs escaping in JSON.
 TOOL_NAME_PATTERN = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
@@ -204,8 +205,27 @@ class Chat:
     separate_reasoning: bool = True  # False leaves it in the content, with its markers
     stream_reasoning: bool = True  # False holds it until it is complete
     opens_reply: bool = True  # False ends with the last message, as for a reward
+    detects_reasoning: bool = False  # with no --reasoning-parser, go by the template's format
+    reasoning_effort: str | None = None
+
+    @property
+    def template_variables(self) -> Mapping[str, Any]:
+        """Most templates know no effort, only a switch, which goes by one of two names."""
+        if self.reasoning_effort is None:
+            return self.template_kwargs
+        kwargs = self.template_kwargs
+        thinks = kwargs.get(
+            "enable_thinking", kwargs.get("thinking", self.reasoning_effort != "none")
+        )
+        switches = {"enable_thinking": thinks, "thinking": thinks}
+        return {"reasoning_effort": self.reasoning_effort, **switches, **kwargs}
 
     def __post_init__(self) -> None:
+        if len(self.reasoning_effort or "") > MAX_EFFORT_CHARACTERS:
+            raise InvalidRequest(
+                f"reasoning_effort may have at most {MAX_EFFORT_CHARACTERS} characters.",
+                "reasoning_effort",
+            )
         if self.continue_final_message and self.messages:
             last = self.messages[-1]
             if last.role != "assistant" or last.tool_calls:

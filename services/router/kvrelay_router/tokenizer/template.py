@@ -103,7 +103,7 @@ class ChatTemplate:
                 tools,
                 continues=chat.continue_final_message,
                 opens_reply=chat.opens_reply,
-                variables=chat.template_kwargs,
+                variables=chat.template_variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
             reason = str(error)[:_MAX_QUOTED_CHARACTERS]
