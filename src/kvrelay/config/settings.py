@@ -228,11 +228,10 @@ class RouterSettings:
     served_model_name: str | None = flag(None, "The model's name in the API. Default: --model.")
     chat_template: str | None = flag(None, "A Jinja file to use instead of the model's template.")
     tool_call_parser: str = flag(
-        "auto",
-        "Format of tool calls: hermes (or qwen, qwen25), llama3, mistral. auto: the template's.",
+        "auto", "Format of tool calls, by a name in docs/chat.md. auto: the template's."
     )
     reasoning_parser: str | None = flag(
-        None, "Split reasoning off as reasoning_content: deepseek-r1, qwen3 or qwen3-thinking."
+        None, "Split reasoning off as reasoning_content, by a format's name in docs/chat.md."
     )
     sampling_defaults: Literal["model", "openai"] = flag(
         "model", "Where sampling defaults come from. model: its generation_config.json."
