@@ -23,7 +23,6 @@ class SamplingOption(NamedTuple):
     help: str
     low: float
     high: float
-    excludes_low: bool
     from_model: bool  # the model's generation_config.json may change the default
 
 
@@ -33,7 +32,6 @@ def option(
     low: float,
     high: float,
     help: str,
-    excludes_low: bool = False,
     from_model: bool = False,
     request_default: float | None = None,
 ) -> Any:
@@ -43,7 +41,6 @@ def option(
         "help": help,
         "low": low,
         "high": high,
-        "excludes_low": excludes_low,
         "from_model": from_model,
     }
     return field(default=default, metadata=declaration)
@@ -95,7 +92,6 @@ class SamplingParams:
         1.0,
         low=0,
         high=1,
-        excludes_low=True,
         from_model=True,
         help="Keeps the fewest likeliest tokens that hold this much probability.",
     )

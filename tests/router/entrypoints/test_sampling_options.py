@@ -30,7 +30,7 @@ def test_the_option_is_read_only_if_it_is_sent(name, api):
 @pytest.mark.parametrize("api", APIS)
 def test_a_value_out_of_range_is_refused_by_name(name, api):
     option = SAMPLING_OPTIONS[name]
-    for value in (option.low if option.excludes_low else option.low - 1, option.high + 1):
+    for value in (option.low - 1, option.high + 1):
         with pytest.raises(InvalidRequest, match=name) as refusal:
             APIS[api]({name: value})
         assert refusal.value.param == name
@@ -39,6 +39,6 @@ def test_a_value_out_of_range_is_refused_by_name(name, api):
 @pytest.mark.parametrize("body", [CompletionBody, ChatBody, GenerateSampling])
 def test_the_schema_states_the_help_and_the_range(name, body):
     option, schema = SAMPLING_OPTIONS[name], body.model_json_schema()["properties"][name]
-    low = schema["exclusiveMinimum" if option.excludes_low else "minimum"]
+    low = schema["minimum"]
     assert (low, schema["maximum"]) == (option.low, option.high)
     assert schema["description"].startswith(option.help)

@@ -201,8 +201,7 @@ def sampling_overrides(
     processor: ProcessorCall | None,
 ) -> SamplingOverrides:
     """Checks what a caller sent. `options` are those of `SAMPLING_OPTIONS` that it set."""
-    check_sampling_options(options)
-    overrides: dict[str, Any] = {**options, "processor": processor}
+    overrides: dict[str, Any] = {**check_sampling_options(options), "processor": processor}
     if seed is not None:
         overrides["seed"] = seed % 2**64
     if logit_bias:
@@ -213,12 +212,12 @@ def sampling_overrides(
     return overrides
 
 
-def check_sampling_options(options: Mapping[str, float]) -> None:
+def check_sampling_options(options: Mapping[str, float]) -> dict[str, float]:
     for name, value in options.items():
         option = SAMPLING_OPTIONS[name]
-        if option.excludes_low and not option.low < value <= option.high:
-            raise invalid(name, f"must be above {option.low} and at most {option.high}")
         check_range(name, value, option.low, option.high)
+    # A top_p of 0 keeps the likeliest token, as the kernels do for any that is above 0.
+    return {**options, "top_p": 1e-9} if options.get("top_p") == 0 else dict(options)
 
 
 def _check_order(sources: Sequence[MediaSource]) -> None:

@@ -22,6 +22,7 @@ VALID = {
 }
 LOGPROBS = {"return_logprob": True}
 EMBEDS = {"text": None, "input_embeds": [[0.5] * WIDTH] * 2}
+TOOL = {"function": {"name": "g"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 # The route, what is wrong, the field to blame, and words that the message must hold.
@@ -53,13 +54,12 @@ BAD_REQUESTS = [
     (COMPLETE, {"temperature": 10**400}, "temperature", "0 to 1000"),
     (COMPLETE, {"temperature": -0.1}, "temperature", "0 to 1000"),
     (COMPLETE, {"temperature": "hot"}, "temperature", "number"),
-    (COMPLETE, {"top_p": 0}, "top_p", "above 0"),
-    (COMPLETE, {"top_p": math.nan}, "top_p", "at most 1"),
+    (COMPLETE, {"top_p": -0.1}, "top_p", "0 to 1"),
+    (COMPLETE, {"top_p": math.nan}, "top_p", "0 to 1"),
     (COMPLETE, {"min_p": 1.5}, "min_p", "0 to 1"),
     (COMPLETE, {"top_k": -2}, "top_k", "from -1"),
     (COMPLETE, {"top_k": 2**31}, "top_k", "2147483647"),
     (COMPLETE, {"logprobs": 65}, "logprobs", "0 to 64"),
-    (COMPLETE, {"stop": [""]}, "stop", "1 to 1024"),
     (COMPLETE, {"stop": "x" * 1025}, "stop", "1 to 1024"),
     (COMPLETE, {"stop": ["x"] * 65}, "stop", "at most 64"),
     (COMPLETE, {"stop_token_ids": [VOCAB_SIZE]}, "stop_token_ids", "0 to"),
@@ -95,7 +95,15 @@ BAD_REQUESTS = [
         "at most 65536",
     ),
     (COMPLETE, {"best_of": 2}, "best_of", "send 1"),
-    (COMPLETE, {"temprature": 0}, "temprature", "not supported"),
+    (COMPLETE, {"temprature": 0}, "temprature", "did you mean temperature?"),
+    (COMPLETE, {"maxTokens": 5}, "maxTokens", "did you mean max_tokens?"),
+    (COMPLETE, {"use_beam_search": True}, "use_beam_search", "or send false"),
+    (COMPLETE, {"bad_words": ["a"]}, "bad_words", "as logit_bias"),
+    (COMPLETE, {"prompt_logprobs": 0}, "prompt_logprobs", "with echo"),
+    (COMPLETE, {"guided_regex": "a", "regex": "a"}, "regex", "combined with guided_regex"),
+    (COMPLETE, {"structured_outputs": {"structural_tag": "x"}}, "structural_tag", "not supported"),
+    (CHAT, {"echo": True}, "echo", "or send false"),
+    (CHAT, {"messages": [{"role": "assistant", "toolCalls": [1]}]}, "toolCalls", "mean tool_calls"),
     (COMPLETE, {"max_new_tokens": 5}, "max_new_tokens", "as max_tokens"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages", "no content"),
     (CHAT, {"messages": []}, "messages", "empty"),
@@ -106,7 +114,7 @@ BAD_REQUESTS = [
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "image_url"),
     (CHAT, {"max_completion_tokens": 512}, "max_completion_tokens", "context length of 512"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-    (CHAT, {"functions": [{"name": "f"}]}, "functions", "as tools"),
+    (CHAT, {"functions": [{"name": "f"}], "tools": [TOOL]}, "functions", "cannot go with tools"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format", "must hold"),
     (CHAT, {"response_format": {"type": "xml"}}, "response_format.type", "json_object"),
     (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "regex", "combined"),
@@ -115,7 +123,7 @@ BAD_REQUESTS = [
     (GENERATE, {"temperature": 0}, "temperature", "as sampling_params.temperature"),
     (GENERATE, {"sampling_params": {"seed": 1}}, "seed", "as sampling_params.sampling_seed"),
     (GENERATE, {"input_ids": [5]}, "text", "exactly one"),
-    (GENERATE, {"logprob_start_len": 0}, "logprob_start_len", "needs return_logprob"),
+    (GENERATE, {"my_own": 1}, "my_own", "not supported"),
     (GENERATE, {**LOGPROBS, "logprob_start_len": 2}, "logprob_start_len", "beyond the prompt"),
     (GENERATE, {**LOGPROBS, "logprob_start_len": -2}, "logprob_start_len", "at least -1"),
     (GENERATE, {**LOGPROBS, "token_ids_logprob": [VOCAB_SIZE]}, "token_ids_logprob", "0 to"),

@@ -18,6 +18,7 @@ from kvrelay_router.core.request import (
     PRIORITIES,
     new_request_id,
 )
+from kvrelay_router.entrypoints.http.near_misses import NearMisses
 from kvrelay_router.runtime.offload import yield_gil
 
 _FEW_IDS = 256
@@ -71,9 +72,9 @@ _CLOSED: dict[str, Any] = {"additionalProperties": False}
 _FILLED = {"type": ["string", "array"], **NOT_EMPTY}
 
 
-def example(*alternatives: str, **body: Any) -> ConfigDict:
+def example(*alternatives: str, is_closed: bool = True, **body: Any) -> ConfigDict:
     """A `model_config` with an example for OpenAPI. Just one of `alternatives` may be sent."""
-    schema: dict[str, Any] = {**_CLOSED, "examples": [body]}
+    schema: dict[str, Any] = {"additionalProperties": not is_closed, "examples": [body]}
     if alternatives:
         schema["oneOf"] = [
             {"required": [name], "properties": {name: _FILLED}} for name in alternatives
@@ -104,6 +105,7 @@ class Fields(BaseModel):
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     # Options that are supported, but under another name or in another place.
     elsewhere: ClassVar[Mapping[str, str]] = {}
+    ignores_unknown: ClassVar[bool] = False
     # Fields that may hold a processor's output.
     tensor_fields: ClassVar[tuple[str, ...]] = ()
 
@@ -111,10 +113,15 @@ class Fields(BaseModel):
     def _refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
             accepted = self.neutral.get(name, ())
-            if value is not None and value not in accepted:
-                if name in self.elsewhere:
-                    raise InvalidRequest(f"Send {name} as {self.elsewhere[name]}.", name)
-                shown = name[:_MAX_QUOTED_CHARACTERS]
+            if value is None or value in accepted:
+                continue
+            if name in self.elsewhere:
+                raise InvalidRequest(f"Send {name} as {self.elsewhere[name]}.", name)
+            shown = name[:_MAX_QUOTED_CHARACTERS]
+            meant = None if name in self.neutral else _near_misses(type(self)).meant_by(name)
+            if meant and meant not in self.model_fields_set:
+                raise InvalidRequest(f"{shown} is not supported: did you mean {meant}?", shown)
+            if name in self.neutral or not self.ignores_unknown:
                 advice = f", or send {json.dumps(accepted[0])}" if accepted else ""
                 raise InvalidRequest(f"{shown} is not supported: leave it out{advice}.", shown)
         return self
@@ -132,6 +139,19 @@ class Fields(BaseModel):
             listed = f"{', '.join(fields[:-1])} and {fields[-1]}"
             raise InvalidRequest(f"Send exactly one of {listed}.", fields[0])
         return sent[0], getattr(self, sent[0])
+
+
+class OpenFields(Fields):
+    """An object to which clients add keys of their own. An undeclared one is ignored, unless it is
+    in `neutral` or `elsewhere`, or is a near miss of a field that was not sent."""
+
+    model_config = ConfigDict(json_schema_extra={"additionalProperties": True})
+    ignores_unknown = True
+
+
+@cache
+def _near_misses(fields: type[Fields]) -> NearMisses:
+    return NearMisses(field.alias or name for name, field in fields.model_fields.items())
 
 
 def is_batch(prompt: str | Sequence[object]) -> bool:
@@ -207,7 +227,7 @@ class SglangPromptFields(Fields):
         return value
 
 
-class MediaUrl(Fields):
+class MediaUrl(OpenFields):
     url: str = Field(description="An http, https or data URL, or base64.")
     detail: Literal["auto", "low", "high", "original"] | None = Field(
         None, description="Has no effect: the model's processor chooses the size."

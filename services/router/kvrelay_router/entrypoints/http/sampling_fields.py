@@ -21,8 +21,7 @@ from kvrelay_router.entrypoints.http.fields import Fields, Items, TokenIds, limi
 
 def _http_field(option: SamplingOption) -> Any:
     default = f"the model's, or {option.default:g}" if option.from_model else f"{option.default:g}"
-    low: dict[str, Any] = {"exclusiveMinimum" if option.excludes_low else "low": option.low}
-    field = limited(f"{option.help} Default: {default}.", high=option.high, **low)
+    field = limited(f"{option.help} Default: {default}.", option.low, option.high)
     return option.type | None, field
 
 
@@ -75,7 +74,7 @@ class SamplingFields(_OptionFields):
     def generation_options(self, seed: int | None, processor: str | None) -> dict[str, Any]:
         """As keyword arguments of `InferenceRequest`."""
         sent = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
-        stop = self.stop or []
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return {
             "n": 1 if self.n is None else self.n,
             "sampling": sampling_overrides(
@@ -86,7 +85,7 @@ class SamplingFields(_OptionFields):
                     "custom_logit_processor", processor, "custom_params", self.custom_params
                 ),
             ),
-            "stop": [stop] if isinstance(stop, str) else stop,
+            "stop": [stop for stop in stops if stop],  # forms send an empty one for none
             "stop_token_ids": self.stop_token_ids or [],
             "ignore_eos": bool(self.ignore_eos),
             "keep_stop": bool(self.no_stop_trim),

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, RootModel
 from kvrelay_router.core.admin import WorkerInfo
 
 _Logprob = tuple[float | None, int, str | None]  # with the token's id and text
-_FinishReason = Literal["stop", "length", "tool_calls", "abort"]
+_FinishReason = Literal["stop", "length", "tool_calls", "function_call", "abort"]
 
 
 class _Schema(BaseModel):
@@ -66,6 +66,7 @@ class AssistantMessage(_Schema):
     content: str | None
     reasoning_content: str = ""
     tool_calls: list[dict[str, Any]] = []
+    function_call: dict[str, str] = {}  # in place of tool_calls, if the request had functions
 
 
 class ChatChoice(_Choice):

@@ -164,13 +164,23 @@ class ChatReply(_OpenAIReply):
     chunk_object = "chat.completion.chunk"
     needs_tokenizer_for = "messages"
 
+    def __init__(
+        self,
+        body: ChatBody,
+        requests: Sequence[InferenceRequest],
+        model: ServedModel,
+        meter: RequestMeter,
+    ) -> None:
+        super().__init__(body, requests, model, meter)
+        self._has_functions = bool(body.functions)
+
     def _whole_choice(self, answer: Delta) -> _Json:
         message = {"role": "assistant", **_message_fields(answer, list(map(_call, answer.calls)))}
-        return _choice("message", message, self._logprobs(answer), answer)
+        return self._call_choice("message", message, answer)
 
     def _chunk_choices(self, delta: Delta) -> list[_Json]:
         calls = [{"index": part.position, **_call(part)} for part in delta.calls]
-        choices = [_choice("delta", _message_fields(delta, calls), self._logprobs(delta), delta)]
+        choices = [self._call_choice("delta", _message_fields(delta, calls), delta)]
         if delta.prompt:
             # OpenAI opens with the role alone, and some clients skip that event's content.
             opening = {"role": "assistant", "content": ""}
@@ -181,6 +191,17 @@ class ChatReply(_OpenAIReply):
 
     def _text_choice(self, text: Any, delta: Delta) -> _Json:
         return _choice("delta", {"content": text}, None, delta)
+
+    def _call_choice(self, content_key: str, message: _Json, delta: Delta) -> _Json:
+        """A request with `functions` makes one call at most, and gets it in the older form."""
+        choice = _choice(content_key, message, self._logprobs(delta), delta)
+        if self._has_functions:
+            if parts := [call["function"] for call in message.pop("tool_calls", ())]:
+                arguments = "".join(part["arguments"] for part in parts)
+                message["function_call"] = parts[0] | {"arguments": arguments}
+            if choice["finish_reason"] == "tool_calls":
+                choice["finish_reason"] = "function_call"
+        return choice
 
     def _logprobs(self, delta: Delta) -> _Json | None:
         if not delta.request.logprobs:

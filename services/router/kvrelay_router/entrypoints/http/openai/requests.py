@@ -26,26 +26,29 @@ from kvrelay_router.entrypoints.http.fields import (
     MediaOptionFields,
     MediaUrl,
     OpenAIPromptFields,
+    OpenFields,
     TokenIds,
     example,
     limited,
     listed_prompts,
 )
 from kvrelay_router.entrypoints.http.handler import GenerationBody
+from kvrelay_router.entrypoints.http.openai.structured_outputs import GuidedFields
+from kvrelay_router.entrypoints.http.openai.unsupported import ELSEWHERE, UNSUPPORTED
 from kvrelay_router.entrypoints.http.sampling_fields import SamplingFields
 
 _DEFAULT_COMPLETION_TOKENS = 16
 
-_PART_TYPES: list[Any] = ["text", "image_url", "video_url"]
-_ECHOED = "Has no effect. OpenAI's clients add it to a reply, and send it back."
+_PART_TYPES: list[Any] = ["text", "image_url", "video_url", "refusal"]
+_LEGACY_CALL_ID = "function0"  # such calls have none, and some templates need nine characters
 
 
-class ContentPart(Fields):
+class ContentPart(OpenFields):
     type: str = Field(json_schema_extra={"enum": _PART_TYPES})
     text: str | None = None
     image_url: str | MediaUrl | None = None
     video_url: str | MediaUrl | None = None
-    modalities: str | None = Field(None, description="Has no effect.")
+    refusal: str | None = Field(None, description="Counts as text.")
 
     @model_validator(mode="before")
     @classmethod
@@ -64,68 +67,66 @@ class ContentPart(Fields):
             raise invalid(field, "is required, and must be the part's only content")
         given: str | MediaUrl = getattr(self, self.type)
         content = given if isinstance(given, str) else given.url
-        if self.type == "text":
+        if self.type in ("text", "refusal"):
             return content
         return MediaSource("image" if self.type == "image_url" else "video", content, field, at=at)
 
 
-class CalledFunction(Fields):
+class CalledFunction(OpenFields):
     name: str
     arguments: str | dict[str, Any] | None = Field(None, description="A JSON object, or its text.")
-    parsed_arguments: Any = Field(None, description=_ECHOED)
 
 
-class EarlierCall(Fields):
+class EarlierCall(OpenFields):
     id: str | None = None
     type: Literal["function"] | None = None
     function: CalledFunction
-    index: int | None = Field(None, description=_ECHOED)
 
     def to_call(self) -> EarlierToolCall:
         return EarlierToolCall(self.id or "", self.function.name, self.function.arguments or "")
 
 
-class ChatMessage(Fields):
+class ChatMessage(OpenFields):
     model_config = ConfigDict(
         json_schema_extra={
-            "additionalProperties": False,
             "anyOf": [
                 {"required": ["content"], "properties": {"content": {"type": ["string", "array"]}}},
                 {"properties": {"role": {"const": "assistant"}}},
             ],
         }
     )
-    # Clients send an earlier reply back as they got it.
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {"annotations": ([],)}
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {"audio": (), "prefix": (False,)}
+    elsewhere: ClassVar[Mapping[str, str]] = {"images": "image_url parts of content"}
 
     role: str = Field(
-        json_schema_extra={"enum": ["system", "developer", "user", "assistant", "tool"]}
+        json_schema_extra={"enum": ["system", "developer", "user", "assistant", "tool", "function"]}
     )
     content: str | Items[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[EarlierCall] | None = None
     tool_call_id: str | None = Field(None, description="The call that a tool message answers.")
-    parsed: Any = Field(None, description=_ECHOED)
+    reasoning: Any = Field(None, description="An assistant's text here is its reasoning_content.")
+    refusal: str | None = Field(None, description="Stands in for content that is missing.")
+    function_call: CalledFunction | None = Field(None, description="The older form of tool_calls.")
 
     def to_message(self, field: str) -> ChatTurn:
         if self.content is None and self.role != "assistant":
             raise InvalidRequest("In messages, only the assistant may have no content.", "messages")
         text, media = self._content(f"{field}.content")
         calls = [call.to_call() for call in self.tool_calls or ()]
-        return ChatTurn(
-            self.role,
-            text,
-            self.name,
-            self.reasoning_content or "",
-            calls,
-            self.tool_call_id,
-            media,
-        )
+        if function := self.function_call:
+            calls.append(EarlierCall(id=_LEGACY_CALL_ID, function=function).to_call())
+        role, answered = self.role, self.tool_call_id
+        if role == "function":
+            role, answered = "tool", _LEGACY_CALL_ID
+        has_reasoning = role == "assistant" and isinstance(self.reasoning, str)
+        reasoning = self.reasoning_content or (self.reasoning if has_reasoning else "")
+        return ChatTurn(role, text, self.name, reasoning, calls, answered, media)
 
     def _content(self, field: str) -> tuple[str, Sequence[MediaSource]]:
         if not isinstance(self.content, list):
-            return self.content or "", ()
+            return self.content or self.refusal or "", ()
         texts, media, at = [], [], 0
         for index, part in enumerate(self.content):
             if isinstance(piece := part.read(f"{field}[{index}]", at), str):
@@ -141,14 +142,14 @@ def to_messages(messages: Sequence[ChatMessage]) -> list[ChatTurn]:
     return [each.to_message(f"messages[{index}]") for index, each in enumerate(messages)]
 
 
-class OfferedFunction(Fields):
+class OfferedFunction(OpenFields):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = Field(None, description="A JSON schema of an object.")
     strict: bool | None = Field(None, description="Enforce the schema for optional calls too.")
 
 
-class OfferedTool(Fields):
+class OfferedTool(OpenFields):
     type: Literal["function"] | None = None
     function: OfferedFunction
 
@@ -166,13 +167,37 @@ class NamedChoice(Fields):
     function: FunctionName
 
 
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedChoice] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools = Field(description="The model is shown only these.")
+
+    def to_tool_use(self, tools: list[Tool], parallel: bool) -> ToolUse:
+        names = {each.function.name for each in self.allowed_tools.tools}
+        if unknown := names - {tool.name for tool in tools}:
+            raise invalid("tool_choice", f"allows {min(unknown)[:200]!r}, which is not in tools")
+        allowed = [tool for tool in tools if tool.name in names]
+        return ToolUse(allowed, self.allowed_tools.mode, parallel=parallel)
+
+
 class ChatFields(MediaOptionFields):
     messages: Items[ChatMessage] = Field(max_length=MAX_MESSAGES, json_schema_extra={"minItems": 1})
     chat_template_kwargs: dict[str, Any] | None = Field(
         None, description="Extra variables for the chat template."
     )
     tools: Items[OfferedTool] | None = Field(None, max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice | None = None
+    functions: Items[OfferedFunction] | None = Field(
+        None, max_length=MAX_TOOLS, description="The older form of tools."
+    )
+    function_call: Literal["none", "auto"] | FunctionName | None = Field(
+        None, description="The older form of tool_choice."
+    )
+    reasoning_effort: str | None = Field(None, max_length=32, description="For the chat template.")
     parallel_tool_calls: bool | None = Field(None, description="False allows at most one call.")
     continue_final_message: bool | None = Field(
         None, description="Go on with the assistant's last message instead of starting a new one."
@@ -197,14 +222,27 @@ class ChatFields(MediaOptionFields):
             continue_final_message=continues,
             separate_reasoning=self.separate_reasoning is not False,
             stream_reasoning=self.stream_reasoning is not False,
+            reasoning_effort=self.reasoning_effort,
         )
 
     def _tool_use(self) -> ToolUse:
+        if self.functions or isinstance(self.function_call, FunctionName):
+            return self._function_use()
         tools = [tool.to_tool() for tool in self.tools or ()]
-        choice = self.tool_choice or "auto"
+        choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
+        if isinstance(choice, AllowedChoice):
+            return choice.to_tool_use(tools, parallel)
         if isinstance(choice, NamedChoice):
             return ToolUse(tools, "required", choice.function.name)
-        return ToolUse(tools, choice, parallel=self.parallel_tool_calls is not False)
+        return ToolUse(tools, choice, parallel=parallel)
+
+    def _function_use(self) -> ToolUse:
+        if self.tools:
+            raise invalid("functions", "and function_call cannot go with tools: use tool_choice")
+        tools = [OfferedTool(function=each).to_tool() for each in self.functions or ()]
+        if isinstance(self.function_call, FunctionName):
+            return ToolUse(tools, "required", self.function_call.name)
+        return ToolUse(tools, self.function_call or "auto", parallel=False)
 
 
 class NamedSchema(Fields):
@@ -229,23 +267,18 @@ class ResponseFormat(Fields):
         return [schema_constraint("response_format", schema)]
 
 
-class StreamOptions(Fields):
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {"include_obfuscation": (False,)}
-
+class StreamOptions(OpenFields):
     include_usage: bool | None = Field(None, description="End with an event that holds usage.")
     continuous_usage_stats: bool | None = Field(None, description="Put usage in every event.")
 
 
-class OpenAIBody(GenerationBody, SamplingFields, OpenAIPromptFields):
+class OpenAIBody(GenerationBody, SamplingFields, GuidedFields, OpenAIPromptFields):
+    ignores_unknown = True
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SamplingFields.neutral,
-        "best_of": (1,),
+        **UNSUPPORTED,
     }
-    elsewhere: ClassVar[Mapping[str, str]] = {
-        "max_new_tokens": "max_tokens",
-        "min_new_tokens": "min_tokens",
-        "sampling_seed": "seed",
-    }
+    elsewhere: ClassVar[Mapping[str, str]] = ELSEWHERE
 
     max_tokens: int | None = limited("With the prompt, it must fit the context.", 0)
     min_tokens: int | None = limited("No stop ends an answer this short.", 0)
@@ -262,7 +295,7 @@ class OpenAIBody(GenerationBody, SamplingFields, OpenAIPromptFields):
 
     def to_constraints(self) -> list[Constraint]:
         formats = self.response_format.to_constraints() if self.response_format else []
-        return formats + super().to_constraints()
+        return formats + self.guided_constraints() + super().to_constraints()
 
     def _shared_options(self, id_prefix: str) -> dict[str, Any]:
         """As keyword arguments of `InferenceRequest`."""
@@ -277,10 +310,16 @@ class OpenAIBody(GenerationBody, SamplingFields, OpenAIPromptFields):
 
 class CompletionBody(OpenAIBody):
     api = "completions"
-    model_config = example(prompt="The capital of France is", max_tokens=8)
+    model_config = example(prompt="The capital of France is", max_tokens=8, is_closed=False)
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **OpenAIBody.neutral,
-        "suffix": ("",),
+        "add_special_tokens": (True,),
+    }
+    elsewhere: ClassVar[Mapping[str, str]] = {
+        **OpenAIBody.elsewhere,
+        "max_completion_tokens": "max_tokens",
+        "top_logprobs": "logprobs",
+        **dict.fromkeys(("messages", "tools", "image_data"), "part of a chat completion"),
     }
 
     prompt: str | TokenIds | Items[str] | Items[TokenIds] = Field(json_schema_extra=NOT_EMPTY)
@@ -318,33 +357,27 @@ class CompletionBody(OpenAIBody):
 
 class ChatBody(OpenAIBody, ChatFields):
     api = "chat"
-    model_config = example(messages=[{"role": "user", "content": "Hello"}], max_tokens=32)
+    model_config = example(
+        messages=[{"role": "user", "content": "Hello"}], max_tokens=32, is_closed=False
+    )
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **OpenAIBody.neutral,
-        "functions": ([],),
-        # With no functions to call, these choose between the same answers.
-        "function_call": ("none", "auto"),
+        "add_special_tokens": (False,),
         "modalities": (["text"],),
-        "store": (False,),
-        "service_tier": ("auto", "default"),
     }
     elsewhere: ClassVar[Mapping[str, str]] = {
         **OpenAIBody.elsewhere,
-        "functions": "tools",
         "mm_processor_kwargs": "media_options",
         "image_data": "image_url parts of messages",
         "video_data": "video_url parts of messages",
-        "function_call": "tool_choice",
+        "system": "the first of messages",
+        "reasoning": "reasoning_effort",
+        **dict.fromkeys(("enable_thinking", "thinking"), "an entry of chat_template_kwargs"),
     }
 
     max_completion_tokens: int | None = limited("Overrides max_tokens. Default: as many as fit.", 0)
     logprobs: bool | None = None
     top_logprobs: int | None = limited("Alternatives at each position.", 0, MAX_TOP_LOGPROBS)
-    metadata: dict[str, Any] | None = Field(
-        None, description="Labels that have no effect on the answer."
-    )
-    prompt_cache_key: str | None = Field(None, description="Has no effect; see cache_salt.")
-    safety_identifier: str | None = Field(None, description="OpenAI's newer name for user.")
 
     def to_requests(self) -> list[InferenceRequest]:
         if self.top_logprobs and not self.logprobs:

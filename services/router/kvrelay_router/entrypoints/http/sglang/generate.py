@@ -192,7 +192,6 @@ class GenerateBody(GenerationBody, SglangPromptFields, MediaDataFields):
         for field, values in (
             ("top_logprobs_num", tops),
             ("token_ids_logprob", token_ids),
-            ("logprob_start_len", scored_from),
             ("temp_scaled_logprobs", scaled),
             ("top_p_normalized_logprobs", normalized),
         ):

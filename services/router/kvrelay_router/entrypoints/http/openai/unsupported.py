@@ -1,0 +1,50 @@
+"""Fields of OpenAI's API, and of other servers that offer it, which would change an answer here.
+
+OpenAI's routes ignore a field that they do not know, so these have to be named to be refused.
+"""
+
+from typing import Any
+
+_OFF = (False, 0, "", [], {})
+
+# Each with the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    **dict.fromkeys(("length_penalty", "typical_p", "tfs_z", "num_beams"), (1,)),
+    **dict.fromkeys(
+        (
+            # Sampling
+            *("use_beam_search", "early_stopping", "allowed_token_ids", "bad_words", "top_a"),
+            *("logits_processors", "no_repeat_ngram_size", "mirostat", "dry_multiplier"),
+            *("xtc_probability", "dynatemp_range", "thinking_token_budget", "repetition_detection"),
+            *("structural_tag", "guided_whitespace_pattern", "vllm_xargs"),
+            # The prompt
+            *("truncate_prompt_tokens", "prompt_embeds", "documents", "chat_template", "input_ids"),
+            *("session_params", "web_search_options", "audio_data", "suffix", "echo"),
+            # The reply
+            *("prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids", "audio"),
+            "return_routed_experts",
+        ),
+        _OFF,
+    ),
+    "prompt_logprobs": (),  # 0 asks for those of the prompt's own tokens
+}
+
+# What does the same here.
+ELSEWHERE = {
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    "random_seed": "seed",
+    "stop_sequences": "stop",
+    "repeat_penalty": "repetition_penalty",
+    "grammar": "ebnf",
+    "sampling_params": "fields of the request itself",
+    "extra_body": "fields of the request itself",
+    "allowed_token_ids": "logit_bias, or as choices",
+    "bad_words": "logit_bias",
+    "prompt_logprobs": "logprobs with echo, on /v1/completions",
+    "logits_processors": "custom_logit_processor",
+}
