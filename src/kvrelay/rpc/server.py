@@ -31,6 +31,12 @@ _ENDLESS_GRACE_SECONDS = 86_400
 _HEALTH_POLL_SECONDS = 0.2
 # gRPC would widen each call's window to 4 MiB, which a caller could fill before anything reads it.
 _FIXED_WINDOWS = [("grpc.http2.bdp_probe", 0)]
+# By default gRPC drops a client that pings more than once in 5 minutes during a silent call, such
+# as a long unstreamed answer, or once in 2 hours between calls. A flood is still dropped.
+_CLIENT_PINGS = [
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.keepalive_permit_without_calls", 1),
+]
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,7 @@ class GrpcServer:
                 ("grpc.server_handshake_timeout_ms", int(HEADER_SECONDS * 1000)),
                 ("grpc.max_allowed_incoming_connections", limit.connections),
                 ("grpc.max_concurrent_streams", MAX_CALLS),
+                *_CLIENT_PINGS,
                 *by_audience,
             ],
         )
