@@ -54,6 +54,7 @@ def _parameters(group: Any) -> Iterator[inspect.Parameter]:
             metavar="NAME" if choices else "N" if details["low"] is not None else None,
             min=details["low"],
             max=details["high"],
+            case_sensitive=False,
             callback=_refuse_nan,
             rich_help_panel=group.__doc__,
         )

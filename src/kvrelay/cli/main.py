@@ -12,8 +12,14 @@ from kvrelay.cli.bench import bench
 from kvrelay.cli.chat import chat
 from kvrelay.cli.check import check
 from kvrelay.cli.flags import with_flags
+from kvrelay.cli.launch_line import ServiceCommand
 from kvrelay.cli.status import status
 from kvrelay.errors import SetupError
+
+_SERVICE_EPILOG = (
+    "--config FILE takes flags from YAML, and those typed here override it. "
+    "vLLM's and SGLang's names for these flags work too: see docs/from-sglang.md."
+)
 
 app = typer.Typer(
     help="An LLM inference cluster that splits prefill from decode. "
@@ -23,7 +29,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for service in (services.serve, services.router, services.prefill, services.decode):
-    app.command(rich_help_panel="Services")(with_flags(service))
+    app.command(
+        cls=ServiceCommand,
+        options_metavar="[MODEL] [--config FILE] [OPTIONS]",
+        epilog=_SERVICE_EPILOG,
+        rich_help_panel="Services",
+    )(with_flags(service))
 for tool in (check, chat, status, bench):
     app.command(rich_help_panel="Tools")(tool)
 

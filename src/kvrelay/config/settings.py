@@ -407,11 +407,15 @@ class LogSettings:
     )
 
 
+def secret_fields() -> list[dataclasses.Field[Any]]:
+    return _secret_fields(AccessSettings) + _secret_fields(SecuritySettings)
+
+
 def environment_with(*groups: Any) -> dict[str, str]:
     """This process's environment, plus `groups` for a service to find with `handed_over`."""
     handover = {type(group).__name__: dataclasses.asdict(group) for group in groups}
     # A child gets only the secrets in its own groups: a worker has no use for API keys.
-    secrets = map(variable_name, _secret_fields(AccessSettings) + _secret_fields(SecuritySettings))
+    secrets = map(variable_name, secret_fields())
     inherited = {name: os.environ[name] for name in os.environ.keys() - set(secrets)}
     return {**inherited, _HANDOVER_VARIABLE: json.dumps(handover)}
 

@@ -1,0 +1,169 @@
+"""Launch lines of vLLM and SGLang, a positional model, and --config."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from kvrelay.cli.main import app
+from kvrelay.cli.peer_flags import PEER_FLAGS, RENAMED
+from kvrelay.errors import SetupError
+
+COMMANDS = typer.main.get_command(app).commands
+SECRET = "hunter2"
+
+
+def parse(line, command="serve"):
+    return COMMANDS[command].make_context(command, shlex.split(line)).params
+
+
+def complaint(line, command="serve"):
+    with pytest.raises((typer.TyperException, SetupError)) as raised:
+        parse(line, command)
+    assert SECRET not in str(raised.value)
+    return str(raised.value)
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(content):
+        path = tmp_path / "flags.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return f"--config {path}"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("M --max-model-len 32K -tp 2", "--model M --context-length 32768 --tp-size 2"),
+        ("--enforce-eager M --max_num_seqs=4", "M --disable-cuda-graph --max-running-requests 4"),
+        ("--model-path M --tp 4 --enable-metrics", "M --tp-size 4"),
+        ("--dtype half --log-level INFO --max-model-len -1", "--dtype float16"),
+        (
+            "--max-model-len 1.5k --kv-cache-dtype fp8",
+            "--context-length 1500 --kv-cache-dtype fp8_e4m3",
+        ),
+        ("--speculative-algorithm NGRAM", "--speculative-algorithm ngram"),
+        ("--no-enable-prefix-caching", "--disable-radix-cache"),
+        ("--enable-prefix-caching --enable-chunked-prefill -pp 1 --no-enforce-eager", ""),
+        ("--dp-size 3", "--prefill 0 --decode 3"),
+        ("--enable-expert-parallel --tensor-parallel-size 4", "--tp-size 4 --ep-size 4"),
+        ("--enable-hierarchical-cache --hicache-size 8", "--host-cache-gb 8"),
+        ("--generation-config vllm --task embed", "--sampling-defaults openai --is-embedding"),
+        ("--port 1 --port 2", "--port 2"),
+        ("--api-key -abc", "--api-key=-abc"),
+        (
+            """M --lora-modules a=P '{"name": "b", "path": "Q"}' --api-key x y""",
+            "M --lora-paths a=P --lora-paths b=Q --api-key x --api-key y",
+        ),
+        ("""--allowed-origins '["*"]'""", "--allowed-origins *"),
+        (
+            """--speculative-config '{"method": "ngram", "num_speculative_tokens": 5}'""",
+            "--speculative-algorithm ngram --speculative-num-draft-tokens 5",
+        ),
+    ],
+)
+def test_a_peers_line_means_the_same_as_ours(theirs, ours):
+    assert parse(theirs) == parse(ours)
+
+
+@pytest.mark.parametrize("command", ["serve", "router", "prefill", "decode"])
+def test_the_model_may_be_positional(command):
+    flags = parse("--port 9 org/name --log-level WARN", command)
+    assert (flags["model"], flags["port"], flags["log_level"]) == ("org/name", 9, "warning")
+
+
+def test_every_mistake_is_reported_at_once():
+    lines = complaint(f"M --frob {SECRET} --max-model-length 9 -pp 2 --hf-token={SECRET} --port")
+    assert lines.splitlines() == [
+        "--frob: This command has no such flag.",
+        "--max-model-length: This command has no such flag. Did you mean --max-model-len?",
+        "-pp: Split the model with --tp-size.",
+        "--hf-token: Set the variable HF_TOKEN.",
+        "--port: It needs a value.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("A --model B", "different values to --model"),
+        ("--prefill 2 --dp-size 2", "different values to --prefill"),
+        (f"M --admin-api-key a {SECRET}", "too many after --admin-api-key"),
+        (f"--api-key {SECRET} M", "Name the model first"),
+        ("--enable-hierarchical-cache", "needs --host-cache-gb"),
+        ("--no-enable-chunked-prefill", "--chunked-prefill-size"),
+        ("--allowed-media-domains a.example", "Public hosts are always allowed"),
+        ("--config /absent.yaml", "Cannot read"),
+    ],
+)
+def test_what_cannot_carry_over_is_refused(line, words):
+    assert words in complaint(line)
+
+
+def test_a_flag_of_another_command_is_refused():
+    assert "stands for --tp-size" in complaint("--tp 2", "router")
+    assert "stands for --prefill" in complaint("--dp-size 2", "decode")
+
+
+def test_an_ignored_flag_is_named(capsys):
+    assert parse("--swap-space 4 M")["model"] == "M"
+    assert "--swap-space is ignored" in capsys.readouterr().err
+
+
+CONFIG = """\
+model: M
+revision: 0123
+Tensor_Parallel_Size: 2  # a comment
+
+trust-remote-code: Yes
+enable-prefix-caching: false
+chat-template:
+api-key: [a, b]
+hf-overrides: {rope_scaling: {factor: 4.0}}
+"""
+
+
+@pytest.mark.parametrize("text", [CONFIG, "\ufeff" + CONFIG.replace("\n", "\r\n")])
+def test_a_config_file_holds_flags(config, text):
+    assert parse(config(text)) == parse(
+        "M --revision 0123 --tp-size 2 --trust-remote-code --disable-radix-cache --api-key a b "
+        """--json-model-override-args '{"rope_scaling": {"factor": 4.0}}'"""
+    )
+
+
+def test_the_line_overrides_the_file_and_the_file_the_environment(config, monkeypatch):
+    monkeypatch.setenv("KVRELAY_REVISION", "main")
+    monkeypatch.setenv("KVRELAY_TRUST_REMOTE_CODE", "1")
+    flags = parse(f"N --tp 4 --api-key c --no-trust-remote-code {config(CONFIG)}")
+    assert (flags["model"], flags["tp_size"], list(flags["api_key"])) == ("N", 4, ["c"])
+    assert (flags["revision"], flags["trust_remote_code"]) == ("0123", False)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (f'port: 1\napi-key: "{SECRET}" x', "not valid YAML at line 2"),
+        (f"api-key: *{SECRET}", "not valid YAML"),
+        ("", "sets no flag"),
+        ("port: 1\napi-key:", "leaves --api-key empty"),
+        ("- port", "one `flag: value`"),
+        ("tp-size: 1\ntp_size: 2", "second time, on line 2"),
+        ("enforce-eager: perhaps", "true or false"),
+        ("port: [1, 2]", "takes one value"),
+        ("frob: 1", "flags.yaml: --frob"),
+        ("config: other.yaml", "cannot name another"),
+        ("port: 1".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_config_file_is_explained(config, content, words):
+    assert words in complaint(config(content))
+
+
+def test_the_docs_list_every_peer_flag():
+    page = (Path(__file__).parents[2] / "docs/from-sglang.md").read_text()
+    words = set(page.replace("`", " ").split())
+    assert not (RENAMED.keys() | PEER_FLAGS.keys()) - words
