@@ -13,6 +13,7 @@ from kvrelay.cli.chat import chat
 from kvrelay.cli.check import check
 from kvrelay.cli.flags import with_flags
 from kvrelay.cli.launch_line import ServiceCommand
+from kvrelay.cli.run_batch import TAKES_SERVE_FLAGS, run_batch
 from kvrelay.cli.status import status
 from kvrelay.errors import SetupError
 
@@ -37,6 +38,7 @@ for service in (services.serve, services.router, services.prefill, services.deco
     )(with_flags(service))
 for tool in (check, chat, status, bench):
     app.command(rich_help_panel="Tools")(tool)
+app.command(rich_help_panel="Tools", context_settings=TAKES_SERVE_FLAGS)(run_batch)
 
 
 def _print_version(is_asked: bool) -> None:

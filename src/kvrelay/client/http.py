@@ -1,4 +1,4 @@
-"""The HTTP client of `kvrelay chat`, `status` and `bench`, for any OpenAI-compatible server.
+"""The HTTP client of the command-line tools, for any OpenAI-compatible server.
 
 Whatever goes wrong becomes a one-line `ServerError`.
 """
@@ -20,6 +20,7 @@ from kvrelay.security.certificates import demand_certificate, read_certificates,
 
 _QUERY_SECONDS = 10.0
 _MAX_REPLY_BYTES = 16 << 20
+_MAX_POST_REPLY_BYTES = 128 << 20  # thousands of embeddings
 _MAX_MESSAGE_LENGTH = 300
 
 
@@ -33,6 +34,10 @@ class ServerError(Exception):
 
 class Unreachable(ServerError):
     """No connection could be made."""
+
+
+class Disconnected(ServerError):
+    """The connection broke before the answer ended."""
 
 
 class Untrusted(ServerError):
@@ -83,6 +88,14 @@ class Endpoint:
         return context
 
 
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    request_id: str | None
+    body: dict[str, Any] | None  # None for an error that is not JSON, such as a proxy's
+    error_message: str = ""
+
+
 class HttpSession:
     """Calls to one endpoint, for the duration of an `async with`."""
 
@@ -107,6 +120,19 @@ class HttpSession:
     async def get(self, path: str) -> dict[str, Any]:
         async with self._call("GET", path, None, _QUERY_SECONDS) as response:
             return _parse_object(await _read_bounded(response))
+
+    async def post(self, path: str, body: bytes) -> Reply:
+        """The whole reply, whatever its status."""
+        async with self._request("POST", path, body, self._endpoint.timeout) as response:
+            data = await _read_bounded(response, _MAX_POST_REPLY_BYTES)
+        request_id = response.headers.get("X-Request-Id")
+        if response.status == 200:
+            return Reply(200, request_id, _parse_object(data))
+        try:
+            error = _parse_object(data)
+        except ServerError:
+            error = None
+        return Reply(response.status, request_id, error, _error_message(data))
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
         """The server-sent events of a POST, up to `[DONE]`."""
@@ -137,13 +163,20 @@ class HttpSession:
     async def _call(
         self, method: str, path: str, body: bytes | None, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        async with self._request(method, path, body, seconds) as response:
+            if response.status != 200:
+                message = _error_message(await _read_bounded(response)) or response.reason
+                raise ServerError(f"HTTP {response.status}: {message}")
+            yield response
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, path: str, body: bytes | None, seconds: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self._endpoint.url + path
         timeout = aiohttp.ClientTimeout(total=seconds)
         try:
             async with self._session.request(method, url, data=body, timeout=timeout) as response:
-                if response.status != 200:
-                    message = _error_message(await _read_bounded(response)) or response.reason
-                    raise ServerError(f"HTTP {response.status}: {message}")
                 yield response
         except TimeoutError:
             raise ServerError(f"no complete answer within {seconds:g} s") from None
@@ -153,7 +186,7 @@ class HttpSession:
         except aiohttp.ClientConnectorError as error:
             raise Unreachable(f"cannot connect: {_reason(error.os_error)}") from None
         except (aiohttp.ClientPayloadError, aiohttp.ClientConnectionError):
-            raise ServerError("the connection broke before the answer ended") from None
+            raise Disconnected("the connection broke before the answer ended") from None
         except (aiohttp.ClientError, HttpProcessingError) as error:
             raise ServerError(f"not a readable HTTP answer ({type(error).__name__})") from None
 
@@ -173,12 +206,12 @@ def _reason(error: OSError) -> str:
     return error.strerror or str(error)
 
 
-async def _read_bounded(response: aiohttp.ClientResponse) -> bytes:
+async def _read_bounded(response: aiohttp.ClientResponse, limit: int = _MAX_REPLY_BYTES) -> bytes:
     body = bytearray()
     async for piece in response.content.iter_any():
         body += piece
-        if len(body) > _MAX_REPLY_BYTES:
-            raise ServerError(f"the reply is over {_MAX_REPLY_BYTES >> 20} MiB")
+        if len(body) > limit:
+            raise ServerError(f"the reply is over {limit >> 20} MiB")
     return bytes(body)
 
 
