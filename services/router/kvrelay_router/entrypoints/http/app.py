@@ -68,7 +68,9 @@ def _add_prompt_route(app: FastAPI, engine: ServingEngine, route: PromptRoute) -
     async def run() -> Response:
         return PromptHandler(engine, route)
 
-    description = described(route.body, route.schema, streams=route.can_stream)
+    description = described(
+        route.body, route.schema, streams=route.can_stream, error=route.error_schema
+    )
     app.post(route.path, summary=route.summary, tags=[route.tag], **description)(run)
     if not route.path.startswith("/v1/"):  # as in SGLang
         app.put(route.path, include_in_schema=False)(run)

@@ -24,6 +24,7 @@ from kvrelay_router.core.request import InferenceRequest
 from kvrelay_router.entrypoints.http.body.reader import read_body
 from kvrelay_router.entrypoints.http.errors import HttpError, error_response, openai_error_body
 from kvrelay_router.entrypoints.http.fields import Fields
+from kvrelay_router.entrypoints.http.schemas import ErrorResponse
 from kvrelay_router.entrypoints.http.serialization import encode, sse_event
 from kvrelay_router.runtime.offload import offload
 from kvrelay_router.runtime.request_memory import hold_results, reading_seconds
@@ -62,23 +63,10 @@ class GenerationBody(PromptBody):
         """One for each prompt."""
 
 
-class Reply(ABC):
-    """Serializes one call's output in an API's format. The defaults are OpenAI's and SGLang's."""
+class StreamReply(ABC):
+    """Serializes one call's stream in an API's format. The defaults are OpenAI's and SGLang's."""
 
     has_text_template = False  # whether to call `text_event`
-
-    @abstractmethod
-    def __init__(
-        self,
-        body: Any,
-        requests: Sequence[InferenceRequest],
-        model: ServedModel,
-        meter: RequestMeter,
-    ) -> None: ...
-
-    @abstractmethod
-    def whole(self, answers: Sequence[Delta]) -> Any:
-        """The JSON body of a non-streaming response."""
 
     @abstractmethod
     def events(self, delta: Delta) -> bytes:
@@ -101,6 +89,23 @@ class Reply(ABC):
         return openai_error_body(error)
 
 
+class Reply(StreamReply):
+    """Also serializes an unstreamed call, whose deltas `GenerationRoute` has merged."""
+
+    @abstractmethod
+    def __init__(
+        self,
+        body: Any,
+        requests: Sequence[InferenceRequest],
+        model: ServedModel,
+        meter: RequestMeter,
+    ) -> None: ...
+
+    @abstractmethod
+    def whole(self, answers: Sequence[Delta]) -> Any:
+        """The JSON body of a non-streaming response."""
+
+
 class ResponseWriter:
     """Sends nothing before the first token, so that an early failure has a real HTTP status.
 
@@ -111,9 +116,9 @@ class ResponseWriter:
         self._send = send
         self._direct_send = direct_send
         self.has_started = False
-        self.streaming: Reply | None = None  # set with its first event
+        self.streaming: StreamReply | None = None  # set with its first event
 
-    async def stream(self, reply: Reply, deltas: AsyncIterator[Delta]) -> bytes:
+    async def stream(self, reply: StreamReply, deltas: AsyncIterator[Delta]) -> bytes:
         send = self._direct_send  # middleware only watches for a response's start and end
         has_text_template = reply.has_text_template
         # Of each answer's largest event. SGLang's repeat all that came before, which is thus kept.
@@ -154,8 +159,9 @@ class ResponseWriter:
 
 @dataclass(frozen=True)
 class PromptRoute(ABC):
-    tag: ClassVar[str]  # these two, `summary` and `schema` are for the OpenAPI document
+    tag: ClassVar[str]  # these three, `summary` and `schema` are for the OpenAPI document
     can_stream: ClassVar[bool]
+    error_schema: ClassVar[type[BaseModel]] = ErrorResponse
 
     path: str
     summary: str

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from kvrelay_router.entrypoints.http.schemas import ErrorResponse
 
 _REFERENCE = "#/components/schemas/{model}"
-_EVENT_DATA = {"type": "string", "description": "JSON, or `[DONE]` in the last event."}
+_EVENT_DATA = {"type": "string", "description": "JSON. Some routes end with `[DONE]`."}
 _EVENTS = {"schema": {"type": "object", "properties": {"data": _EVENT_DATA}, "required": ["data"]}}
 
 # Schemas are slow to make, so that is left until the document is asked for.
@@ -55,12 +55,13 @@ def described(
     *,
     streams: bool = False,
     needs_body: bool = True,
+    error: type[BaseModel] = ErrorResponse,
 ) -> dict[str, Any]:
     """Keyword arguments for a route. Without `reply`, its answer is not JSON."""
     content = _json(reply) if reply else {}
     if streams:
         content["text/event-stream"] = _EVENTS
-    failure = {"description": "A refusal or a failure.", "content": _json(ErrorResponse)}
+    failure = {"description": "A refusal or a failure.", "content": _json(error)}
     extra = {"requestBody": {"required": needs_body, "content": _json(body)}} if body else None
     return {
         "response_class": Response,
