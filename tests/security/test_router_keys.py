@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+from importlib.metadata import version
 from unittest import mock
 
 import grpc
@@ -180,3 +181,12 @@ async def test_with_no_key_all_is_open_except_to_other_sites_pages(tiny_model):
         ):
             answer = await router.http.post("/flush_cache", headers=headers)
             assert answer.status_code == status, headers
+
+
+async def test_a_key_may_come_as_anthropics_clients_send_it(router):
+    answer = await router.http.get("/version", headers={"x-api-key": BOB})
+    assert answer.json() == {"version": version("kvrelay")}
+    assert (await router.http.get("/flush_cache", headers={"x-api-key": BOB})).status_code == 401
+    refusal = await router.http.post("/v1/messages", headers={"x-api-key": "wrong"})
+    assert (refusal.status_code, refusal.json()["type"]) == (401, "error")
+    assert refusal.json()["error"]["type"] == "authentication_error"

@@ -28,7 +28,9 @@ from kvrelay_router.serving.output_processor import Delta
 
 log = logging.getLogger(__name__)
 
-Api = Literal["generate", "completions", "chat", "embeddings", "classify", "grpc"]
+Api = Literal[
+    "generate", "completions", "chat", "messages", "count_tokens", "embeddings", "classify", "grpc"
+]
 
 _OUTCOMES: dict[type[BaseException], str] = {
     errors.InvalidRequest: "invalid",

@@ -1,6 +1,7 @@
 """The FastAPI app, which holds every route."""
 
 from fastapi import FastAPI
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -11,10 +12,12 @@ from kvrelay_router.entrypoints.http import pooling
 from kvrelay_router.entrypoints.http.admin.operations import cluster_routes, model_routes
 from kvrelay_router.entrypoints.http.admin.profiling import profiling_routes
 from kvrelay_router.entrypoints.http.admin.weights import weight_routes
+from kvrelay_router.entrypoints.http.anthropic import routes as anthropic
 from kvrelay_router.entrypoints.http.errors import error_response, openai_error_body
 from kvrelay_router.entrypoints.http.handler import PromptHandler, PromptRoute
 from kvrelay_router.entrypoints.http.openai import replies as openai
 from kvrelay_router.entrypoints.http.openapi import DescribedApp, described
+from kvrelay_router.entrypoints.http.serialization import json_response
 from kvrelay_router.entrypoints.http.sglang import replies as sglang
 from kvrelay_router.entrypoints.http.sglang.tokenize import token_routes
 from kvrelay_router.runtime.request_memory import RequestMemory
@@ -24,9 +27,14 @@ from kvrelay_router.serving.served_model import VERSION
 
 # By path. To add an API, list its routes here.
 PROMPT_ROUTES: dict[str, PromptRoute] = {
-    route.path: route for route in (*openai.ROUTES, *sglang.ROUTES, *pooling.ROUTES)
+    route.path: route
+    for route in (*openai.ROUTES, *anthropic.ROUTES, *sglang.ROUTES, *pooling.ROUTES)
 }
 PROBE_PATHS = frozenset({"/health", "/ready"})
+
+
+class ServerVersion(BaseModel):
+    version: str
 
 
 def build_app(engine: ServingEngine, siblings: Siblings, memory: RequestMemory) -> FastAPI:
@@ -39,6 +47,7 @@ def build_app(engine: ServingEngine, siblings: Siblings, memory: RequestMemory) 
     app.include_router(cluster_routes(engine, siblings))
     app.include_router(weight_routes(engine.cluster, engine.model))
     app.include_router(profiling_routes(engine.cluster))
+    app.get("/version", summary="Name this release", **described(reply=ServerVersion))(_version)
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_exception_handler(ClientDisconnect, _on_disconnect)
@@ -74,6 +83,10 @@ def _add_prompt_route(app: FastAPI, engine: ServingEngine, route: PromptRoute) -
     app.post(route.path, summary=route.summary, tags=[route.tag], **description)(run)
     if not route.path.startswith("/v1/"):  # as in SGLang
         app.put(route.path, include_in_schema=False)(run)
+
+
+async def _version() -> Response:
+    return json_response({"version": VERSION})
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

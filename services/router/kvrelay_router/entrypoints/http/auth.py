@@ -41,6 +41,7 @@ _USER_PATHS = {
     "/get_model_info",
     "/server_info",
     "/get_server_info",
+    "/version",
     "/workers",
 }
 
@@ -179,7 +180,7 @@ class HttpGuard:
     def _admit(self, scope: Scope) -> None:
         headers, level = Headers(scope=scope), self._level(scope)
         authorization = headers.get("authorization", "")
-        key = bearer_of(authorization)
+        key = bearer_of(authorization) or headers.get("x-api-key", "")  # Anthropic's clients
         # Nowhere else: a browser sends a password that it remembers on any site's behalf.
         if not key and scope["path"] in _PAGE_PATHS:
             key = _password_of(authorization)
