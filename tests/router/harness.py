@@ -105,6 +105,17 @@ def _pin(state: RequestState, version: ModelVersion, cached_tokens: int) -> Requ
     )
 
 
+class ResponsesInMemory(dict):
+    async def put(self, tenant, response_id, response, history):
+        self[tenant, response_id] = {"response": response, "history": history}
+
+    async def get(self, tenant, response_id, part):
+        return super().get((tenant, response_id), {}).get(part)
+
+    async def delete(self, tenant, response_id):
+        return self.pop((tenant, response_id), None) is not None
+
+
 class ScriptedCluster:
     """`script` holds one item for each update: token ids, an exception to raise, or `STALL`.
 
@@ -121,6 +132,7 @@ class ScriptedCluster:
         self.current_limits = LIMITS
         self.script = [[EOS]]
         self.route = ROUTE
+        self.responses = ResponsesInMemory()
         self.scored: list[RequestState] = []
         self.requests: list[RequestState] = []
         self.running = 0

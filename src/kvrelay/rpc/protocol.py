@@ -9,6 +9,7 @@ HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0
 PROPOSAL_SECONDS = 1800.0  # to fetch and check a checkpoint on every worker
 OFFER_SECONDS = 1.0  # to pin cached pages for a peer, which can otherwise compute them
+MAX_STORED_RESPONSE_BYTES = 16 * 2**20  # with its history
 
 
 def version_mismatch(**versions: int) -> str:

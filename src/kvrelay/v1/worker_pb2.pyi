@@ -747,3 +747,51 @@ class ReadPagesResponse(_message.Message):
     DATA_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class StoredKey(_message.Message):
+    __slots__ = ("tenant", "response_id")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_ID_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    response_id: str
+    def __init__(self, tenant: _Optional[str] = ..., response_id: _Optional[str] = ...) -> None: ...
+
+class PutStoredRequest(_message.Message):
+    __slots__ = ("key", "response", "history")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    key: StoredKey
+    response: bytes
+    history: bytes
+    def __init__(self, key: _Optional[_Union[StoredKey, _Mapping]] = ..., response: _Optional[bytes] = ..., history: _Optional[bytes] = ...) -> None: ...
+
+class PutStoredResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStoredRequest(_message.Message):
+    __slots__ = ("key", "wants_history")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    WANTS_HISTORY_FIELD_NUMBER: _ClassVar[int]
+    key: StoredKey
+    wants_history: bool
+    def __init__(self, key: _Optional[_Union[StoredKey, _Mapping]] = ..., wants_history: bool = ...) -> None: ...
+
+class GetStoredResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class DeleteStoredRequest(_message.Message):
+    __slots__ = ("key",)
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    key: StoredKey
+    def __init__(self, key: _Optional[_Union[StoredKey, _Mapping]] = ...) -> None: ...
+
+class DeleteStoredResponse(_message.Message):
+    __slots__ = ("was_stored",)
+    WAS_STORED_FIELD_NUMBER: _ClassVar[int]
+    was_stored: bool
+    def __init__(self, was_stored: bool = ...) -> None: ...

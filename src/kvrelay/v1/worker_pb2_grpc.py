@@ -804,3 +804,136 @@ class MediaUpload(object):
             kvrelay_dot_v1_dot_worker__pb2.UploadResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class ResponseStoreStub(object):
+    """Keeps what routers store for /v1/responses, in memory, for a limited time.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.PutStored = channel.unary_unary(
+                '/kvrelay.v1.ResponseStore/PutStored',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.PutStoredRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.PutStoredResponse.FromString,
+                )
+        self.GetStored = channel.unary_unary(
+                '/kvrelay.v1.ResponseStore/GetStored',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.GetStoredRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.GetStoredResponse.FromString,
+                )
+        self.DeleteStored = channel.unary_unary(
+                '/kvrelay.v1.ResponseStore/DeleteStored',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.DeleteStoredRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.DeleteStoredResponse.FromString,
+                )
+
+
+class ResponseStoreServicer(object):
+    """Keeps what routers store for /v1/responses, in memory, for a limited time.
+    """
+
+    def PutStored(self, request, context):
+        """Keeps one response, and evicts others if it must.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStored(self, request, context):
+        """One part of a response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteStored(self, request, context):
+        """Forgets one response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ResponseStoreServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'PutStored': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutStored,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.PutStoredRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.PutStoredResponse.SerializeToString,
+            ),
+            'GetStored': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStored,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.GetStoredRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.GetStoredResponse.SerializeToString,
+            ),
+            'DeleteStored': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteStored,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.DeleteStoredRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.DeleteStoredResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.v1.ResponseStore', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class ResponseStore(object):
+    """Keeps what routers store for /v1/responses, in memory, for a limited time.
+    """
+
+    @staticmethod
+    def PutStored(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.ResponseStore/PutStored',
+            kvrelay_dot_v1_dot_worker__pb2.PutStoredRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.PutStoredResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetStored(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.ResponseStore/GetStored',
+            kvrelay_dot_v1_dot_worker__pb2.GetStoredRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.GetStoredResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DeleteStored(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.ResponseStore/DeleteStored',
+            kvrelay_dot_v1_dot_worker__pb2.DeleteStoredRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.DeleteStoredResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -28,6 +28,7 @@ from kvrelay.worker.followers import started_followers
 from kvrelay.worker.host_cache import attach_host_tier
 from kvrelay.worker.prefix_cache import PrefixCacheService
 from kvrelay.worker.reconciler import Reconciler
+from kvrelay.worker.response_store import ResponseStoreService
 from kvrelay.worker.scoring import ScorerService
 from kvrelay.worker.status import StatusPublisher
 
@@ -83,6 +84,7 @@ async def assembled_worker(
         stubs.add_KvTransferServicer_to_server(worker.leases, server)
         stubs.add_PrefixCacheServicer_to_server(PrefixCacheService(worker), server)
         stubs.add_ScorerServicer_to_server(ScorerService(worker), server)
+        stubs.add_ResponseStoreServicer_to_server(ResponseStoreService(), server)
         role.register(worker, server)
         yield worker
 

@@ -37,7 +37,15 @@ from kvrelay.worker.metrics import offer_metrics, serve_metrics
 
 log = logging.getLogger(__name__)
 
-_COMMON_SERVICES = ("Worker", "KvTransfer", "PrefixCache", "Scorer", "MediaUpload", "WorkerMetrics")
+_COMMON_SERVICES = (
+    "Worker",
+    "KvTransfer",
+    "PrefixCache",
+    "Scorer",
+    "MediaUpload",
+    "ResponseStore",
+    "WorkerMetrics",
+)
 _READINESS = "readiness"  # a name in the gRPC health service
 _LINGER_SECONDS = 1.0  # for the streams that have migrated to pull their pages from here
 _DRAIN_POLL_SECONDS = 0.02

@@ -3,13 +3,15 @@
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 from kvrelay.errors import Aborted
 from kvrelay_router.core.admin import AbortOrder, Admin, WorkerInfo
 from kvrelay_router.core.request_state import RequestState, TokenUpdate
 
 INCOMPLETE = "The worker ended the answer before it was complete."
+
+StoredPart = Literal["response", "history"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,18 @@ class ModelCatalog:
     weight_versions: Mapping[str, str] = field(default_factory=dict)  # all that serve, with paths
 
 
+class ResponseStore(Protocol):
+    """Finished responses, by tenant and id, which every router can reach. Both parts are opaque."""
+
+    async def put(self, tenant: str, response_id: str, response: bytes, history: bytes) -> None:
+        """Raises a `RequestError` if it is not kept."""
+
+    async def get(self, tenant: str, response_id: str, part: StoredPart) -> bytes | None: ...
+
+    async def delete(self, tenant: str, response_id: str) -> bool:
+        """Whether there was one."""
+
+
 class Cluster(Protocol):
     def run(self, state: RequestState) -> AsyncGenerator[TokenUpdate, None]:
         """Stream the sequence's results, or raise a `RequestError`. Closing it aborts the work.
@@ -83,6 +97,9 @@ class Cluster(Protocol):
 
     @property
     def admin(self) -> Admin: ...
+
+    @property
+    def responses(self) -> ResponseStore: ...
 
 
 async def first_update(cluster: Cluster, state: RequestState) -> TokenUpdate:

@@ -12,6 +12,7 @@ from kvrelay_router.core.request_state import RequestKind, RequestState, TokenUp
 from kvrelay_router.dispatch.admin import ClusterAdmin
 from kvrelay_router.dispatch.attempt import Attempt, DecodeAttempt, DispatchContext, PromptAttempt
 from kvrelay_router.dispatch.eligibility import WorkerFilter
+from kvrelay_router.dispatch.responses import ReplicatedResponses
 from kvrelay_router.dispatch.retry import Retry, RetryPolicy
 from kvrelay_router.routing.placement import Placement, in_time, with_capacity
 from kvrelay_router.routing.policies import POLICIES
@@ -28,6 +29,7 @@ class Dispatcher:
 
     def __init__(self, registry: WorkerRegistry, settings: RouterSettings) -> None:
         self.admin = ClusterAdmin(registry)
+        self.responses = ReplicatedResponses(registry)
         self.filter = WorkerFilter(registry)
         self._registry = registry
         self._clock = registry.clock

@@ -22,6 +22,7 @@ from kvrelay.v1.worker_pb2_grpc import (
     MediaUploadStub,
     PrefillStub,
     PrefixCacheStub,
+    ResponseStoreStub,
     ScorerStub,
     WorkerStub,
 )
@@ -148,6 +149,7 @@ class WorkerClient(WorkerState):
         self.scorer = ScorerStub(self._channel)
         self.metrics = WorkerMetricsStub(self._channel)
         self.prefix_cache = PrefixCacheStub(self._channel)
+        self.responses = ResponseStoreStub(self._channel)
         self.lost = asyncio.Event()  # set when the worker that is there now has gone
         self.stream = DecodeStream(self._channel)
 
