@@ -314,7 +314,7 @@ def facts() -> dict[str, Any]:
             "http": sorted(guard._USER_PATHS | PROBE_PATHS),
             "grpc": sorted([*access._USER_METHODS, *health]),
         },
-        "publicPrefixes": ["/v1/models"],
+        "publicPrefixes": ["/v1/models", "/v1/responses"],
         "routerDefaults": {name.replace("_", "-"): getattr(router, name) for name in sized_by},
         "mediaProcessMib": MediaLimits().memory_bytes // MIB,
         "cpuPoolShare": sizing._CPU_POOL_SHARE,

@@ -29,7 +29,15 @@ from kvrelay_router.serving.output_processor import Delta
 log = logging.getLogger(__name__)
 
 Api = Literal[
-    "generate", "completions", "chat", "messages", "count_tokens", "embeddings", "classify", "grpc"
+    "generate",
+    "completions",
+    "chat",
+    "responses",
+    "messages",
+    "count_tokens",
+    "embeddings",
+    "classify",
+    "grpc",
 ]
 
 _OUTCOMES: dict[type[BaseException], str] = {

@@ -17,6 +17,7 @@ from kvrelay_router.entrypoints.http.errors import error_response, openai_error_
 from kvrelay_router.entrypoints.http.handler import PromptHandler, PromptRoute
 from kvrelay_router.entrypoints.http.openai import replies as openai
 from kvrelay_router.entrypoints.http.openapi import DescribedApp, described
+from kvrelay_router.entrypoints.http.responses import routes as responses
 from kvrelay_router.entrypoints.http.serialization import json_response
 from kvrelay_router.entrypoints.http.sglang import replies as sglang
 from kvrelay_router.entrypoints.http.sglang.tokenize import token_routes
@@ -28,7 +29,13 @@ from kvrelay_router.serving.served_model import VERSION
 # By path. To add an API, list its routes here.
 PROMPT_ROUTES: dict[str, PromptRoute] = {
     route.path: route
-    for route in (*openai.ROUTES, *anthropic.ROUTES, *sglang.ROUTES, *pooling.ROUTES)
+    for route in (
+        *openai.ROUTES,
+        *responses.ROUTES,
+        *anthropic.ROUTES,
+        *sglang.ROUTES,
+        *pooling.ROUTES,
+    )
 }
 PROBE_PATHS = frozenset({"/health", "/ready"})
 
@@ -43,6 +50,7 @@ def build_app(engine: ServingEngine, siblings: Siblings, memory: RequestMemory) 
     for route in PROMPT_ROUTES.values():
         _add_prompt_route(app, engine, route)
     app.include_router(token_routes(engine))
+    app.include_router(responses.stored_routes(engine.cluster))
     app.include_router(model_routes(engine))
     app.include_router(cluster_routes(engine, siblings))
     app.include_router(weight_routes(engine.cluster, engine.model))

@@ -44,6 +44,7 @@ _USER_PATHS = {
     "/version",
     "/workers",
 }
+_USER_PREFIXES = {"GET": ("/v1/models/", "/v1/responses/"), "DELETE": ("/v1/responses/",)}
 
 _BROWSER_HEADERS = ("origin", "referer", "sec-fetch-site")  # Node's fetch sends sec-fetch-mode
 _NOT_BROWSERS = ("PowerShell/", "(compatible;")  # shells and monitors that also say Mozilla
@@ -193,7 +194,7 @@ class HttpGuard:
         path = scope["path"]
         if path == "/metrics":
             return Level.METRICS
-        if path in _USER_PATHS or (path.startswith("/v1/models/") and scope["method"] == "GET"):
+        if path in _USER_PATHS or path.startswith(_USER_PREFIXES.get(scope["method"], ())):
             return Level.USER
         is_routed = any(route.matches(scope)[0] is Match.FULL for route in self._app.routes)
         return Level.ADMIN if is_routed else Level.USER  # who then gets 404 or 405
