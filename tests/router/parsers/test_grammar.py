@@ -14,14 +14,17 @@ from kvrelay.errors import InvalidRequest
 from kvrelay.sampling.grammar.matcher import Matcher
 from kvrelay.sampling.grammar.vocabulary import GrammarVocabulary
 from kvrelay_router.core.chat import Tool, ToolUse
+from kvrelay_router.core.constraints import schema_constraint
+from kvrelay_router.parsers import formats
+from kvrelay_router.parsers.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_MARKED
 from kvrelay_router.parsers.grammar import MAX_EMBEDDED_GBNF_CHARACTERS, output_grammar
 from kvrelay_router.parsers.output_parser import OutputFormat, OutputParser
-from kvrelay_router.parsers.reasoning_parser import ReasoningMode
-from kvrelay_router.parsers.tool_call_parser import HERMES, LLAMA3, MISTRAL, MISTRAL_MARKED
+from kvrelay_router.parsers.reasoning_parser import HARMONY_CHANNELS, ReasoningMode
 
 EOS = 2
+EVERY_FORMAT = formats.FORMATS
 FORMATS = pytest.mark.parametrize(
-    "call_format", [HERMES, LLAMA3, MISTRAL, MISTRAL_MARKED], ids=lambda each: each.layout
+    "call_format", [HERMES, LLAMA3, MISTRAL, MISTRAL_MARKED], ids=lambda each: each.name
 )
 
 
@@ -47,7 +50,9 @@ class Judge:
         self.tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         if has_marker_tokens:  # special or not, as in Qwen's, Llama's and Mistral's tokenizers
             self.tokenizer.add_tokens(["<think>", "</think>", *HERMES.markers])
-            self.tokenizer.add_special_tokens([*LLAMA3.markers, *MISTRAL.markers])
+            markers = {each for form in (*EVERY_FORMAT, HARMONY_CHANNELS) for each in form.markers}
+            special = (each for each in markers if "|" in each or each.startswith(("[", "\uff5c")))
+            self.tokenizer.add_special_tokens(sorted(special))
         added = self.tokenizer.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.tokenizer.save(str(scratch / "tokenizer.json"))
@@ -229,3 +234,126 @@ def test_a_workers_masks_lead_through_reasoning_into_a_call(judge):
             assert unpacked(mask)[tokens[-1]], wanted
             matcher.accept(tokens[-1:])
     assert judge.tokenizer.decode(tokens) == reply
+
+
+FORM = {
+    "$defs": {"Spot": {"type": "object", "properties": {"x": {"type": "integer"}}}},
+    "properties": {
+        "note": {"type": "string"},
+        "code": {"type": "string", "pattern": r"^\d+$", "maxLength": 3},
+        "unit": {"enum": ["c", "f"]},
+        "days": {"anyOf": [{"type": "integer", "maximum": 9}, {"type": "null"}]},
+        "tags": {"type": "array", "items": {"type": "string"}},
+        "spot": {"$ref": "#/$defs/Spot"},
+    },
+    "required": ["unit"],
+    "additionalProperties": False,
+}
+FILLED = {"note": "a <b>\n", "code": "12", "unit": "c", "days": 3, "tags": ["t"], "spot": {"x": 1}}
+NOT_JSON = [formats.QWEN3_CODER, formats.GLM47, formats.DEEPSEEK_V32, formats.GEMMA4, formats.LFM2]
+
+
+def spells(judge, output_format, text, content=None):
+    """As `accepts`, without computing masks."""
+    tokens = [*judge.tokenizer.encode(text).ids]
+    matcher = judge.matcher(output_format, content)
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("call_format", EVERY_FORMAT, ids=lambda each: each.name)
+@pytest.mark.parametrize("mode", ["required", "auto"])
+def test_every_format_holds_its_calls_to_the_schema(judge, call_format, mode):
+    use = ToolUse([Tool("get", None, FORM, strict=True), Tool("get_word")], mode)
+    output_format = OutputFormat(tool_use=use, call_format=call_format)
+    calls = [("get", json.dumps({"note": "a <b>", "unit": "c", "days": 3})), ("get_word", "{}")]
+    text = call_format.write_all(calls[: 1 if call_format.separator is None else 2])
+    assert spells(judge, output_format, text)
+    assert not spells(judge, output_format, call_format.write("get", '{"unit": "k"}'))
+    assert spells(judge, output_format, "Hello.") == (mode == "auto")
+
+
+@pytest.mark.parametrize("call_format", NOT_JSON, ids=lambda each: each.name)
+def test_arguments_that_are_not_json_are_held_to_each_keyword(judge, call_format):
+    output_format = OutputFormat(
+        tool_use=ToolUse([Tool("get", None, FORM)], "required"), call_format=call_format
+    )
+
+    def allows(arguments):
+        return spells(judge, output_format, call_format.write("get", json.dumps(arguments)))
+
+    # Gemma's grammar takes the object behind a `$ref` only as JSON.
+    good = {key: FILLED[key] for key in FILLED if key != "spot" or call_format.name != "gemma4"}
+    assert allows(good)
+    assert allows({"unit": "f"})
+    for change in ({"code": "1234"}, {"code": "a"}, {"days": 10}, {"other": 1}):
+        assert not allows(good | change), change
+    assert not allows({"note": "no unit"})
+
+
+@pytest.mark.parametrize("call_format", NOT_JSON, ids=lambda each: each.name)
+def test_sampled_arguments_that_are_not_json_validate(judge, call_format):
+    digits = {"type": "string", "pattern": "^[0-9]{1,2}$"}
+    properties = {"code": digits, "on": {"type": "boolean"}, **COUNT.parameters["properties"]}
+    schema = {**COUNT.parameters, "properties": properties, "required": list(properties)}
+    use = ToolUse([Tool("get", None, schema)], "required", "get")
+    output_format = OutputFormat(tool_use=use, call_format=call_format)
+    reply = judge.any_reply(output_format, random.Random(0))
+    [call] = OutputParser(output_format).feed(reply, is_last=True).calls
+    jsonschema.validate(json.loads(call.arguments), schema)
+
+
+def test_harmony_reasons_and_then_answers_in_its_final_channel_or_calls(judge):
+    output_format = OutputFormat(
+        ReasoningMode.OPTIONAL,
+        ToolUse(TOOLS),
+        formats.HARMONY,
+        has_constrained_content=True,
+        reasoning_format=HARMONY_CHANNELS,
+    )
+    thought, digit = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant", r"\d"
+    for answer, is_good in [
+        ("<|channel|>final<|message|>1", True),
+        (formats.HARMONY.write("ping", "{}"), True),
+        ("1", False),
+    ]:
+        assert spells(judge, output_format, thought + answer, Grammar("regex", digit)) == is_good
+
+
+@pytest.mark.parametrize("call_format", [HERMES, formats.QWEN3_CODER], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    ("keyword", "schema", "value"),
+    [
+        ("uniqueItems", {"type": "array", "uniqueItems": True}, [1, 1]),
+        ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1),
+        ("propertyNames", {"type": "object", "propertyNames": {"maxLength": 1}}, {"ab": 1}),
+        ("pattern", {"type": "string", "pattern": "(?=a)a"}, "b"),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(
+    judge, call_format, keyword, schema, value
+):
+    def output_format(strict):
+        tool = Tool("odd", None, {"properties": {"x": schema}, "required": ["x"]}, strict)
+        return OutputFormat(tool_use=ToolUse([COUNT, tool], "required"), call_format=call_format)
+
+    assert spells(judge, output_format(False), call_format.write("odd", json.dumps({"x": value})))
+    assert not spells(judge, output_format(False), call_format.write("odd", "{}"))
+    with pytest.raises(InvalidRequest, match=rf"\bodd\b.*{keyword}"):
+        Matcher(judge._vocabulary, output_grammar(output_format(True), None, judge.added_ids))
+
+
+def test_an_unknown_format_is_never_an_error(judge):
+    kinds = {"format": "colour", "day": "date"}
+    schema = {"properties": {key: {"type": "string", "format": kinds[key]} for key in kinds}}
+    use = ToolUse([Tool("get", None, schema, strict=True)], "required")
+    assert spells(judge, OutputFormat(tool_use=use), HERMES.write("get", '{"format": "x"}'))
+    assert not spells(judge, OutputFormat(tool_use=use), HERMES.write("get", '{"day": "x"}'))
+    Matcher(judge._vocabulary, schema_constraint("response_format", schema).grammar)
+
+
+def test_references_cannot_multiply_a_grammar_without_bound():
+    properties = {f"key{number}": {"$ref": "#/$defs/Big"} for number in range(100)}
+    schema = {"$defs": {"Big": {"const": "x" * 100_000}}, "properties": properties}
+    use = ToolUse([Tool("get", None, schema)], "required")
+    with pytest.raises(InvalidRequest, match="too large"):
+        output_grammar(OutputFormat(tool_use=use, call_format=formats.GLM47), None, {})

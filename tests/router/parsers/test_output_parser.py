@@ -7,9 +7,9 @@ import pytest
 
 from kvrelay_router.core.chat import Tool, ToolUse
 from kvrelay_router.parsers.cursor import Cursor
+from kvrelay_router.parsers.formats import HERMES, LLAMA3, MISTRAL
 from kvrelay_router.parsers.output_parser import OutputFormat, OutputParser, join_parsed
 from kvrelay_router.parsers.reasoning_parser import ReasoningMode
-from kvrelay_router.parsers.tool_call_parser import HERMES, LLAMA3, MISTRAL
 
 TOOLS = [Tool("f"), Tool("f.g")]
 F = ("f", '{"a": 1}')

@@ -231,8 +231,6 @@ async def test_workers_get_a_grammar_that_can_think_and_end(router, tokenizer):
         ({"tool_choice": "required"}, "tool_choice", "tools is empty"),
         ({"tools": [tool()], "tool_choice": tool("other")}, "tool_choice", "not in tools"),
         ({"tools": [tool()], "tool_choice": "any"}, "tool_choice", "'required'"),
-        (earlier_calls('{"city": '), "messages", "must be a JSON object"),
-        (earlier_calls("[" * 100_000), "messages", "must be a JSON object"),
         (earlier_calls(" " * (MAX_ARGUMENTS_CHARACTERS + 1)), "messages", "characters"),
         (earlier_calls("", MAX_EARLIER_CALLS + 1), "messages", f"{MAX_EARLIER_CALLS} tool calls"),
         ({"messages": [{**ASK[0], "tool_call_id": "1"}]}, "messages", "only the role tool"),

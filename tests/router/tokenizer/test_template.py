@@ -1,11 +1,12 @@
+import json
 import shutil
 
 import pytest
 
 from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay_router.core.chat import Chat, ChatTurn, EarlierToolCall, Tool, ToolUse
+from kvrelay_router.parsers.formats import DEEPSEEK_V31, HERMES, LLAMA3, MISTRAL, MISTRAL_MARKED
 from kvrelay_router.parsers.reasoning_parser import ReasoningMode
-from kvrelay_router.parsers.tool_call_parser import HERMES, LLAMA3, MISTRAL, MISTRAL_MARKED
 from kvrelay_router.tokenizer.tokenizer import ChatOptions
 from tests.support.tokenizing import load_tokenizer
 
@@ -57,7 +58,7 @@ def test_the_call_format_is_read_from_the_template(load, call, call_format):
 
 
 def test_tools_are_refused_if_calls_could_not_be_parsed(load):
-    template = template_writing("<tool_call>\n<function={{ f.name }}>")
+    template = template_writing("<tool_call>\n<run {{ f.name }}>")
     with pytest.raises(InvalidRequest, match="--tool-call-parser"):
         load(template).render(Chat([ASK], tool_use=WEATHER))
     chosen = load(template, tool_call_parser="qwen25")
@@ -151,8 +152,8 @@ def test_the_prompt_decides_whether_a_reply_begins_as_reasoning(
         ("\n{% for m in messages %}", {}, r"--chat-template .*line 2: Unexpected end"),
         ("{{ messages[0].content + 1 }}", {}, "--chat-template .* fails"),
         ('{"chat_template": "x"}', {}, "leaves the user's message out"),
-        (PLAIN, {"tool_call_parser": "glm"}, "--tool-call-parser must be one of auto, hermes"),
-        (PLAIN, {"reasoning_parser": "kimi"}, "--reasoning-parser must be one of deepseek-r1"),
+        (PLAIN, {"tool_call_parser": "nonsense"}, "--tool-call-parser must be one of auto, hermes"),
+        (PLAIN, {"reasoning_parser": "nonsense"}, "--reasoning-parser must be one of deepseek-r1"),
     ],
 )
 def test_a_bad_flag_gives_one_line_at_start_up(load, template, options, complaint):
@@ -179,3 +180,63 @@ def test_reasoning_effort_reaches_the_template(load, effort, kwargs, ending):
     tokenizer = load(PLAIN + "|{{ reasoning_effort }}/{{ enable_thinking }}/{{ thinking }}")
     chat = Chat([ChatTurn("user", "Hi")], kwargs, reasoning_effort=effort)
     assert tokenizer.render(chat).endswith(f"|{ending}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [('{"a": 1, "city": "Par', '{"a": 1, "city": "Par"}'), ("[" * 100_000, "{}"), ("null", "{}")],
+    ids=["cut off", "deep", "no object"],
+)
+def test_an_earlier_call_that_is_no_json_object_shows_what_it_has(arguments, shown):
+    call = EarlierToolCall("1", "weather", arguments).for_template()
+    assert call["function"]["arguments"] == json.loads(shown)
+
+
+def test_a_template_that_lists_no_tools_has_one_format_in_the_whole_prompt(load):
+    def prompt_of(call):
+        template = template_writing(call).replace("{{ tools | tojson }}", "")
+        return load(template).render(Chat(ROUND, tool_use=WEATHER))
+
+    # This one also takes arguments only as text.
+    known = prompt_of(DEEPSEEK_V31.write("{{ f.name }}", "{{ '' + f.arguments }}"))
+    assert (known.count(DEEPSEEK_V31.opener), known.count("<tool_call>")) == (3, 0)
+    assert DEEPSEEK_V31.write("weather", '{"city": "Zürich"}') in known
+    unknown = prompt_of("<run>{{ f | tojson }}")
+    assert (unknown.count("<run>"), unknown.count("<tool_call>")) == (0, 3)
+
+
+def test_a_user_may_follow_a_result_where_roles_must_alternate(load):
+    check = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{% if (m.role == 'user') != loop.index is odd %}{{ raise_exception('alternate') }}"
+        "{% endif %}{% endfor %}"
+    )
+    chat = Chat([*ROUND, ChatTurn("user", "And?")], tool_use=WEATHER)
+    assert load(check + PLAIN).render(chat).endswith("sun\n</tool_response>\n\nAnd?[end]")
+    native = load(check + template_writing(TAGGED_CALL))
+    assert native.render(chat).endswith("sun[assistant]Done.[user]And?")
+
+
+def test_kimis_templates_get_ids_that_name_the_tool(load):
+    call = "<|tool_calls_section_begin|>{{ c.id }}{{ f.arguments | tojson }}"
+    prompt = load(template_writing(call)).render(Chat(ROUND))
+    assert prompt.endswith(":1{}[toolfunctions.weather:0]rain[toolfunctions.weather:1]sun")
+
+
+def test_earlier_reasoning_goes_under_the_key_that_the_template_reads(load):
+    template = template_writing(TAGGED_CALL).replace("reasoning_content", "thinking")
+    chat = Chat([ASK, ChatTurn("assistant", "", reasoning="Hm.", tool_calls=CALLS)])
+    assert "[assistant]Hm." in load(template).render(chat)
+
+
+def test_a_front_can_ask_for_the_templates_own_reasoning_format(load):
+    tokenizer = load(PLAIN + "<seed:think>")
+
+    def mode(**fields):
+        chat = Chat([ASK], **fields)
+        prompt = tokenizer.encode(tokenizer.render(chat))
+        return tokenizer.output_format(chat, prompt, None).reasoning_mode
+
+    assert mode(detects_reasoning=True) is ReasoningMode.OPENED
+    assert mode() is ReasoningMode.NEVER
+    assert mode(detects_reasoning=True, separate_reasoning=False) is ReasoningMode.NEVER

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.core.media import MediaSource, Modality, interleaved
 
@@ -29,6 +31,8 @@ MAX_EFFORT_CHARACTERS = 32
 
 # Wider than OpenAI's, since MCP servers use dots and slashes. None of these needs escaping in JSON.
 TOOL_NAME_PATTERN = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+
+_JSON_OBJECT = TypeAdapter(dict[str, Any])
 
 # Keeps an item's place while a message is handled as text. No caller can guess it.
 _MARK = secrets.token_hex(16)
@@ -153,12 +157,16 @@ class EarlierToolCall:
         try:
             arguments = json.loads(self.arguments.strip() or "{}")
         except (ValueError, RecursionError):
-            arguments = None
-        if not isinstance(arguments, dict):
-            raise _invalid_messages(
-                f"the arguments of the call to {self.name[:200]} must be a JSON object"
-            )
-        return arguments
+            return _start_of_object(self.arguments)
+        return arguments if isinstance(arguments, dict) else {}
+
+
+def _start_of_object(text: str) -> dict[str, Any]:
+    """Clients send back what the model wrote, also a call that was cut off or malformed."""
+    try:
+        return _JSON_OBJECT.validate_json(text, experimental_allow_partial="trailing-strings")
+    except ValueError:
+        return {}
 
 
 @dataclass(frozen=True, slots=True)

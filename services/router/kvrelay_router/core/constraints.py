@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -27,6 +27,19 @@ _DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 # `re.escape` also escapes white space, which Rust's syntax does not always allow.
 _REGEX_ESCAPES = {ord(character): f"\\{character}" for character in r"\.+*?()|[]{}^$#&-~"}
 
+# The string formats that llguidance enforces. To JSON Schema, any other is only a note.
+_KNOWN_FORMATS = (
+    *("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
+)
+# Keywords that hold a schema or a list of them, and those that hold schemas by name.
+_SUBSCHEMAS = frozenset(
+    [
+        *("items", "prefixItems", "additionalItems", "contains", "additionalProperties"),
+        *("propertyNames", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    ]
+)
+_NAMED_SUBSCHEMAS = frozenset(["properties", "patternProperties", "$defs", "definitions"])
+
 JsonObject = str | Mapping[str, Any]  # as text, or parsed
 
 
@@ -37,7 +50,29 @@ class Constraint(NamedTuple):
 
 def schema_constraint(field: str, schema: JsonObject) -> Constraint:
     text = _json_object_text(field, schema, MAX_GRAMMAR_CHARACTERS)
+    if '"format"' in text:
+        known = map_schemas(json.loads(text), without_unknown_format)
+        text = json.dumps(known, ensure_ascii=False)
     return Constraint(field, Grammar("json_schema", text))
+
+
+def map_schemas(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """A copy, with `change` applied to the schema and to each one in it."""
+    if isinstance(schema, list):
+        return [map_schemas(each, change) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _SUBSCHEMAS:
+            copy[keyword] = map_schemas(value, change)
+        elif keyword in _NAMED_SUBSCHEMAS and isinstance(value, Mapping):
+            copy[keyword] = {name: map_schemas(each, change) for name, each in value.items()}
+    return change(copy)
+
+
+def without_unknown_format(schema: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in schema.items() if key != "format" or each in _KNOWN_FORMATS}
 
 
 def regex_constraint(field: str, pattern: str) -> Constraint:

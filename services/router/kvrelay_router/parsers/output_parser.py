@@ -7,19 +7,14 @@ from typing import NamedTuple
 from kvrelay.core.sampling_params import Grammar
 from kvrelay_router.core.chat import ToolUse
 from kvrelay_router.parsers.cursor import WHITESPACE, Cursor, Reading
+from kvrelay_router.parsers.formats import HERMES, ToolCallFormat
 from kvrelay_router.parsers.reasoning_parser import (
-    THINK_CLOSER,
-    THINK_OPENER,
+    THINK,
+    ReasoningFormat,
     ReasoningMode,
     ReasoningParser,
 )
-from kvrelay_router.parsers.tool_call_parser import (
-    HERMES,
-    ToolCallDelta,
-    ToolCallFormat,
-    ToolCallParser,
-    join_tool_calls,
-)
+from kvrelay_router.parsers.tool_call_parser import ToolCallDelta, ToolCallParser, join_tool_calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +28,7 @@ class OutputFormat:
     has_constrained_content: bool = False
     separate_reasoning: bool = True
     stream_reasoning: bool = True
+    reasoning_format: ReasoningFormat = THINK
     # These follow from the fields above and the vocabulary: see `Tokenizer.output_format`.
     grammar: Grammar | None = None  # for the whole output
     marker_ids: frozenset[int] = frozenset()
@@ -45,8 +41,10 @@ class OutputFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         """The parser must see these, even where they are special tokens."""
-        tags = () if self.reasoning_mode is ReasoningMode.NEVER else (THINK_OPENER, THINK_CLOSER)
-        return (*tags, *(self.call_format.markers if self.tool_use.shown else ()))
+        has_tags = self.reasoning_mode is not ReasoningMode.NEVER or self.reasoning_format.framing
+        tags = self.reasoning_format.markers if has_tags else ()
+        calls = (self.call_format.trigger, *self.call_format.markers)
+        return (*tags, *(calls if self.tool_use.shown else ()))
 
 
 class ParsedText(NamedTuple):
@@ -77,8 +75,9 @@ class OutputParser:
         self._cursor = Cursor()
         self._content: list[str] = []
         self._reasoning: list[str] = []
+        use = output_format.tool_use
         self._calls = ToolCallParser(
-            self._cursor, output_format.call_format, output_format.tool_use
+            self._cursor, output_format.call_format, use.callable, use.allows_several
         )
         self._reading = self._read_output()
         # True early if the model has made the only call that it may. Later text is not read.
@@ -107,40 +106,44 @@ class OutputParser:
         is_separate = self._format.separate_reasoning
         reasoning = ReasoningParser(
             self._cursor,
+            self._format.reasoning_format,
+            self._calls,
             self._reasoning if is_separate else self._content,
             keeps_tags=not is_separate,
             streams=self._format.stream_reasoning,
         )
         yield from reasoning.read(self._format.reasoning_mode)
-        if self._format.tool_use.callable:
-            yield from self._read_content_and_calls()
-        else:
-            yield from self._read_rest_as_content()
+        yield from self._read_content_and_calls()
 
     def _read_content_and_calls(self) -> Reading[None]:
-        cursor = self._cursor
+        cursor, framing = self._cursor, self._format.reasoning_format.framing
+        may_call = bool(self._format.tool_use.callable)
         may_omit_opener = self._format.may_omit_opener
-        while True:
+        while may_call or framing:
             yield from cursor.read_while(WHITESPACE)
-            following = yield from cursor.peek()
-            if not following:
-                break
-            is_bare = may_omit_opener and following == "{"
-            if is_bare or (yield from cursor.accept(self._format.call_format.opener)):
-                is_whole = yield from self._calls.read_group()
-                if not is_whole:
+            if not (yield from cursor.peek()):
+                if not self._calls.call_count:
                     self._content.append(cursor.take())
-                    may_omit_opener = False
-                if self._calls.has_all_calls:
-                    return
-            elif self._format.has_constrained_content:
-                yield from self._read_rest_as_content()
-            else:
-                cursor.read()
+                return
+            if framing and (yield from self._drop_any(framing)):
+                continue
+            start, call_count = cursor.mark(), self._calls.call_count
+            if not (may_call and (yield from self._calls.read_group(may_omit_opener))):
+                if cursor.mark() == start and self._calls.call_count == call_count:
+                    cursor.read()
                 self._content.append(cursor.take())
                 may_omit_opener = False
-        if not self._calls.call_count:
-            self._content.append(cursor.take())
+                may_call &= not self._format.has_constrained_content
+            if self._calls.has_all_calls:
+                return
+        yield from self._read_rest_as_content()
+
+    def _drop_any(self, texts: Iterable[str]) -> Reading[bool]:
+        for text in texts:
+            if (yield from self._cursor.accept(text)):
+                self._cursor.take()
+                return True
+        return False
 
     def _read_rest_as_content(self) -> Reading[None]:
         while True:

@@ -1,98 +1,87 @@
-"""The tool call parser (--tool-call-parser), and the formats that model families write calls in.
+"""The tool call parser (--tool-call-parser), which reads any of the formats in `formats`.
 
-A call begins once it names an offered tool and opens its arguments, which then stream as the
-model wrote them. Text that goes wrong before that is left pending, and so becomes content.
+A call begins once it names an offered tool and opens its arguments, which then stream as
+JSON. Text that goes wrong before that is left pending, and so becomes content.
 """
 
 import json
 import re
 import secrets
 import string
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from kvrelay.errors import SetupError
-from kvrelay_router.core.chat import TOOL_NAME_PATTERN, ToolUse
+from kvrelay_router.core.chat import TOOL_NAME_PATTERN, Tool
+from kvrelay_router.parsers import formats
+from kvrelay_router.parsers.arguments import ArgumentsReader, read_json_object
 from kvrelay_router.parsers.cursor import WHITESPACE, Cursor, Reading
+from kvrelay_router.parsers.formats import (
+    HERMES,
+    ID,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_MARKED,
+    LiteralArguments,
+    TaggedArguments,
+    ToolCallFormat,
+    words,
+)
 
 _NAME_CHARACTERS = frozenset(filter(TOOL_NAME_PATTERN.fullmatch, string.printable))
+_MAX_NAME_CHARACTERS = 128
 # Models of every family mix these up.
+_NAME_KEYS = ("name", "tool_name")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
-_FRAMING_KEYS = ("id", "type")
-ID_MARKER = "[CALL_ID]"
-ARGUMENTS_MARKER = "[ARGS]"
+_FRAMING_KEYS = ("id", "type", "tool_call_id")
 
-
-@dataclass(frozen=True, slots=True)
-class ToolCallFormat:
-    # tagged:  OPENER {"name": …, "arguments": …} CLOSER, for each call
-    # single:  OPENER {"name": …, "parameters": …}
-    # listed:  OPENER [{"name": …, "arguments": …}, …]
-    # marked:  OPENER name [ARGS] {…}, for each call
-    layout: Literal["tagged", "single", "listed", "marked"]
-    opener: str
-    closer: str = ""
-    arguments_key: str = "arguments"
-    may_omit_opener: bool = False  # at the start of a reply
-    has_short_ids: bool = False  # its templates take only ids of nine letters and digits
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        if self.layout in ("listed", "marked"):
-            return (self.opener, ID_MARKER, ARGUMENTS_MARKER)
-        return (self.opener, self.closer) if self.closer else (self.opener,)
-
-    def object_head(self, name: str) -> str:
-        """A call's JSON object, up to its arguments."""
-        return f'{{"name": "{name}", "{self.arguments_key}": '
-
-    def write(self, name: str, arguments: str) -> str:
-        call = f"{self.object_head(name)}{arguments}}}"
-        return {
-            "tagged": f"{self.opener}\n{call}\n{self.closer}",
-            "single": call,
-            "listed": f"{self.opener}[{call}]",
-            "marked": f"{self.opener}{name}{ARGUMENTS_MARKER}{arguments}",
-        }[self.layout]
-
-
-HERMES = ToolCallFormat("tagged", "<tool_call>", "</tool_call>")
-LLAMA3 = ToolCallFormat(
-    "single", "<|python_tag|>", arguments_key="parameters", may_omit_opener=True
-)
-MISTRAL = ToolCallFormat("listed", "[TOOL_CALLS]", has_short_ids=True)
-MISTRAL_MARKED = replace(MISTRAL, layout="marked")  # since Mistral Small 3.2
-
-# The names are SGLang's.
+# The names that the Helm chart's schema offers. Of several formats, the template picks one.
 _CALL_FORMATS = {
-    "hermes": HERMES,
-    "qwen": HERMES,
-    "qwen25": HERMES,
-    "llama3": LLAMA3,
-    "mistral": MISTRAL,
+    **dict.fromkeys(["hermes", "qwen", "qwen25"], (HERMES,)),
+    "llama3": (LLAMA3,),
+    "mistral": (MISTRAL_MARKED, MISTRAL),
 }
-_TEMPLATE_PATTERNS = {
-    HERMES: re.compile(r'<tool_call>\s*\{\s*"(name|arguments)"'),
-    MISTRAL: re.compile(r"\[TOOL_CALLS\]"),
-    LLAMA3: re.compile(r'<\|end_header_id\|>\s*\{"name": "[^"]*", "parameters": '),
+# With SGLang's and vLLM's. Each may be spelled with hyphens or with underscores.
+CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
+    **_CALL_FORMATS,
+    "apertus": (formats.APERTUS,),
+    **dict.fromkeys(["cohere_command3", "cohere_command4"], (formats.COMMAND_R, formats.COMMAND_A)),
+    **dict.fromkeys(["deepseekv3", "deepseek_v3"], (formats.DEEPSEEK_V3,)),
+    **dict.fromkeys(["deepseekv31", "deepseek_v31"], (formats.DEEPSEEK_V31,)),
+    **dict.fromkeys(["deepseekv32", "deepseek_v32"], (formats.DEEPSEEK_V32,)),
+    **dict.fromkeys(["deepseekv4", "deepseek_v4"], (formats.DEEPSEEK_V4,)),
+    "functionary": (formats.FUNCTIONARY,),
+    "gemma4": (formats.GEMMA4,),
+    "gigachat3": (formats.GIGACHAT31, formats.GIGACHAT3),
+    **dict.fromkeys(["glm", "glm45"], (formats.GLM47, formats.GLM45)),
+    "glm47": (formats.GLM47,),
+    **dict.fromkeys(["gpt_oss", "openai"], (formats.HARMONY,)),
+    "granite": (formats.GRANITE,),
+    "granite4": (HERMES,),
+    **dict.fromkeys(["jamba", "hunyuan_a13b"], (formats.JAMBA,)),
+    "kimi_k2": (formats.KIMI_K2,),
+    "lfm2": (formats.LFM2,),
+    **dict.fromkeys(["llama3_json", "llama4_json"], (LLAMA3,)),
+    "longcat": (formats.LONGCAT,),
+    "minimax_m2": (formats.MINIMAX_M2,),
+    "olmo3": (formats.OLMO3,),
+    "phi4_mini_json": (formats.PHI4_MINI,),
+    **dict.fromkeys(["pythonic", "llama4_pythonic"], (formats.PYTHONIC,)),
+    **dict.fromkeys(["qwen3_coder", "qwen3_xml", "mimo", "step3p5"], (formats.QWEN3_CODER,)),
+    "seed_oss": (formats.SEED_OSS,),
 }
 
 
 def choose_tool_call_format(name: str, sample: str) -> ToolCallFormat | None:
     """`sample` is the chat template's rendering of a call. None if `auto` does not know it."""
-    if name == "auto":
-        chosen = next(
-            (each for each, pattern in _TEMPLATE_PATTERNS.items() if pattern.search(sample)), None
-        )
-    elif name in _CALL_FORMATS:
-        chosen = _CALL_FORMATS[name]
-    else:
+    family = formats.FORMATS if name == "auto" else CALL_FORMATS.get(name.replace("-", "_"))
+    if family is None:
         raise SetupError(
-            f"--tool-call-parser must be one of auto, {', '.join(_CALL_FORMATS)}, not {name!r}."
+            f"--tool-call-parser must be one of auto, {', '.join(CALL_FORMATS)}, not {name!r}."
         )
-    return MISTRAL_MARKED if chosen is MISTRAL and ARGUMENTS_MARKER in sample else chosen
+    default = None if name == "auto" else family[-1]
+    return next((each for each in family if re.search(each.signature, sample)), default)
 
 
 class ToolCallDelta(NamedTuple):
@@ -112,11 +101,20 @@ def join_tool_calls(deltas: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...
 
 
 class ToolCallParser:
-    def __init__(self, cursor: Cursor, call_format: ToolCallFormat, tool_use: ToolUse) -> None:
+    def __init__(
+        self,
+        cursor: Cursor,
+        call_format: ToolCallFormat,
+        tools: Iterable[Tool],
+        allows_several: bool,
+    ) -> None:
         self._cursor = cursor
         self._format = call_format
-        self._names = {tool.name for tool in tool_use.callable}
-        self._allows_several = tool_use.allows_several
+        self._spellings = (call_format, *call_format.variants)
+        self._first_characters = {each.trigger[0] for each in self._spellings}
+        self._tools = {tool.name: tool for tool in tools}
+        self._allows_several = allows_several
+        self.trigger = call_format.trigger if self._tools else ""
         self._deltas: list[ToolCallDelta] = []
         self.call_count = 0
         self.has_broken_call = False
@@ -130,24 +128,107 @@ class ToolCallParser:
         deltas, self._deltas = self._deltas, []
         return join_tool_calls(deltas)
 
-    def read_group(self) -> Reading[bool]:
-        """The calls after an opener. If true, nothing but whitespace is left pending."""
+    def reading_from(self, cursor: Cursor) -> "ToolCallParser":
+        """A parser for the same tools, which does not stop after one call."""
+        return ToolCallParser(cursor, self._format, self._tools.values(), allows_several=True)
+
+    def adopt(self, other: "ToolCallParser") -> None:
+        """Takes the calls of a parser from `reading_from`, while it has none of its own."""
+        self._deltas = list(other.take_deltas()[: None if self._allows_several else 1])
+        self.call_count = len(self._deltas)
+        self.has_broken_call = other.has_broken_call
+
+    def read_group(self, may_omit_opener: bool = False) -> Reading[bool]:
+        """The calls that begin here, if any. If true, nothing but whitespace is left pending."""
+        cursor = self._cursor
+        following = yield from cursor.peek()
+        is_bare = may_omit_opener and following == self._format.bare_start
+        if not is_bare and following not in self._first_characters:
+            return False
+        start = cursor.mark()
+        for each in self._spellings:
+            if is_bare or (yield from cursor.accept_words(words(each.trigger))):
+                if not each.is_object:
+                    if name := (yield from self._read_head(each, each.after_trigger)):
+                        yield from self._read_calls(each, name)
+                        return True
+                elif (yield from cursor.sees_words("{")) or (yield from cursor.sees_words("[{")):
+                    return (yield from self._read_call_objects(each))
+            cursor.rewind(start)
+        return False
+
+    def _read_head(self, spelling: ToolCallFormat, lead: str) -> Reading[str | None]:
+        """The name of the call whose arguments begin after this. If none, it reads nothing."""
+        cursor, start = self._cursor, self._cursor.mark()
+        if (yield from self._accept_text(lead + spelling.before_name)) and (
+            name := (yield from self._read_name())
+        ):
+            after_name = cursor.mark()
+            for text in spelling.after_name:
+                if (yield from self._accept_text(text)) and (
+                    yield from self._sees_arguments(spelling)
+                ):
+                    return name
+                cursor.rewind(after_name)
+        cursor.rewind(start)
+        return None
+
+    def _accept_text(self, text: str) -> Reading[bool]:
+        for word in words(text):
+            if word == ID:
+                yield from self._cursor.read_while(_NAME_CHARACTERS, _MAX_NAME_CHARACTERS)
+            elif not (yield from self._accept_after_space(word)):
+                return False
+        return True
+
+    def _read_name(self) -> Reading[str]:
+        """The longest that is offered: in some formats, what follows could be part of a name."""
         cursor = self._cursor
         yield from cursor.read_while(WHITESPACE)
-        has_markers = ARGUMENTS_MARKER in self._format.markers
-        if has_markers and (yield from cursor.peek()) in _NAME_CHARACTERS:
-            return (yield from self._read_marked_call())
-        is_list = yield from cursor.accept("[")
+        start = cursor.mark()
+        name = yield from cursor.read_while(_NAME_CHARACTERS, _MAX_NAME_CHARACTERS)
+        while name and name not in self._tools:
+            name = name[:-1]
+        cursor.rewind(start)
+        cursor.read(len(name))
+        return name
+
+    def _sees_arguments(self, spelling: ToolCallFormat) -> Reading[bool]:
+        cursor, syntax = self._cursor, spelling.arguments
+        yield from cursor.read_while(WHITESPACE)
+        if isinstance(syntax, TaggedArguments):
+            return (yield from cursor.sees_words(words(syntax.key_opener))) or (
+                yield from cursor.sees_words(words(spelling.tail or spelling.closer))
+            )
+        return syntax is not None or (yield from cursor.sees("{"))
+
+    def _read_calls(self, spelling: ToolCallFormat, name: str | None) -> Reading[None]:
+        while name:
+            yield from self._stream_call(spelling, name)
+            if self.has_all_calls:
+                return
+            yield from self._drop(spelling.tail)
+            if not spelling.shares_opener:
+                break
+            name = yield from self._read_head(spelling, spelling.separator or "")
+        yield from self._drop(spelling.closer)
+
+    def _drop(self, text: str) -> Reading[None]:
+        """What is missing of it is forgiven: the call has been sent."""
+        for word in words(text):
+            if (yield from self._accept_after_space(word)):
+                self._cursor.take()
+
+    def _read_call_objects(self, spelling: ToolCallFormat) -> Reading[bool]:
+        is_list = yield from self._accept_after_space("[")
         while True:
-            if not (yield from self._read_call_object()):
+            if not (yield from self._read_call_object(spelling)):
                 return False
             if self.has_all_calls:
                 return True
             if not (yield from self._accept_after_space("," if is_list else ";")):
                 break
-        for ending in filter(None, ["]" if is_list else "", self._format.closer]):
-            if (yield from self._accept_after_space(ending)):
-                cursor.take()
+        yield from self._drop(("]" if is_list else "") + spelling.closer.lstrip("\n]"))
         return True
 
     def _begin_call(self, name: str) -> None:
@@ -158,21 +239,7 @@ class ToolCallParser:
     def _add_arguments(self, text: str) -> None:
         self._deltas.append(ToolCallDelta(self.call_count - 1, text))
 
-    def _read_marked_call(self) -> Reading[bool]:
-        cursor = self._cursor
-        name = yield from cursor.read_while(_NAME_CHARACTERS)
-        if (yield from cursor.accept(ID_MARKER)):
-            yield from cursor.read_while(_NAME_CHARACTERS)
-        if name not in self._names:
-            return False
-        yield from cursor.accept(ARGUMENTS_MARKER)  # some models go straight to the brace
-        yield from cursor.read_while(WHITESPACE)
-        if not (yield from cursor.sees("{")):
-            return False
-        yield from self._stream_call(name)
-        return True
-
-    def _read_call_object(self) -> Reading[bool]:
+    def _read_call_object(self, spelling: ToolCallFormat) -> Reading[bool]:
         cursor = self._cursor
         name: str | None = None
         held_arguments: str | None = None
@@ -180,15 +247,15 @@ class ToolCallParser:
             return False
         while True:
             key = yield from self._read_key()
-            if key == "name" and name is None:
+            if key in _NAME_KEYS and name is None:
                 name = yield from self._read_string()
-                if name is None or name not in self._names:
+                if name is None or name not in self._tools:
                     return False
             elif key in _ARGUMENTS_KEYS and held_arguments is None:
                 if name is not None and (yield from cursor.sees("{")):
-                    yield from self._stream_call(name)
+                    yield from self._stream_call(spelling, name)
                     return (yield from self._read_end_of_object())
-                held_arguments = yield from self._read_arguments_whole()
+                held_arguments = yield from self._read_arguments_whole(spelling)
                 if held_arguments is None:
                     return False
             elif key not in _FRAMING_KEYS or (yield from self._read_string()) is None:
@@ -212,42 +279,28 @@ class ToolCallParser:
         self._cursor.take()
         return True
 
-    def _stream_call(self, name: str) -> Reading[None]:
-        self._cursor.take()
+    def _stream_call(self, spelling: ToolCallFormat, name: str) -> Reading[None]:
+        cursor, syntax = self._cursor, spelling.arguments
+        cursor.take()
         self._begin_call(name)
-        is_whole = yield from self._read_object(lambda _: self._add_arguments(self._cursor.take()))
+        reader = ArgumentsReader(cursor, self._tools[name].parameters or {}, self._add_arguments)
+        if isinstance(syntax, TaggedArguments):
+            is_whole = yield from reader.read_tagged(syntax, spelling.tail or spelling.closer)
+        elif isinstance(syntax, LiteralArguments):
+            is_whole = yield from reader.read_literals(syntax, spelling.tail)
+        else:
+            is_whole = yield from read_json_object(
+                cursor, _boundary(spelling), lambda _: self._add_arguments(cursor.take())
+            )
         self.has_broken_call |= not is_whole
 
-    def _read_arguments_whole(self) -> Reading[str | None]:
+    def _read_arguments_whole(self, spelling: ToolCallFormat) -> Reading[str | None]:
         """For arguments that come before the name, or as a string of JSON."""
         if not (yield from self._cursor.sees("{")):
             return (yield from self._read_string())
-        characters: list[str] = []
-        is_whole = yield from self._read_object(characters.append)
-        return "".join(characters) if is_whole else None
-
-    def _read_object(self, pass_on: Callable[[str], None]) -> Reading[bool]:
-        """Only counts braces: judging the JSON is the caller's job, as it is with OpenAI."""
-        cursor = self._cursor
-        boundary = self._format.closer or self._format.opener
-        depth = 0
-        in_string = is_escaped = False
-        while (yield from cursor.peek()):
-            if not in_string and (yield from cursor.sees(boundary)):
-                break
-            character = cursor.read()
-            pass_on(character)
-            if is_escaped:
-                is_escaped = False
-            elif character == '"':
-                in_string = not in_string
-            elif in_string:
-                is_escaped = character == "\\"
-            else:
-                depth += (character == "{") - (character == "}")
-                if depth == 0:
-                    return True
-        return False
+        held: list[str] = []
+        is_whole = yield from read_json_object(self._cursor, _boundary(spelling), held.append)
+        return "".join(held) if is_whole else None
 
     def _read_key(self) -> Reading[str | None]:
         yield from self._cursor.read_while(WHITESPACE)
@@ -278,3 +331,43 @@ class ToolCallParser:
     def _accept_after_space(self, literal: str) -> Reading[bool]:
         yield from self._cursor.read_while(WHITESPACE)
         return (yield from self._cursor.accept(literal))
+
+
+def _boundary(spelling: ToolCallFormat) -> str:
+    """What ends arguments whose braces do not balance."""
+    after = words(spelling.tail + spelling.closer)
+    return next((word for word in after if word not in ("}", "]")), spelling.trigger)
+
+
+class TrailingCalls:
+    """Calls inside the reasoning. They are made only if the reply ends with them, unclosed."""
+
+    def __init__(self, calls: ToolCallParser) -> None:
+        self._calls = calls
+        self._cursor = Cursor()
+        self._trial = calls.reading_from(self._cursor)
+        self._reading = self._read()
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def feed(self, piece: str) -> bool:
+        """False once the text is more than calls."""
+        self._pieces.append(piece)
+        self._cursor.append(piece)
+        return next(self._reading, False) is None
+
+    def commit(self) -> bool:
+        """At the end of the reply. False if there was no call."""
+        self._cursor.end()
+        next(self._reading, None)
+        self._calls.adopt(self._trial)
+        return self._calls.call_count > 0
+
+    def _read(self) -> Reading[None]:
+        while True:
+            yield from self._cursor.read_while(WHITESPACE)
+            if not (yield from self._trial.read_group()):
+                return

@@ -1,9 +1,6 @@
 """Renders a chat template, with plain text for tools that it cannot show, and within limits."""
 
-import hashlib
 import inspect
-import json
-import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,16 +11,17 @@ from typing import TYPE_CHECKING, Any
 from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay_router.core.chat import Chat, ChatTurn, EarlierToolCall, Tool
 from kvrelay_router.core.media import Modality
-from kvrelay_router.parsers.tool_call_parser import HERMES, ToolCallFormat, choose_tool_call_format
+from kvrelay_router.parsers.formats import HERMES
+from kvrelay_router.parsers.reasoning_parser import detect_reasoning
+from kvrelay_router.parsers.tool_call_parser import choose_tool_call_format
+from kvrelay_router.tokenizer import history
 from kvrelay_router.tokenizer.content_format import ContentFormat
+from kvrelay_router.tokenizer.history import CallShape, Turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_Turn = dict[str, Any]
-
 _MAX_QUOTED_CHARACTERS = 300
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 # Each text is one that no template holds, so finding it in a prompt shows that it was rendered.
 _PROBE_TOOL = Tool(
@@ -39,6 +37,9 @@ _PROBE_ROUND = [
     ),
     ChatTurn("tool", "probe-result", tool_call_id="probe0000"),
 ]
+_CALL_SHAPES = [CallShape(text, bare) for bare in (False, True) for text in (False, True)]
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_REPLY_TO_RESULTS = "Done."  # not empty, which Mistral's templates refuse
 
 _TEMPLATE_FILE = "<template>"  # Jinja's name for the code of a template that came as a string
 
@@ -71,31 +72,29 @@ class ChatTemplate:
         listing = self._probe([_PROBE_QUESTION], [_PROBE_TOOL])
         self._shows_tools = "probe-description" in listing
         # Some tokenizers have a second template, used only when there are tools.
-        rounds = {
-            True: self._probe(_PROBE_ROUND, [_PROBE_TOOL]),
-            False: self._probe(_PROBE_ROUND, []),
-        }
-        self._shows_calls = {
-            has_tools: "probe-value" in prompt and "probe-result" in prompt
-            for has_tools, prompt in rounds.items()
-        }
+        self._call_shapes = {True: self._call_shape([_PROBE_TOOL]), False: self._call_shape([])}
+        shape = self._call_shapes[True] or CallShape()
+        sample = self._probe(_PROBE_ROUND, [_PROBE_TOOL], shape)
+        self._shows_results = self._shows_tools and "probe-result" in sample
         # None if the template teaches the model a format that no parser here reads.
-        self.call_format = choose_tool_call_format(tool_call_parser, listing + rounds[True]) or (
-            None if self._shows_tools else HERMES
+        self.call_format = choose_tool_call_format(tool_call_parser, listing + sample)
+        if self.call_format is None and not self._shows_tools:
+            # The router describes the tools, so earlier calls must be in the format that it shows.
+            self.call_format, self._call_shapes[True] = HERMES, None
+        self._joins_users = not self._probe([_PROBE_QUESTION] * 2, [])
+        self._needs_reply_to_results = bool(sample) and not self._probe(
+            [*_PROBE_ROUND, _PROBE_QUESTION], [_PROBE_TOOL], shape
         )
+        self._reasoning_key = self._find_reasoning_key(shape)
+        self.reasoning = detect_reasoning(self._source or str(tokenizer.chat_template))
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's reply. It already holds its special tokens."""
         self._check(chat)
-        call_format = self.call_format or HERMES
         tools = chat.tool_use.shown
-        turns = [message.for_template() for message in chat.messages]
-        if not self._shows_calls[bool(tools)]:
-            turns = _with_calls_as_text(turns, call_format)
-        elif call_format.has_short_ids:
-            _shorten_ids(turns)
+        turns = self._turns(chat)
         if tools and not self._shows_tools:
-            _describe_tools(turns, tools, call_format)
+            history.describe_tools(turns, tools, self.call_format or HERMES)
             tools = ()
         try:
             return self._apply(
@@ -110,6 +109,24 @@ class ChatTemplate:
             raise InvalidRequest(
                 f"The model's chat template refused these messages: {reason}", "messages"
             ) from error
+
+    def _turns(self, chat: Chat) -> list[Turn]:
+        call_format, has_tools = self.call_format or HERMES, bool(chat.tool_use.shown)
+        turns = [message.for_template() for message in chat.messages]
+        history.rename_reasoning(turns, self._reasoning_key)
+        if shape := self._call_shapes[has_tools]:
+            if call_format.ids == "short":
+                history.shorten_ids(turns)
+            elif call_format.ids == "indexed":
+                history.index_ids(turns)
+            turns = shape.apply(turns)
+        else:
+            history.write_calls_as_text(turns, call_format)
+            if not (has_tools and self._shows_results):
+                turns = history.with_results_as_text(turns)
+        if self._needs_reply_to_results:
+            turns = history.with_replies_to_results(turns, _REPLY_TO_RESULTS)
+        return history.with_users_joined(turns) if self._joins_users else turns
 
     def _check(self, chat: Chat) -> None:
         if not self.exists:
@@ -131,7 +148,7 @@ class ChatTemplate:
 
     def _apply(
         self,
-        turns: list[_Turn],
+        turns: list[Turn],
         tools: Sequence[Tool],
         *,
         continues: bool = False,
@@ -149,10 +166,29 @@ class ChatTemplate:
         )
         return str(prompt)
 
-    def _probe(self, messages: Sequence[ChatTurn], tools: Sequence[Tool]) -> str:
-        return self._try([message.for_template() for message in messages], tools)
+    def _call_shape(self, tools: Sequence[Tool]) -> CallShape | None:
+        """None if the template leaves out earlier calls or their results."""
+        for shape in _CALL_SHAPES:
+            prompt = self._probe(_PROBE_ROUND, tools, shape)
+            if "probe-value" in prompt and "probe-result" in prompt:
+                return shape
+        return None
 
-    def _try(self, turns: list[_Turn], tools: Sequence[Tool] = ()) -> str:
+    def _find_reasoning_key(self, shape: CallShape) -> str:
+        for key in _REASONING_KEYS:
+            turns = shape.apply([message.for_template() for message in _PROBE_ROUND])
+            turns[1][key] = "probe-reasoning"
+            if "probe-reasoning" in self._try(turns, [_PROBE_TOOL]):
+                return key
+        return _REASONING_KEYS[0]
+
+    def _probe(
+        self, messages: Sequence[ChatTurn], tools: Sequence[Tool], shape: CallShape | None = None
+    ) -> str:
+        turns = [message.for_template() for message in messages]
+        return self._try(shape.apply(turns) if shape else turns, tools)
+
+    def _try(self, turns: list[Turn], tools: Sequence[Tool] = ()) -> str:
         """Empty if the template refuses, as many do at the sight of a tool."""
         try:
             return self._apply(turns, tools)
@@ -186,61 +222,6 @@ def _read_template(file: str) -> str:
     # Jinja would add an editor's blank lines to every prompt. After text they may be meant.
     trimmed = source.rstrip()
     return trimmed if trimmed.endswith(("%}", "#}")) else source
-
-
-def _shorten_ids(turns: list[_Turn]) -> None:
-    """A hash, so that a call and its result agree, in this request and the next."""
-
-    def shorten(call_id: str) -> str:
-        if _SHORT_ID.fullmatch(call_id):
-            return call_id
-        return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
-
-    for turn in turns:
-        for call in turn.get("tool_calls", ()):
-            call["id"] = shorten(call["id"])
-        if "tool_call_id" in turn:
-            turn["tool_call_id"] = shorten(turn["tool_call_id"])
-
-
-def _with_calls_as_text(turns: list[_Turn], call_format: ToolCallFormat) -> list[_Turn]:
-    """Results that follow each other share a user turn, since many templates need alternation."""
-    rewritten: list[_Turn] = []
-    results: list[str] = []
-    for turn, following in zip(turns, [*turns[1:], None], strict=True):
-        if turn["role"] == "tool":
-            results.append(f"<tool_response>\n{turn['content']}\n</tool_response>")
-            if following is None or following["role"] != "tool":
-                rewritten.append({"role": "user", "content": "\n".join(results)})
-                results = []
-            continue
-        functions = [call["function"] for call in turn.pop("tool_calls", ())]
-        calls = [call_format.write(each["name"], _json(each["arguments"])) for each in functions]
-        turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
-        rewritten.append(turn)
-    return rewritten
-
-
-def _describe_tools(turns: list[_Turn], tools: Sequence[Tool], call_format: ToolCallFormat) -> None:
-    """Adds no system message: some templates refuse one, and others would drop their default."""
-    description = "\n".join(
-        [
-            "These functions are available, each with the JSON schema of its arguments:",
-            *(_json(tool.for_template()["function"]) for tool in tools),
-            "",
-            "To call one, reply in this form:",
-            call_format.write("function_name", '{"argument_name": "value"}'),
-        ]
-    )
-    first = turns[0]
-    if first["role"] == "system":
-        first["content"] += f"\n\n{description}"
-    else:
-        first["content"] = f"{description}\n\n{first['content']}"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 class RenderStopped(BaseException):

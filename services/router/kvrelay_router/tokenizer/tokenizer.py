@@ -13,14 +13,16 @@ from kvrelay.core.sampling_params import Grammar
 from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay_router.core.chat import Chat
 from kvrelay_router.multimodal.registry import MediaSupport
+from kvrelay_router.parsers.formats import HERMES
 from kvrelay_router.parsers.grammar import output_grammar
 from kvrelay_router.parsers.output_parser import OutputFormat
 from kvrelay_router.parsers.reasoning_parser import (
+    NO_REASONING,
+    Reasoning,
     ReasoningMode,
-    choose_reasoning_mode,
+    choose_reasoning,
     reasoning_mode_after,
 )
-from kvrelay_router.parsers.tool_call_parser import HERMES
 from kvrelay_router.tokenizer.template import ChatTemplate
 from kvrelay_router.tokenizer.vocabulary import Vocabulary
 from kvrelay_router.tokenizer.windows import WINDOW_BYTES, encode_in_windows
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 
 _MAX_QUOTED_CHARACTERS = 300
 # Enough for a think tag and the newlines after it, even at a byte for each token.
-_PROMPT_END_TOKENS = 16
+_PROMPT_END_TOKENS = 32
 
 
 def keep_torch_out() -> None:
@@ -84,7 +86,7 @@ class Tokenizer:
         self.encodes_in_windows = backend is not None and type(backend.model).__name__ == "BPE"
         self._plain_decoder = backend if _decodes_as_its_backend(inner) else None
         self._ids: dict[int, int] = {}
-        self.reasoning_mode = choose_reasoning_mode(chat.reasoning_parser)
+        self._chosen_reasoning = choose_reasoning(chat.reasoning_parser, self.template.reasoning)
 
     @classmethod
     def load(
@@ -173,10 +175,11 @@ class Tokenizer:
         self, chat: Chat, prompt: Sequence[int], content: Grammar | None
     ) -> OutputFormat:
         """`prompt` is the chat's tokens, and `content` the caller's own grammar."""
-        mode = self.reasoning_mode
+        reasoning = self._reasoning_of(chat)
+        mode = reasoning.mode
         if mode is not ReasoningMode.NEVER:
             prompt_end = b"".join(map(self.vocabulary.bytes_of, prompt[-_PROMPT_END_TOKENS:]))
-            mode = reasoning_mode_after(chat, prompt_end, mode)
+            mode = reasoning_mode_after(chat, prompt_end, reasoning)
         output = OutputFormat(
             reasoning_mode=mode,
             tool_use=chat.tool_use,
@@ -184,6 +187,7 @@ class Tokenizer:
             has_constrained_content=content is not None and chat.tool_use.mode != "required",
             separate_reasoning=chat.separate_reasoning,
             stream_reasoning=chat.stream_reasoning,
+            reasoning_format=reasoning.format,
         )
         added = self.added_ids
         return replace(
@@ -196,6 +200,13 @@ class Tokenizer:
         """Unlike a tokenizer, a vision model's processor adds them to a chat that has no BOS."""
         bos = self._inner.bos_token
         return bool(self.placeholders) and not (bos and rendered.startswith(str(bos)))
+
+    def _reasoning_of(self, chat: Chat) -> Reasoning:
+        detected = self.template.reasoning
+        # Where content has tags too, as in Harmony, calls can be found only by reading them all.
+        frames_calls = bool(detected.format.content_tags and chat.tool_use.shown)
+        is_wanted = frames_calls or (chat.detects_reasoning and chat.separate_reasoning)
+        return self._chosen_reasoning or (detected if is_wanted else NO_REASONING)
 
     def _encoding(self, text: str, add_special_tokens: bool = False) -> "Encoding":
         batch = self._inner(

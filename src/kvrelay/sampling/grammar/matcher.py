@@ -29,7 +29,10 @@ class Matcher:
 
     def __init__(self, vocabulary: GrammarVocabulary, grammar: Grammar) -> None:
         self._vocabulary = vocabulary
-        self._matcher = LLMatcher(vocabulary.tokenizer, _as_lark(grammar), log_level=0)
+        lark = _as_lark(grammar)
+        self._matcher = LLMatcher(vocabulary.tokenizer, lark, log_level=0)
+        if self._matcher.is_error():
+            raise _refusal(_with_subject(self._matcher.get_error(), lark))
         self._byte_ids = frozenset(vocabulary.id_of_byte.values())
         self._indivisible = _mask_of([*self._byte_ids, *vocabulary.special_token_ids])
         self._added_text = _mask_of(vocabulary.added_text_ids)
@@ -183,6 +186,14 @@ def _tokens_in(mask: int) -> Iterator[int]:
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
         raise _refusal(matcher.get_error())
+
+
+def _with_subject(reason: str, lark: str) -> str:
+    """The router ends each rule for a tool with a comment that names it."""
+    place = re.match(r"at (\d+)\(\d+\): ", reason)
+    line = "".join(lark.split("\n")[int(place[1]) - 1 :][:1]) if place else ""
+    subject = re.fullmatch(r"tool \S+", line.rpartition(" // ")[2])
+    return f"in the {subject[0]}, {reason[place.end() :]}" if place and subject else reason
 
 
 def _refusal(reason: str) -> InvalidRequest:
