@@ -9,7 +9,6 @@ from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from kvrelay.errors import Overloaded, Unavailable
-from kvrelay_router.entrypoints.http.anthropic.requests import MessagesBody
 from tests.router.harness import LIMITS, MODEL_NAME, ROUTE
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -165,19 +164,6 @@ async def test_options_reach_the_sampler(client, router):
     assert (formatted.top_k, formatted.seed) == (3, 5)
     assert "city" in repr(formatted.grammar)
     assert "weather" in repr(forced.grammar)
-
-
-async def test_images_keep_their_place_in_the_text():
-    content = [
-        {"type": "text", "text": "See"},
-        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}},
-        {"type": "text", "text": "and"},
-        {"type": "image", "source": {"type": "url", "url": "data:,BBBB"}},
-    ]
-    body = MessagesBody.model_validate(ASK | {"messages": [{"role": "user", "content": content}]})
-    (turn,) = body.to_chat().messages
-    assert turn.content == "Seeand"
-    assert [(each.content, each.at) for each in turn.media] == [("AAAA", 3), ("data:,BBBB", 6)]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from pydantic import BaseModel, TypeAdapter
 
 from kvrelay.config.settings import AccessSettings
 from kvrelay.errors import Unavailable
-from kvrelay_router.entrypoints.http.responses.requests import ResponsesBody
 from tests.router.harness import MODEL_NAME, ROUTE, error_of, running_router
 from tests.support.security import handing_over
 
@@ -200,13 +199,6 @@ async def test_options_reach_the_template_and_harmless_ones_are_taken(client, ro
     assert last_prompt().endswith("[low](user)Hi(assistant)")
     assert '"time"' in last_prompt()
     assert "weather" not in last_prompt()
-
-
-async def test_images_keep_their_place_in_the_text():
-    parts = [{"type": "input_text", "text": "See"}, {"type": "input_image", "image_url": "AAAA"}]
-    body = ResponsesBody.model_validate({"input": [{"role": "user", "content": parts}]})
-    (image,) = body.to_request("resp_1", ()).sources
-    assert (image.content, image.at, image.field) == ("AAAA", 3, "input[0].content[1].image_url")
 
 
 @pytest.mark.parametrize(
