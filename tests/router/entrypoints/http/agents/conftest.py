@@ -37,7 +37,8 @@ def tokenizer(agent_folder):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def shared_router(agent_folder):
-    async with running_router(agent_folder, reasoning_parser="qwen3") as router:
+    """With no --reasoning-parser."""
+    async with running_router(agent_folder) as router:
         yield router
 
 

@@ -21,7 +21,8 @@ SCHEMA = {
     "required": ["code"],
     "additionalProperties": False,
 }
-SAMPLED = {"temperature": 1.0, "seed": 3}
+# Random weights that begin to reason would never end.
+SAMPLED = {"temperature": 1.0, "seed": 3, "chat_template_kwargs": {"enable_thinking": False}}
 MESSAGES = {
     "messages": [{"role": "user", "content": "Hi"}],
     "max_tokens": 200,
