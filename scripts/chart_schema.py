@@ -7,6 +7,7 @@ import dataclasses
 import json
 import types
 import typing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,17 @@ SET_BY_CHART = {
 }
 # Probes have no certificate.
 NOT_OFFERED = {"tls_client_ca"}
+
+
+def _spellings(names: Iterable[str]) -> list[str]:
+    both = {name.replace(*change) for name in names for change in (("-", "_"), ("_", "-"))}
+    return ["auto", *sorted(both)]
+
+
 # Flags that are declared as text, and checked as a service starts.
 CHOICES = {
-    "tool_call_parser": ["auto", *tool_call_parser._CALL_FORMATS],
-    "reasoning_parser": list(reasoning_parser._REASONING_PARSERS),
+    "tool_call_parser": _spellings(tool_call_parser.CALL_FORMATS),
+    "reasoning_parser": _spellings(reasoning_parser.REASONING_PARSERS),
 }
 _MEDIA_HOST = rf" *({addresses._HOST_NAME.pattern}|[0-9a-f:.]+(/[0-9.]+)?) *"
 ITEM_PATTERNS = {

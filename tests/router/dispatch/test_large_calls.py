@@ -95,4 +95,5 @@ async def test_a_refusal_names_the_prompt_at_fault(tiny_model):
     async with site_of(tiny_model, "decode") as site, front_of(site, tiny_model) as http:
         for path in ("/generate", "/encode"):
             error = (await http.post(path, json={"input_ids": prompts})).json()["error"]
-            assert error["message"].startswith("At index 7 of the batch: input_ids has 5000 tokens")
+            assert error["message"].startswith("At index 7 of the batch: ")
+            assert "input_ids has 5000 tokens" in error["message"]

@@ -55,6 +55,7 @@ async def test_a_prompt_too_long_to_score_is_not_told_about_an_answer(router):
     body = {"prompt": [5] * (LIMITS.context_length + 1), "max_tokens": 0}
     error = (await router.http.post("/v1/completions", json=body)).json()["error"]
     assert error["message"] == (
+        "This model's maximum context length is 512 tokens (context_length_exceeded): "
         "prompt has 513 tokens, and must fit the context length of 512 tokens."
     )
 

@@ -10,6 +10,15 @@ def invalid(field: str, complaint: str) -> InvalidRequest:
     return InvalidRequest(f"{field} {complaint}.", field)
 
 
+def too_long(field: str, complaint: str, max_length: int) -> InvalidRequest:
+    """In the words that LiteLLM and LangChain look for, to shorten a conversation and try again."""
+    return InvalidRequest(
+        f"This model's maximum context length is {max_length} tokens (context_length_exceeded): "
+        f"{field} {complaint}.",
+        field,
+    )
+
+
 def check_range(field: str, value: float | None, low: float, high: float) -> None:
     if value is not None and not low <= value <= high:  # NaN fails too
         raise invalid(field, f"must be from {low} to {high}")

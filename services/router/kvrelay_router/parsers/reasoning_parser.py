@@ -85,11 +85,10 @@ class Reasoning(NamedTuple):
 NO_REASONING = Reasoning(THINK, ReasoningMode.NEVER)
 _ALWAYS = Reasoning(THINK, ReasoningMode.ASSUMED)
 
-# The names that the Helm chart's schema offers.
-_REASONING_PARSERS = {"deepseek-r1": _ALWAYS, "qwen3": Reasoning(), "qwen3-thinking": _ALWAYS}
 # With SGLang's and vLLM's. Each may be spelled with hyphens or with underscores.
 REASONING_PARSERS = {
-    **_REASONING_PARSERS,
+    "qwen3": Reasoning(),
+    **dict.fromkeys(["deepseek-r1", "qwen3-thinking"], _ALWAYS),
     **dict.fromkeys(["minimax", "minimax-m2", "minimax-append-think"], _ALWAYS),
     **dict.fromkeys(["minimax-m2-append-think", "olmo3", "step3", "step3p5"], _ALWAYS),
     **dict.fromkeys(["deepseek-v3", "deepseek-v4", "glm45", "glm47", "holo2"], Reasoning()),

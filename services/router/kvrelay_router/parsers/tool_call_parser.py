@@ -36,15 +36,11 @@ _NAME_KEYS = ("name", "tool_name")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _FRAMING_KEYS = ("id", "type", "tool_call_id")
 
-# The names that the Helm chart's schema offers. Of several formats, the template picks one.
-_CALL_FORMATS = {
+# With SGLang's and vLLM's. Each may be spelled with hyphens or with underscores.
+CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
     **dict.fromkeys(["hermes", "qwen", "qwen25"], (HERMES,)),
     "llama3": (LLAMA3,),
     "mistral": (MISTRAL_MARKED, MISTRAL),
-}
-# With SGLang's and vLLM's. Each may be spelled with hyphens or with underscores.
-CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
-    **_CALL_FORMATS,
     "apertus": (formats.APERTUS,),
     **dict.fromkeys(["cohere_command3", "cohere_command4"], (formats.COMMAND_R, formats.COMMAND_A)),
     **dict.fromkeys(["deepseekv3", "deepseek_v3"], (formats.DEEPSEEK_V3,)),

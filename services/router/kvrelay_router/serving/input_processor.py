@@ -17,7 +17,7 @@ from kvrelay.core.sampling_params import (
 )
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.core.cluster import ModelLimits
-from kvrelay_router.core.field_checks import check_range, check_token_ids, invalid
+from kvrelay_router.core.field_checks import check_range, check_token_ids, invalid, too_long
 from kvrelay_router.core.request import (
     InferenceRequest,
     LogprobOptions,
@@ -205,11 +205,15 @@ class InputProcessor:
             raise invalid(field, "must hold at least one token")
         left = self._limits.max_length - cross_prefix - prompt_tokens
         if samples and left < 1:
-            raise invalid(
-                field, f"has {prompt_tokens} tokens, which leaves no room for an answer in {limit}"
+            raise too_long(
+                field,
+                f"has {prompt_tokens} tokens, which leaves no room for an answer in {limit}",
+                self._limits.max_length,
             )
         if left < 0:
-            raise invalid(field, f"has {prompt_tokens} tokens, and must fit {limit}")
+            raise too_long(
+                field, f"has {prompt_tokens} tokens, and must fit {limit}", self._limits.max_length
+            )
         return left
 
     def _fit_answer(
@@ -234,10 +238,11 @@ class InputProcessor:
                 max_tokens = min(max_tokens, self._max_hidden_states // self.sequences - scored)
             max_tokens = min(max(max_tokens, request.min_tokens, 1), left)
         elif max_tokens > left:
-            raise invalid(
+            raise too_long(
                 names.max_new_tokens,
                 f"must be at most {left}: the prompt has {prompt_tokens} tokens, and with its "
                 f"answer must fit {self._limits.describe_length(cross_prefix)}",
+                self._limits.max_length,
             )
         if request.min_tokens > max_tokens:
             raise invalid(

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from kvrelay.config.settings import RouterSettings
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.core.cluster import ModelLimits
-from kvrelay_router.core.field_checks import check_token_ids, invalid
+from kvrelay_router.core.field_checks import check_token_ids, invalid, too_long
 from kvrelay_router.core.media import MediaPrompt
 from kvrelay_router.core.request import InferenceRequest, salt_of
 from kvrelay_router.multimodal.fetch.reader import SourceReader
@@ -77,7 +77,7 @@ class MediaProcessor:
         field, max_length = request.names.prompt, limits.max_length
         if len(token_ids) > max_length:
             limit = limits.describe_length()
-            raise invalid(field, f"has {len(token_ids)} tokens, and must fit {limit}")
+            raise too_long(field, f"has {len(token_ids)} tokens, and must fit {limit}", max_length)
         if min(token_ids, default=0) < 0 or max(token_ids, default=0) >= 2**31:
             # The rest are checked later: a placeholder may be an id that the model lacks.
             check_token_ids(field, token_ids, limits.prompt_vocab_size)

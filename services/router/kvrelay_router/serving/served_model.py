@@ -190,10 +190,9 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
                 raise SetupError(f"In {path}, {name} cannot be {value!r}. {advice}")
             defaults[name] = value
     try:
-        check_sampling_options(defaults)
+        return check_sampling_options(defaults)
     except InvalidRequest as error:
         raise SetupError(f"In {path}, {error.message} {advice}") from None
-    return defaults
 
 
 def _read_labels(folder: Path, overrides: str | None) -> dict[str, str]:

@@ -9,7 +9,7 @@ from operator import attrgetter
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.core.chat import Chat, ChatTurn
 from kvrelay_router.core.cluster import Cluster, ModelLimits
-from kvrelay_router.core.field_checks import check_size, check_token_ids, invalid
+from kvrelay_router.core.field_checks import check_size, check_token_ids, invalid, too_long
 from kvrelay_router.core.media import Media, MediaSource, interleaved
 from kvrelay_router.core.request import MAX_BODY_BYTES, InferenceRequest
 from kvrelay_router.core.request_state import RequestKind
@@ -92,7 +92,9 @@ class PromptTokenizer:
             text = _with_placeholders(tokenizer, prompt, request.media) if request.media else prompt
         if len(text) > limits.max_length * MAX_CHARACTERS_PER_TOKEN:
             limit = limits.describe_length()
-            raise invalid(field, f"has {len(text)} characters, too many for {limit}")
+            raise too_long(
+                field, f"has {len(text)} characters, too many for {limit}", limits.max_length
+            )
         if self._model.media and request.sources:
             text = self._model.media.with_margins(text)
         rendered_bytes = 0
@@ -108,7 +110,8 @@ class PromptTokenizer:
         while not is_last:
             if len(token_ids) > limits.max_length and request.kind is not RequestKind.TOKENIZE:
                 limit = limits.describe_length()
-                raise invalid(field, f"has more than {len(token_ids)} tokens, and must fit {limit}")
+                complaint = f"has more than {len(token_ids)} tokens, and must fit {limit}"
+                raise too_long(field, complaint, limits.max_length)
             part, is_last = await offload(partial(next, parts), seconds, holds_gil=False)
             hold(len(part) * _TOKEN_BYTES)
             token_ids += part
@@ -148,7 +151,7 @@ class PromptTokenizer:
             except WroteTooMuch:
                 limit = limits.describe_length()
                 complaint = f"has more than {max_characters} characters, too many for {limit}"
-                raise invalid(field, complaint) from None
+                raise too_long(field, complaint, limits.max_length) from None
         raise invalid(field, f"took the model's chat template more than {MAX_RENDER_SECONDS:g} s")
 
 

@@ -36,6 +36,8 @@ BAD_REQUESTS = [
     (COMPLETE, {"prompt": [-1]}, "prompt", "0 to"),
     (COMPLETE, {"prompt": [2**80]}, "prompt", "0 to"),
     (COMPLETE, {"prompt": [5] * 512}, "prompt", "context length of 512"),
+    (COMPLETE, {"prompt": [5] * 600}, "prompt", "This model's maximum context length is 512"),
+    (COMPLETE, {"max_tokens": 600}, "max_tokens", "context_length_exceeded"),
     (COMPLETE, {"prompt": "word " * 600}, "prompt", "context length of 512"),
     (COMPLETE, {"prompt": "word " * 10**6}, "prompt", "characters, too many for the context"),
     (COMPLETE, {"prompt": ["a"] * 1025}, "prompt", "at most 1024 prompts"),

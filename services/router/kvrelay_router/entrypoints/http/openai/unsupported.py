@@ -5,7 +5,7 @@ OpenAI's routes ignore a field that they do not know, so these have to be named 
 
 from typing import Any
 
-_OFF = (False, 0, "", [], {})
+_OFF: tuple[Any, ...] = (False, 0, "", [], {})
 
 # Each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
