@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-import yaml  # type: ignore[import-untyped,unused-ignore]
+import yaml
 
 from kvrelay.config.settings import flag_name, secret_fields
 from kvrelay.errors import SetupError

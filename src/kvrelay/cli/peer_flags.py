@@ -44,6 +44,7 @@ RENAMED = {
     "--allowed-local-media-path": "--allowed-media-folders",
     "--api-server-count": "--router-processes",
     "--shutdown-timeout": "--drain-timeout",
+    "--enable-log-requests": "--log-requests",
     "-q": "--quantization",
     "-tp": "--tp-size",
     # SGLang
@@ -167,8 +168,9 @@ PEER_FLAGS = {
         "--uvicorn-log-level --log-level-http --max-log-len --decode-log-interval": _ignored(
             _LOGGING
         ),
-        "--disable-log-requests --enable-log-requests --log-requests --disable-log-stats "
-        "--disable-uvicorn-access-log": _ignored(_LOGGING, is_switch=True),
+        "--disable-log-requests --disable-log-stats --disable-uvicorn-access-log": _ignored(
+            _LOGGING, is_switch=True
+        ),
         # What kvrelay lacks, or does in a way that no rule can translate.
         "--pipeline-parallel-size --pp-size -pp": _refused(
             "Split the model with --tp-size.", unless=("1",)

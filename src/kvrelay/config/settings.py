@@ -399,6 +399,7 @@ class LogSettings:
 
     log_format: Literal["text", "json"] = flag("text", "Format of the log lines.")
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", "Lowest level logged.")
+    log_requests: bool = flag(False, "Log a line for each request: ids, counts and times, no text.")
     otlp_traces_endpoint: str | None = flag(
         None, "Send traces to this collector: an http(s):// URL, or host:port for gRPC."
     )

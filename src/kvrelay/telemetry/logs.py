@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from kvrelay.config.settings import LogSettings
 from kvrelay.telemetry.spans import Span, current_span
 
+ACCESS_LOGGER = "kvrelay_router.access"
+
 
 class _JsonFormatter(logging.Formatter):
     def __init__(self, service: str) -> None:
@@ -40,3 +42,5 @@ def configure_logging(service: str, settings: LogSettings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in ("kvrelay", "kvrelay_router", "kvrelay_prefill", "kvrelay_decode"):
         logging.getLogger(package).setLevel(settings.log_level.upper())
+    has_access_log = settings.log_requests or settings.log_level == "debug"
+    logging.getLogger(ACCESS_LOGGER).setLevel(logging.INFO if has_access_log else logging.WARNING)

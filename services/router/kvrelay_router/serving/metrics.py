@@ -23,10 +23,9 @@ from prometheus_client.registry import Collector
 
 from kvrelay import errors
 from kvrelay.telemetry.spans import Carrier, Span, tracer
+from kvrelay_router.serving import access_log
 from kvrelay_router.serving.abort import AbortedOnRequest
 from kvrelay_router.serving.output_processor import Delta
-
-log = logging.getLogger(__name__)
 
 Api = Literal[
     "generate",
@@ -163,6 +162,7 @@ class RouterMetrics:
     def measure(self, api: Api, headers: Carrier | None = None) -> Iterator["RequestMeter"]:
         """Counts and traces one request by how the block ends. Each has a task of its own."""
         meter = RequestMeter(self, tracer().begin(api, headers or {}))
+        meter.call_id = (headers or {}).get(access_log.ID_HEADER, "")
         meter.span.adopt()
         outcome = "cancelled"
         self.in_flight.inc()
@@ -182,7 +182,7 @@ class RouterMetrics:
             self.rejections.labels(outcome).inc()
         if answers := [each.latest for each in meter.progress.values()]:
             firsts = [each for each in answers if each.choice == 0]
-            totals = {
+            meter.totals = totals = {
                 "prompt_tokens": sum(each.prompt_tokens for each in firsts),
                 "cached_tokens": sum(each.route.cached_tokens for each in firsts),
                 "output_tokens": sum(each.completion_tokens for each in answers),
@@ -195,7 +195,8 @@ class RouterMetrics:
             meter.span.note(**totals)
         meter.span.note(outcome=outcome)
         meter.span.end("" if outcome in _NOT_OUR_FAULT else outcome)
-        log.debug("A %s request ended after %.3f s: %s.", api, meter.seconds, outcome)
+        if access_log.log.isEnabledFor(logging.INFO):
+            meter.log(api, outcome)
 
 
 class Progress(NamedTuple):
@@ -215,6 +216,9 @@ class RequestMeter:
         self._arrived = time.monotonic()
         self._answers: int | None = None
         self._is_pooled = False
+        self._prepared = math.inf  # seconds after it arrived
+        self.call_id = ""  # its X-Request-Id
+        self.totals: dict[str, int] = {}
         self.deadline = math.inf  # on the event loop's clock
         self.missed_own_limit = False  # the caller's, which may be as short as it likes
         self.progress: dict[int, Progress] = {}  # by the answer's index
@@ -222,7 +226,8 @@ class RequestMeter:
     def expect(self, answers: int) -> None:
         """Called when the work is about to start."""
         self._answers = answers
-        self._metrics.preparation.observe(self.seconds)
+        self._prepared = self.seconds
+        self._metrics.preparation.observe(self._prepared)
 
     def record(self, delta: Delta) -> None:
         metrics, tokens = self._metrics, len(delta.tokens)
@@ -250,8 +255,23 @@ class RequestMeter:
         metrics.latest_output = time.monotonic()
         metrics.prompt_tokens.inc(prompt_tokens)
         metrics.cached_tokens.inc(cached_tokens)
-        self.span.note(prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
+        self.totals = {"prompt_tokens": prompt_tokens, "cached_tokens": cached_tokens}
+        self.span.note(**self.totals)
         metrics.duration.observe(self.seconds)
+
+    def log(self, api: Api, outcome: str) -> None:
+        """Its stages are those of the answer that ended last."""
+        total, answers = (
+            self.seconds,
+            sorted(self.progress.values(), key=lambda x: x.latest_seconds),
+        )
+        routes = [each.latest.route for each in answers]
+        first_token = answers[-1].first_seconds if answers else total
+        stages = access_log.stage_times(
+            total, self._prepared, first_token, routes[-1] if routes else None
+        )
+        ids = {"id": self.call_id, "rid": self.span.request_id}
+        access_log.write(ids, {"api": api, "outcome": outcome, **self.totals, **stages}, routes)
 
     @property
     def seconds(self) -> float:

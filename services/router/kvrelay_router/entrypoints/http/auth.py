@@ -61,7 +61,7 @@ def with_cors(app: ASGIApp, allowed_origins: Sequence[str]) -> ASGIApp:
         allow_methods=["*"],
         allow_headers=["*"],
         allow_private_network=True,
-        expose_headers=["Retry-After"],
+        expose_headers=["Retry-After", "X-Request-Id"],
     )
 
 
