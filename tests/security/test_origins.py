@@ -69,7 +69,7 @@ async def test_a_keyless_router_refuses_other_sites_on_every_route(keyless, head
         answer = await keyless.http.request(verb, path, headers=headers, json=PROMPT)
         assert answer.status_code == 403, (verb, path)
         assert ALLOW_ORIGIN not in answer.headers
-        assert verb == "HEAD" or "--allowed-origins" in error_of(answer, 403)["message"]
+        assert verb == "HEAD" or "--allowed-origins" in answer.json()["error"]["message"]
     assert (len(keyless.cluster.requests), keyless.cluster.flushes) == served
 
 

@@ -38,7 +38,7 @@ def receiver():
 @pytest.fixture
 def json_log(caplog):
     caplog.handler.setFormatter(_JsonFormatter("test"))
-    for package in ("kvrelay", "kvrelay_router"):
+    for package in ("kvrelay", "kvrelay_router", "kvrelay_router.access"):
         caplog.set_level(logging.DEBUG, package)
     return lambda: [json.loads(line) for line in caplog.text.splitlines()]
 
@@ -206,7 +206,7 @@ async def test_without_the_flag_lines_have_the_request_id_and_nothing_is_traced(
     assert type(tracer()) is Tracer
     assert not receiver.spans
     lines = json_log()
-    for words in ("request ended", "Stage decode", "Stage prefill"):
+    for words in ("total_ms=", "Stage decode", "Stage prefill"):
         ids = sorted(line["request_id"] for line in lines if words in line["message"])
         assert ids == ["r0", "r1", "r2"]
     assert not any("trace_id" in line for line in lines)
