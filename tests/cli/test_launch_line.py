@@ -97,6 +97,8 @@ def test_every_mistake_is_reported_at_once():
         ("--enable-hierarchical-cache", "needs --host-cache-gb"),
         ("--no-enable-chunked-prefill", "--chunked-prefill-size"),
         ("--allowed-media-domains a.example", "Public hosts are always allowed"),
+        (f"M '--api-key {SECRET}'", "--api-key: Give its value"),
+        (f"M --api-key:{SECRET}", "--api-key: Give its value"),
         ("--config /absent.yaml", "Cannot read"),
     ],
 )

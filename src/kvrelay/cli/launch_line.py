@@ -18,6 +18,7 @@ from kvrelay.cli.config_file import read_config
 from kvrelay.cli.peer_flags import ALL_RANKS, OFF, ON, PEER_FLAGS, RENAMED, Unsupported, own_values
 
 _FLAG = re.compile(r"--?[A-Za-z]")  # -1 is a value
+_JOINED = re.compile(r"(--?[A-Za-z][\w-]*)[\s:]")
 _SWITCH_VALUES = {
     **dict.fromkeys(("true", "yes", "on", "1"), ON),
     **dict.fromkeys(("false", "no", "off", "0"), OFF),
@@ -77,7 +78,10 @@ class _Flags:
         name = "the model"
         while words:
             word = words.popleft()
-            if _FLAG.match(word):
+            if joined := _JOINED.match(word):  # as in one item of a container's `args`
+                name = joined[1]
+                self.problems.append(f"{name}: Give its value as the next argument, or after =.")
+            elif _FLAG.match(word):
                 name, equals, value = word.partition("=")
                 name = name.replace("_", "-")
                 values = [value] if equals else self._take_values(name, words)

@@ -12,6 +12,7 @@ from kvrelay_router.parsers.reasoning_parser import (
     ReasoningMode,
     detect_reasoning,
 )
+from kvrelay_router.parsers.schema import argument_types
 from kvrelay_router.parsers.tool_call_parser import choose_tool_call_format
 
 SCHEMA = {
@@ -114,6 +115,9 @@ def test_what_is_written_parses_back(call_format):
         ("flag", "True", True),
         ("list", "['a', None]", ["a", None]),
         ("maybe", "None", None),
+        ("maybe", "none", "none"),
+        ("undeclared", "none", "none"),
+        ("n", "none", None),
         ("maybe", "12", "12"),
         ("n", "many", "many"),
         ("n", "NaN", "NaN"),
@@ -192,3 +196,33 @@ def test_calls_that_end_unclosed_reasoning_are_made(rest, parallel, reasoning, c
     use = ToolUse(USE.tools, parallel=parallel)
     found = parse(f"<think>So.{rest}", formats.HERMES, use, reasoning_mode=ReasoningMode.OPTIONAL)
     assert found == (f"So.{reasoning}", "", [CALL] * count)
+
+
+@pytest.mark.parametrize("text", ["[f('x')]", "[f(x) for x in y] is a comprehension", "[f(x"])
+def test_python_without_keyword_arguments_is_text(text):
+    assert parse(text, formats.PYTHONIC) == ("", text, [])
+
+
+def test_pythons_long_escape_is_read():
+    text = r"[f(s='\U0001f600 \Users \Uffffffff')]"
+    arguments = {"s": "\U0001f600" + r" \Users \Uffffffff"}
+    assert parse(text, formats.PYTHONIC) == ("", "", [("f", arguments)])
+
+
+def test_a_reference_is_not_followed_past_a_missing_key():
+    steps = []
+
+    class Reference(str):
+        def __getitem__(self, _):
+            return self
+
+        def split(self, _):
+            return ["#", *(Step("absent") for _ in range(500))]
+
+    class Step(str):
+        def replace(self, *_):
+            steps.append(self)
+            return str(self)
+
+    assert not argument_types({"properties": {"a": {"$ref": Reference("#")}}}, "a")
+    assert len(steps) == 1

@@ -6,6 +6,7 @@ Strings stream. Any other value is held until it ends, since its text decides it
 import ast
 import json
 import string
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ _MAX_KEY_CHARACTERS = 256
 _MAX_PYTHON_CHARACTERS = 2**14  # `literal_eval` is far slower than `json.loads`
 _STRING = frozenset(["string"])
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_EXACT_CONSTANTS = frozenset(["true", "false", "null", "True", "False", "None"])
 _PUNCTUATION = {"[": "[", "(": "[", "{": "{", "]": "]", ")": "]", "}": "}", ",": ",", ":": ":"}
 
 
@@ -216,9 +218,14 @@ class ArgumentsReader:
         """Python's, after its backslash, as JSON's."""
         cursor = self._cursor
         letter = yield from cursor.peek()
-        if not letter or letter not in "'\"\\/bfnrtux":
+        if not letter or letter not in "'\"\\/bfnrtuxU":
             return "\\\\"
         cursor.read()
+        if letter == "U":
+            digits = yield from cursor.read_while(frozenset(string.hexdigits), 8)
+            if len(digits) == 8 and (code := int(digits, 16)) <= sys.maxunicode:
+                return json.dumps(chr(code))[1:-1]
+            return f"\\\\U{digits}"
         if length := {"u": 4, "x": 2}.get(letter):
             digits = yield from cursor.read_while(frozenset(string.hexdigits), length)
             return f"\\u{digits:0>4}" if len(digits) == length else f"\\\\{letter}{digits}"
@@ -227,8 +234,12 @@ class ArgumentsReader:
 
 def _typed(text: str, types: frozenset[str], fallback: str = "") -> str:
     """As JSON: the value that `text` spells, unless the schema wants a string in its place."""
+    word = text.strip()
+    may_be_text = not types or "string" in types
+    if may_be_text and word.lower() in _CONSTANTS and word not in _EXACT_CONSTANTS:
+        return fallback or _json(text)  # such as "none", which many an enum has
     try:
-        value = _literal(text.strip())
+        value = _literal(word)
         written = _json(value)
         written.encode()  # an escape can spell a lone surrogate, which no reply could carry
         kind = type_name(json.loads(written))

@@ -87,8 +87,8 @@ _ALWAYS = Reasoning(THINK, ReasoningMode.ASSUMED)
 
 # With SGLang's and vLLM's. Each may be spelled with hyphens or with underscores.
 REASONING_PARSERS = {
-    "qwen3": Reasoning(),
     **dict.fromkeys(["deepseek-r1", "qwen3-thinking"], _ALWAYS),
+    "qwen3": Reasoning(),
     **dict.fromkeys(["minimax", "minimax-m2", "minimax-append-think"], _ALWAYS),
     **dict.fromkeys(["minimax-m2-append-think", "olmo3", "step3", "step3p5"], _ALWAYS),
     **dict.fromkeys(["deepseek-v3", "deepseek-v4", "glm45", "glm47", "holo2"], Reasoning()),

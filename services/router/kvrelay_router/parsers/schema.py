@@ -7,6 +7,7 @@ Schema = Mapping[str, Any]
 
 # `$ref`s can make a small schema stand for a huge or an endless one, and this runs on the loop.
 _MAX_COPIED_ENTRIES = 4096
+_MAX_REFERENCES = 128  # followed for one schema, which may refer to itself
 _MAX_REFERENCE_CHARACTERS = 512
 _TYPE_NAMES = {
     str: "string",
@@ -30,7 +31,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
     """
     found: list[Schema] = []
     pending = [schema]
-    budget = _MAX_COPIED_ENTRIES
+    budget, references = _MAX_COPIED_ENTRIES, 0
     while pending:
         current = pending.pop()
         if current is False:
@@ -40,10 +41,11 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         if not keyword:
             found.append(current)
             continue
+        references += keyword == "$ref"
         rest = {key: value for key, value in current.items() if key != keyword}
         for option in reversed(options):
             budget -= 1 + _entries(rest) + _entries(option)
-            if budget < 0:
+            if budget < 0 or references > _MAX_REFERENCES:
                 return [schema]
             pending.append(_merged(rest, option))
     return found
@@ -92,7 +94,9 @@ def _resolved(reference: str, root: Schema) -> Any:
     target: Any = root if reference.startswith("#") else {}
     for step in reference[:_MAX_REFERENCE_CHARACTERS].split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(key, {}) if isinstance(target, Mapping) else {}
+        if not isinstance(target, Mapping) or key not in target:
+            return {}  # at once, so that a schema's depth bounds the steps
+        target = target[key]
     return target
 
 

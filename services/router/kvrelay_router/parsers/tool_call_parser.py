@@ -196,7 +196,18 @@ class ToolCallParser:
             return (yield from cursor.sees_words(words(syntax.key_opener))) or (
                 yield from cursor.sees_words(words(spelling.tail or spelling.closer))
             )
-        return syntax is not None or (yield from cursor.sees("{"))
+        if syntax is None:
+            return (yield from cursor.sees("{"))
+        if syntax.quote:
+            return True
+        # Only keyword arguments make a call of Python's: "[f(x) for x in y]" is text.
+        start, key = cursor.mark(), ""
+        while len(key) < _MAX_NAME_CHARACTERS and (yield from cursor.peek()) not in "=()[]\n":
+            key += cursor.read()
+        ending = [syntax.assignment] if key else words(spelling.tail or spelling.closer)[:1]
+        is_call = yield from cursor.sees_words(ending)
+        cursor.rewind(start)
+        return is_call
 
     def _read_calls(self, spelling: ToolCallFormat, name: str | None) -> Reading[None]:
         while name:
