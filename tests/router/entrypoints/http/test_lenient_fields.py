@@ -4,6 +4,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from tokenizers import Tokenizer
 
+from kvrelay.errors import InvalidRequest
 from kvrelay_router.entrypoints.http.openai.requests import ChatBody
 from kvrelay_router.entrypoints.http.sglang.generate import GenerateBody
 from tests.router.harness import EOS
@@ -110,3 +111,23 @@ async def test_a_request_with_functions_gets_a_function_call(router, tokenizer_f
     parts = [each["delta"]["function_call"] for each in choices if "function_call" in each["delta"]]
     assert "".join(part["arguments"] for part in parts) == '{"a": 1}'
     assert (parts[0]["name"], choices[-1]["finish_reason"]) == ("f", "function_call")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("do_sample", False),
+        ("num_return_sequences", 2),
+        ("include_reasoning", False),
+        ("top_n_sigma", 1),
+        ("thinking_budget", 0),
+        ("max_thinking_tokens", 5),
+        ("min_dynamic_patch", 2),
+        ("max_dynamic_patch", 2),
+        ("logprob_token_ids", [1]),
+        ("media_io_kwargs", {"video": {"num_frames": 2}}),
+    ],
+)
+def test_another_servers_option_that_changes_the_answer_is_refused(name, value):
+    with pytest.raises(InvalidRequest, match=name):
+        request_of(**{name: value})

@@ -108,6 +108,12 @@ async def test_a_call_that_is_cut_short_keeps_its_complete_arguments(client, rou
     assert (message.content[0].input, message.stop_reason) == ({"city": "Zürich 🌧"}, "max_tokens")
 
 
+async def test_a_finished_call_whose_arguments_are_not_json_is_an_error(client, say):
+    say('<tool_call>\n{"name": "weather", "arguments": {"days": 1, "city": "\\d"}}\n</tool_call>')
+    with pytest.raises(anthropic.InternalServerError, match="arguments for weather are not JSON"):
+        await client.messages.create(**ASK, tools=TOOLS)
+
+
 async def test_a_reply_sent_back_makes_the_prompt_of_the_same_chat(client, router, say):
     say(f"<think>\nHm.\n</think>\n\nLooking.\n{CALL}")
     async with client.messages.stream(**ASK, tools=TOOLS) as stream:

@@ -5,6 +5,7 @@ from typing import Any
 import orjson
 from pydantic_core import from_json, to_json
 
+from kvrelay.errors import RequestError
 from kvrelay_router.entrypoints.http.blocks.replies import Block, BlockReply
 from kvrelay_router.entrypoints.http.errors import HttpError
 from kvrelay_router.entrypoints.http.serialization import EventTemplate, sse_event
@@ -44,6 +45,9 @@ class MessageReply(BlockReply):
         self._templates: dict[int, EventTemplate] = {}
 
     def whole(self) -> _Json:
+        if self.last.finish and self.last.finish.reason == "tool_calls":
+            for block in self.blocks:
+                _check_whole(block)
         content = [_content_block(each, each.content.decode(), _SIGNATURE) for each in self.blocks]
         return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
 
@@ -115,6 +119,18 @@ def _content_block(block: Block, text: str, signature: str) -> _Json:
     if block.kind == "text":
         return {"type": "text", "text": text}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(text)}
+
+
+def _check_whole(block: Block) -> None:
+    """`input` is an object, and one with arguments missing would have the tool run wrongly."""
+    try:
+        if block.kind == "call":
+            from_json(block.content, allow_inf_nan=False)
+    except ValueError:
+        raise RequestError(
+            f"The model's arguments for {block.name} are not JSON: try again, or mark the tool as "
+            "strict."
+        ) from None
 
 
 def _input(arguments: str) -> orjson.Fragment | _Json:

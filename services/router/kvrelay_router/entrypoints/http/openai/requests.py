@@ -370,9 +370,13 @@ class ChatBody(OpenAIBody, ChatFields):
         "mm_processor_kwargs": "media_options",
         "image_data": "image_url parts of messages",
         "video_data": "video_url parts of messages",
-        "system": "the first of messages",
+        **dict.fromkeys(("system", "instructions"), "the first of messages"),
+        "format": "response_format",
+        "options": "fields of the request itself",
         "reasoning": "reasoning_effort",
-        **dict.fromkeys(("enable_thinking", "thinking"), "an entry of chat_template_kwargs"),
+        **dict.fromkeys(
+            ("enable_thinking", "thinking", "think"), "an entry of chat_template_kwargs"
+        ),
     }
 
     max_completion_tokens: int | None = limited("Overrides max_tokens. Default: as many as fit.", 0)

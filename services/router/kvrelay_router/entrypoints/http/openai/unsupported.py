@@ -10,6 +10,12 @@ _OFF: tuple[Any, ...] = (False, 0, "", [], {})
 # Each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
+    "num_return_sequences": (1,),
+    "do_sample": (True,),
+    "include_reasoning": (True,),
+    "top_n_sigma": (0, -1),
+    **dict.fromkeys(("thinking_budget", "max_thinking_tokens"), ()),
+    **dict.fromkeys(("min_dynamic_patch", "max_dynamic_patch"), ()),
     **dict.fromkeys(("length_penalty", "typical_p", "tfs_z", "num_beams"), (1,)),
     **dict.fromkeys(
         (
@@ -21,9 +27,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
             # The prompt
             *("truncate_prompt_tokens", "prompt_embeds", "documents", "chat_template", "input_ids"),
             *("session_params", "web_search_options", "audio_data", "suffix", "echo"),
+            "media_io_kwargs",
             # The reply
             *("prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids", "audio"),
-            "return_routed_experts",
+            *("return_routed_experts", "logprob_token_ids"),
         ),
         _OFF,
     ),
@@ -36,6 +43,8 @@ ELSEWHERE = {
     "max_output_tokens": "max_tokens",
     "n_predict": "max_tokens",
     "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
+    "do_sample": "a temperature of 0",
     "sampling_seed": "seed",
     "random_seed": "seed",
     "stop_sequences": "stop",
