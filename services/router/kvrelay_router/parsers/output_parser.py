@@ -60,10 +60,14 @@ def join_parsed(parts: Iterable[ParsedText]) -> ParsedText:
     listed = list(parts)
     if len(listed) == 1 and not listed[0].calls:
         return listed[0]
+    calls, characters = [], 0
+    for each in listed:
+        characters += len(each.content)
+        calls += [call._replace(text_offset=characters) for call in each.calls]
     return ParsedText(
         "".join(each.content for each in listed),
         "".join(each.reasoning for each in listed),
-        join_tool_calls(call for each in listed for call in each.calls),
+        join_tool_calls(calls),
     )
 
 

@@ -87,6 +87,7 @@ class ToolCallDelta(NamedTuple):
     arguments: str
     id: str | None = None
     name: str | None = None
+    text_offset: int = 0  # how much of the content that it comes with was written before it
 
 
 def join_tool_calls(deltas: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:

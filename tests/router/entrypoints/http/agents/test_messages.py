@@ -65,7 +65,7 @@ async def both_ways(client, router, **fields):
     return whole
 
 
-@pytest.mark.parametrize("step", [1, 3, 7])
+@pytest.mark.parametrize("step", [1, 3, 7, 1000])
 async def test_blocks_keep_their_order_streamed_or_not(client, router, say, step):
     ids = say(f"<think>\nHm.\n</think>\n\nLooking 🌧.\n{CALL}\n{CALL}\nDone.", step)
     message = await both_ways(client, router, tools=TOOLS)

@@ -66,7 +66,7 @@ async def both_ways(client, router, **fields):
     return whole
 
 
-@pytest.mark.parametrize("step", [1, 3, 7])
+@pytest.mark.parametrize("step", [1, 3, 7, 1000])
 async def test_items_keep_their_order_streamed_or_not(client, router, say, tokenizer, step):
     ids = say(f"<think>\nTwo calls.\n</think>\n\nLooking 🌧.\n{CALL}\n{CALL}\nDone.", step)
     response = await both_ways(client, router, tools=TOOLS, metadata={"a": "b"})

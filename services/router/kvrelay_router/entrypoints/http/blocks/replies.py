@@ -92,12 +92,16 @@ class BlockReply(StreamReply):
         if calls and calls[0].name is None and self._last_call:  # it ends before any text begins
             pieces.append((self._last_call, calls[0].arguments))
             calls = calls[1:]
-        if delta.text or (delta.finish and not (self.blocks or calls)):
-            pieces.append((self._continued("text"), delta.text))
+        start = 0
         for call in calls:
+            if before := delta.text[start : call.text_offset]:
+                pieces.append((self._continued("text"), before))
+            start = call.text_offset
             self._last_call = Block("call", len(self.blocks), call.id, call.name)
             self.blocks.append(self._last_call)
             pieces.append((self._last_call, call.arguments))
+        if delta.text[start:] or (delta.finish and not self.blocks):
+            pieces.append((self._continued("text"), delta.text[start:]))
         for block, text in pieces:
             block.content += text.encode()
         return pieces
