@@ -68,6 +68,28 @@ def test_echoed_logprobs_are_equal_cold_and_cached_and_as_generated(client):
     assert choice.logprobs == cached.choices[0].logprobs == again.choices[0].logprobs
 
 
+def test_a_chats_token_ids_score_as_they_were_generated(client):
+    chat = client.chat.completions.create(
+        model=DEFAULT_MODEL,
+        messages=[{"role": "user", "content": "Name a colour."}],
+        max_tokens=4,
+        logprobs=True,
+        temperature=0,
+        extra_body={"return_token_ids": True},
+    )
+    [choice] = chat.choices
+    scored = client.completions.create(
+        model=DEFAULT_MODEL,
+        prompt=chat.prompt_token_ids + choice.token_ids,
+        max_tokens=0,
+        extra_body={"prompt_logprobs": 1},
+    )
+    positions = scored.choices[0].prompt_logprobs[chat.usage.prompt_tokens :]
+    entries = [each[str(token)] for each, token in zip(positions, choice.token_ids, strict=True)]
+    assert [each["logprob"] for each in entries] == [t.logprob for t in choice.logprobs.content]
+    assert {each["rank"] for each in entries} == {1}
+
+
 def test_grpc_and_http_score_the_end_of_a_prompt_alike(served):
     text = f"Score. {STORY * 3}The end"
     prompt_tokens = generate(served, text, max_new_tokens=0)["meta_info"]["prompt_tokens"]

@@ -109,6 +109,7 @@ class InferenceRequest:
     keep_special_tokens: bool = False
     spaces_between_special_tokens: bool = False
     echo: bool = False
+    return_token_ids: bool = False
     constraint: Constraint | None = None
     logprobs: LogprobOptions | None = None
     hidden_states: HiddenStates | None = None

@@ -266,8 +266,8 @@ class InputProcessor:
 
     def _count(self, request: InferenceRequest, prompt_tokens: int, positions: int) -> None:
         """Adds a prompt to the call's totals. `positions` are those that give results."""
-        # An echo is repeated in every choice.
-        self._prompt_tokens += prompt_tokens * (request.n if request.echo else 1)
+        is_in_every_choice = request.echo or request.return_token_ids
+        self._prompt_tokens += prompt_tokens * (request.n if is_in_every_choice else 1)
         if self._prompt_tokens > (max_tokens := MAX_BATCH_TOKENS + self._limits.max_length):
             raise invalid(request.names.prompt, f"may hold at most {max_tokens} tokens in all")
         if request.logprobs:

@@ -73,6 +73,7 @@ class Delta(NamedTuple):
             or self.calls
             or self.hidden_states
             or self.request.logprobs
+            or self.request.return_token_ids
         )
 
     @property

@@ -101,7 +101,7 @@ BAD_REQUESTS = [
     (COMPLETE, {"maxTokens": 5}, "maxTokens", "did you mean max_tokens?"),
     (COMPLETE, {"use_beam_search": True}, "use_beam_search", "or send false"),
     (COMPLETE, {"bad_words": ["a"]}, "bad_words", "as logit_bias"),
-    (COMPLETE, {"prompt_logprobs": 0}, "prompt_logprobs", "with echo"),
+    (COMPLETE, {"prompt_logprobs": -1}, "prompt_logprobs", "0"),
     (COMPLETE, {"guided_regex": "a", "regex": "a"}, "regex", "combined with guided_regex"),
     (COMPLETE, {"structured_outputs": {"structural_tag": "x"}}, "structural_tag", "not supported"),
     (CHAT, {"echo": True}, "echo", "or send false"),

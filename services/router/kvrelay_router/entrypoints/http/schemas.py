@@ -42,18 +42,24 @@ class _OpenAIResponse(_Schema):
     metadata: dict[Literal["weight_version"], str]
 
 
+class _PromptFields(_Schema):
+    prompt_token_ids: list[int] = []
+    prompt_logprobs: list[dict[str, dict[str, Any]] | None] = []
+
+
 class _Choice(_Schema):
     index: int
     logprobs: dict[str, list[Any]] | None
     finish_reason: _FinishReason
     matched_stop: str | int | None
+    token_ids: list[int] = []
     hidden_states: list[float] = []
     # Its own, only where the reply's lists several.
     system_fingerprint: str = ""
     metadata: dict[Literal["weight_version"], str] = {}
 
 
-class CompletionChoice(_Choice):
+class CompletionChoice(_Choice, _PromptFields):
     text: str
 
 
@@ -73,7 +79,7 @@ class ChatChoice(_Choice):
     message: AssistantMessage
 
 
-class ChatCompletionResponse(_OpenAIResponse):
+class ChatCompletionResponse(_OpenAIResponse, _PromptFields):
     choices: list[ChatChoice]
 
 

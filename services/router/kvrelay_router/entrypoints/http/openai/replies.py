@@ -3,6 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, ClassVar
 
 from kvrelay_router.core.request import InferenceRequest, count_answers
@@ -14,7 +15,7 @@ from kvrelay_router.entrypoints.http.openai.requests import ChatBody, Completion
 from kvrelay_router.entrypoints.http.serialization import EventTemplate, JsonArray, sse_event
 from kvrelay_router.parsers.tool_call_parser import ToolCallDelta
 from kvrelay_router.serving.metrics import RequestMeter
-from kvrelay_router.serving.output_processor import Delta
+from kvrelay_router.serving.output_processor import Delta, PromptOutput
 from kvrelay_router.serving.served_model import ServedModel
 
 _Json = dict[str, Any]
@@ -38,6 +39,8 @@ class _OpenAIReply(Reply):
         self._head = {"id": requests[0].id, "created": int(time.time()), "model": name}
         self._unfinished = count_answers(requests)
         self._vocabulary = model.tokenizer_for(self.needs_tokenizer_for).vocabulary
+        self._alternatives = body.output_alternatives
+        self._prompt_alternatives = body.prompt_logprobs
         options = body.stream_options
         self._ends_with_usage = bool(options and options.include_usage)
         self._repeats_usage = bool(options and options.continuous_usage_stats)
@@ -59,6 +62,9 @@ class _OpenAIReply(Reply):
     def _text_choice(self, text: Any, delta: Delta) -> _Json:
         """For the template of text-only chunks."""
 
+    def _beside_choices(self, delta: Delta) -> _Json:
+        return {}
+
     def whole(self, answers: Sequence[Delta]) -> _Json:
         overall = provenance_fields([answer.route for answer in answers])
         choices = []
@@ -67,13 +73,16 @@ class _OpenAIReply(Reply):
             choice = self._whole_choice(answer) | _hidden_states(answer)
             own = provenance_fields([answer.route])
             choices.append(choice if own == overall else choice | own)
-        return self._envelope(self.whole_object, choices, self._usage(), overall)
+        beside = overall | self._beside_choices(answers[0])
+        return self._envelope(self.whole_object, choices, self._usage(), beside)
 
     def events(self, delta: Delta) -> bytes:
         self._count(delta)
         usage = self._usage() if self._repeats_usage else None
         provenance = provenance_fields([delta.route])
-        events = [self._chunk([choice], usage, provenance) for choice in self._chunk_choices(delta)]
+        first, *later = self._chunk_choices(delta)
+        events = [self._chunk([first], usage, provenance | self._beside_choices(delta))]
+        events += [self._chunk([choice], usage, provenance) for choice in later]
         if delta.finish:
             self._unfinished -= 1
             self._finished.append(delta.route)
@@ -94,13 +103,37 @@ class _OpenAIReply(Reply):
             lambda text: self._chunk([self._text_choice(text, delta)], None, provenance)
         )
 
-    def _chunk(self, choices: list[_Json], usage: _Json | None, provenance: _Json) -> bytes:
-        return sse_event(self._envelope(self.chunk_object, choices, usage, provenance))
+    def _chunk(self, choices: list[_Json], usage: _Json | None, fields: _Json) -> bytes:
+        return sse_event(self._envelope(self.chunk_object, choices, usage, fields))
 
     def _envelope(
-        self, kind: str, choices: list[_Json], usage: _Json | None, provenance: _Json
+        self, kind: str, choices: list[_Json], usage: _Json | None, fields: _Json
     ) -> _Json:
-        return {**self._head, "object": kind, "choices": choices, "usage": usage, **provenance}
+        return {**self._head, "object": kind, "choices": choices, "usage": usage, **fields}
+
+    def _prompt_fields(self, delta: Delta) -> _Json:
+        """vLLM's. A completion has them in each choice, and a chat beside its choices."""
+        fields: _Json = {}
+        if delta.prompt and delta.request.return_token_ids:
+            fields["prompt_token_ids"] = delta.prompt.token_ids
+        if delta.prompt and self._prompt_alternatives is not None:
+            fields["prompt_logprobs"] = self._prompt_logprobs(delta.prompt).encoded()
+        return fields
+
+    def _prompt_logprobs(self, prompt: PromptOutput) -> JsonArray:
+        positions = JsonArray()
+        positions.append(None)
+        for token in prompt.scores:
+            top = islice(token.top_logprobs, self._prompt_alternatives)
+            entries = {str(token.id): self._ranked(token.id, token.logprob, None)}
+            for rank, (token_id, logprob) in enumerate(top, 1):
+                entries[str(token_id)] = self._ranked(token_id, logprob, rank)
+            positions.append(entries)
+        return positions
+
+    def _ranked(self, token_id: int, logprob: float, rank: int | None) -> _Json:
+        label = self._vocabulary.label_of(token_id)
+        return {"logprob": logprob, "rank": rank, "decoded_token": label}
 
     def _count(self, delta: Delta) -> None:
         """A prompt counts once, however many choices it has."""
@@ -122,8 +155,9 @@ class CompletionReply(_OpenAIReply):
 
     def _whole_choice(self, answer: Delta) -> _Json:
         echoed = answer.prompt.echo.text if answer.prompt and answer.prompt.echo else ""
-        logprobs = self._logprobs(answer) if answer.request.logprobs else None
-        return _choice("text", echoed + answer.text, logprobs, answer)
+        logprobs = None if self._alternatives is None else self._logprobs(answer)
+        choice = _choice("text", echoed + answer.text, logprobs, answer)
+        return choice | _token_ids(answer) | self._prompt_fields(answer)
 
     def _chunk_choices(self, delta: Delta) -> list[_Json]:
         choices = [self._whole_choice(delta)]
@@ -148,7 +182,8 @@ class CompletionReply(_OpenAIReply):
             logprobs.append(token.logprob)
             # OpenAI always lists the chosen token. Of two tokens spelled alike, the likelier stays.
             by_label: dict[str, float] = {}
-            for token_id, logprob in (*token.top_logprobs, (token.id, token.logprob)):
+            top = islice(token.top_logprobs, self._alternatives)
+            for token_id, logprob in (*top, (token.id, token.logprob)):
                 by_label.setdefault(label_of(token_id), logprob)
             top_logprobs.append(by_label)
         return {
@@ -192,9 +227,12 @@ class ChatReply(_OpenAIReply):
     def _text_choice(self, text: Any, delta: Delta) -> _Json:
         return _choice("delta", {"content": text}, None, delta)
 
+    def _beside_choices(self, delta: Delta) -> _Json:
+        return self._prompt_fields(delta)
+
     def _call_choice(self, content_key: str, message: _Json, delta: Delta) -> _Json:
         """A request with `functions` makes one call at most, and gets it in the older form."""
-        choice = _choice(content_key, message, self._logprobs(delta), delta)
+        choice = _choice(content_key, message, self._logprobs(delta), delta) | _token_ids(delta)
         if self._has_functions:
             if parts := [call["function"] for call in message.pop("tool_calls", ())]:
                 arguments = "".join(part["arguments"] for part in parts)
@@ -204,11 +242,13 @@ class ChatReply(_OpenAIReply):
         return choice
 
     def _logprobs(self, delta: Delta) -> _Json | None:
-        if not delta.request.logprobs:
+        if self._alternatives is None:
             return None
         content = JsonArray()
         for token in delta.tokens:
-            alternatives = [self._logprob(*top) for top in token.top_logprobs]
+            alternatives = [
+                self._logprob(*top) for top in islice(token.top_logprobs, self._alternatives)
+            ]
             content.append({**self._logprob(token.id, token.logprob), "top_logprobs": alternatives})
         return {"content": content.encoded()}
 
@@ -254,6 +294,11 @@ def provenance_fields(results: Sequence[RequestStats]) -> _Json:
 
 def _hidden_states(delta: Delta) -> _Json:
     return {"hidden_states": as_vector(delta.hidden_states[-1])} if delta.hidden_states else {}
+
+
+def _token_ids(delta: Delta) -> _Json:
+    is_wanted = delta.request.return_token_ids
+    return {"token_ids": [token.id for token in delta.tokens]} if is_wanted else {}
 
 
 def _message_fields(delta: Delta, calls: list[_Json]) -> _Json:

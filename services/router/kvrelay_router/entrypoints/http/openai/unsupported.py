@@ -29,12 +29,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
             *("session_params", "web_search_options", "audio_data", "suffix", "echo"),
             "media_io_kwargs",
             # The reply
-            *("prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids", "audio"),
-            *("return_routed_experts", "logprob_token_ids"),
+            *("return_tokens_as_token_ids", "audio", "return_routed_experts", "logprob_token_ids"),
         ),
         _OFF,
     ),
-    "prompt_logprobs": (),  # 0 asks for those of the prompt's own tokens
 }
 
 # What does the same here.
@@ -54,6 +52,5 @@ ELSEWHERE = {
     "extra_body": "fields of the request itself",
     "allowed_token_ids": "logit_bias, or as choices",
     "bad_words": "logit_bias",
-    "prompt_logprobs": "logprobs with echo, on /v1/completions",
     "logits_processors": "custom_logit_processor",
 }
