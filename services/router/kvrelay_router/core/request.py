@@ -5,7 +5,7 @@ import json
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -112,6 +112,7 @@ class InferenceRequest:
     return_token_ids: bool = False
     constraint: Constraint | None = None
     logprobs: LogprobOptions | None = None
+    prompt_logprobs: int | None = None  # scores the whole prompt, with this many alternatives
     hidden_states: HiddenStates | None = None
 
     # POOL
@@ -157,9 +158,23 @@ class InferenceRequest:
             return self.constraint.field
         return "stop" if self.stop else None
 
+    @property
+    def logprobs_of_prompt(self) -> LogprobOptions | None:
+        """What covers both `logprobs` and `prompt_logprobs`."""
+        if self.prompt_logprobs is None:
+            return self.logprobs
+        options = self.logprobs or LogprobOptions()
+        return replace(options, top=max(options.top, self.prompt_logprobs), prompt_start=1)
+
     def scored_from(self, prompt_tokens: int) -> int:
         """The caller wants the logprobs of the prompt's tokens from this position on."""
-        return (self.logprobs.prompt_start if self.logprobs else None) or prompt_tokens
+        options = self.logprobs_of_prompt
+        return (options.prompt_start if options else None) or prompt_tokens
+
+    def count_logprobs(self, prompt_positions: int, output_positions: int) -> int:
+        """How many one answer lists, with their alternatives."""
+        parts = (self.logprobs_of_prompt, prompt_positions), (self.logprobs, output_positions)
+        return sum(count * options.entries_per_position for options, count in parts if options)
 
     def _check_media(self) -> None:
         name, prompt = self.media[0].field if self.media else "media_options", self.prompt
@@ -183,6 +198,7 @@ class InferenceRequest:
         if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in self.stop):
             raise invalid("stop", f"strings must have 1 to {MAX_STOP_CHARACTERS} characters")
         check_size("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS, "ids")
+        check_range("prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
         if self.logprobs:
             check_range(names.top_logprobs, self.logprobs.top, 0, MAX_TOP_LOGPROBS)
             token_ids = self.logprobs.token_ids

@@ -62,8 +62,8 @@ def join_parsed(parts: Iterable[ParsedText]) -> ParsedText:
         return listed[0]
     calls, characters = [], 0
     for each in listed:
+        calls += [call._replace(text_offset=characters + call.text_offset) for call in each.calls]
         characters += len(each.content)
-        calls += [call._replace(text_offset=characters) for call in each.calls]
     return ParsedText(
         "".join(each.content for each in listed),
         "".join(each.reasoning for each in listed),
@@ -79,6 +79,7 @@ class OutputParser:
         self._cursor = Cursor()
         self._content: list[str] = []
         self._reasoning: list[str] = []
+        self._deltas: list[ToolCallDelta] = []
         use = output_format.tool_use
         self._calls = ToolCallParser(
             self._cursor, output_format.call_format, use.callable, use.allows_several
@@ -101,10 +102,18 @@ class OutputParser:
                 next(self._reading)
             except StopIteration:
                 self.is_complete = True
+        self._place_calls()
+        calls, self._deltas = tuple(self._deltas), []
         content, reasoning = "".join(self._content), "".join(self._reasoning)
         self._content.clear()
         self._reasoning.clear()
-        return ParsedText(content, reasoning, self._calls.take_deltas())
+        return ParsedText(content, reasoning, calls)
+
+    def _place_calls(self) -> None:
+        """Puts the newest calls after the content so far."""
+        if deltas := self._calls.take_deltas():
+            offset = sum(map(len, self._content))
+            self._deltas += [delta._replace(text_offset=offset) for delta in deltas]
 
     def _read_output(self) -> Reading[None]:
         is_separate = self._format.separate_reasoning
@@ -132,7 +141,10 @@ class OutputParser:
             if framing and (yield from self._drop_any(framing)):
                 continue
             start, call_count = cursor.mark(), self._calls.call_count
-            if not (may_call and (yield from self._calls.read_group(may_omit_opener))):
+            is_group = may_call and (yield from self._calls.read_group(may_omit_opener))
+            if self._calls.call_count > call_count:
+                self._place_calls()
+            if not is_group:
                 if cursor.mark() == start and self._calls.call_count == call_count:
                     cursor.read()
                 self._content.append(cursor.take())

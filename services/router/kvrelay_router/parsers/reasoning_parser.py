@@ -96,6 +96,7 @@ REASONING_PARSERS = {
     "nemotron-v3": Reasoning(),
     **dict.fromkeys(["gpt-oss", "openai-gptoss"], Reasoning(HARMONY_CHANNELS)),
     **dict.fromkeys(["cohere-command3", "cohere-command4"], Reasoning(_COHERE)),
+    "apertus2509": Reasoning(_APERTUS),
     "gemma4": Reasoning(_GEMMA4),
     "granite": Reasoning(_GRANITE),
     "kimi": Reasoning(_KIMI),

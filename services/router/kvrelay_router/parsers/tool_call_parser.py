@@ -41,7 +41,7 @@ CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
     **dict.fromkeys(["hermes", "qwen", "qwen25"], (HERMES,)),
     "llama3": (LLAMA3,),
     "mistral": (MISTRAL_MARKED, MISTRAL),
-    "apertus": (formats.APERTUS,),
+    **dict.fromkeys(["apertus", "apertus2509"], (formats.APERTUS,)),
     **dict.fromkeys(["cohere_command3", "cohere_command4"], (formats.COMMAND_R, formats.COMMAND_A)),
     **dict.fromkeys(["deepseekv3", "deepseek_v3"], (formats.DEEPSEEK_V3,)),
     **dict.fromkeys(["deepseekv31", "deepseek_v31"], (formats.DEEPSEEK_V31,)),

@@ -88,7 +88,7 @@ class InputProcessor:
     ) -> None:
         self._check_length(request, len(token_ids), state.cross_prefix, samples=False)
         check_token_ids(request.names.prompt, token_ids, self._limits.prompt_vocab_size)
-        self._count(request, len(token_ids), positions=0)
+        self._count(request, len(token_ids), scored=0, generated=0)
         hold(_BYTES_PER_POOLED_PROMPT + token_bytes(hidden_size=self._limits.hidden_size))
         state.prompt = list(token_ids)
 
@@ -109,22 +109,23 @@ class InputProcessor:
             raise invalid(
                 request.names.prompt_start, f"is beyond the prompt's {prompt_tokens} tokens"
             )
-        self._count(request, prompt_tokens, scored + max_new_tokens)
+        self._count(request, prompt_tokens, scored, max_new_tokens)
 
         hold(_BYTES_PER_PROMPT + request.n * _BYTES_PER_ANSWER)
         grammar = output_format.grammar if output_format else request.grammar
         state.prompt = list(token_ids)
         state.sampling = self._sampling_params(request, max_new_tokens, grammar, logprobs)
         if scored:
+            of_prompt = request.logprobs_of_prompt or LogprobOptions()
             state.scoring = ScoringParams(
                 start,
-                state.sampling.top_logprobs,
+                of_prompt.top,
                 state.sampling.logprob_token_ids,
                 state.sampling.logprob_scale,
                 hidden_states=request.hidden_states == "all",
             )
             width = self._limits.hidden_size if state.scoring.hidden_states else 0
-            hold(scored * token_bytes(logprobs.entries_per_position - 1, width))
+            hold(scored * token_bytes(of_prompt.entries_per_position - 1, width))
         elif max_new_tokens == 0 and prompt_tokens > 1:  # callers do this to warm the prefix cache
             state.scoring = ScoringParams(prompt_tokens - 1)
 
@@ -232,8 +233,8 @@ class InputProcessor:
             positions = self._limits.context_length - layout.position(prompt_end)
             max_tokens = min(request.default_max_tokens or left, positions)
             if logprobs := request.logprobs:
-                positions = MAX_LOGPROB_ENTRIES // self.sequences // logprobs.entries_per_position
-                max_tokens = min(max_tokens, positions - scored)
+                entries = MAX_LOGPROB_ENTRIES // self.sequences - request.count_logprobs(scored, 0)
+                max_tokens = min(max_tokens, entries // logprobs.entries_per_position)
             if request.hidden_states in ("output", "all"):
                 max_tokens = min(max_tokens, self._max_hidden_states // self.sequences - scored)
             max_tokens = min(max(max_tokens, request.min_tokens, 1), left)
@@ -263,22 +264,27 @@ class InputProcessor:
         check_token_ids("logit_bias", request.sampling.get("logit_bias", ()), size)
         check_token_ids(names.logprob_token_ids, logprobs.token_ids, size)
         check_range(names.top_logprobs, logprobs.top, 0, size)
+        check_range("prompt_logprobs", request.prompt_logprobs, 0, size)
+        if request.prompt_logprobs is not None and (token := max(prompt)) >= size:
+            raise invalid("prompt_logprobs", f"cannot score token {token}, which is only an input")
 
-    def _count(self, request: InferenceRequest, prompt_tokens: int, positions: int) -> None:
-        """Adds a prompt to the call's totals. `positions` are those that give results."""
+    def _count(
+        self, request: InferenceRequest, prompt_tokens: int, scored: int, generated: int
+    ) -> None:
+        """Adds a prompt to the call's totals."""
         is_in_every_choice = request.echo or request.return_token_ids
         self._prompt_tokens += prompt_tokens * (request.n if is_in_every_choice else 1)
         if self._prompt_tokens > (max_tokens := MAX_BATCH_TOKENS + self._limits.max_length):
             raise invalid(request.names.prompt, f"may hold at most {max_tokens} tokens in all")
-        if request.logprobs:
-            self._logprob_entries += request.n * positions * request.logprobs.entries_per_position
-            if self._logprob_entries > MAX_LOGPROB_ENTRIES:
-                raise invalid(
-                    request.names.logprobs,
-                    f"may ask for at most {MAX_LOGPROB_ENTRIES} logprobs in all: ask for fewer "
-                    "answers, tokens or alternatives",
-                )
+        self._logprob_entries += request.n * request.count_logprobs(scored, generated)
+        if self._logprob_entries > MAX_LOGPROB_ENTRIES:
+            raise invalid(
+                request.names.logprobs if request.logprobs else "prompt_logprobs",
+                f"may ask for at most {MAX_LOGPROB_ENTRIES} logprobs in all: ask for fewer "
+                "answers, tokens or alternatives",
+            )
         if request.hidden_states:
+            positions = scored + generated
             self._hidden_states += request.n * (1 if request.hidden_states == "last" else positions)
             if self._hidden_states > self._max_hidden_states:
                 raise invalid(

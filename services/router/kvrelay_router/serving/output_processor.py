@@ -80,13 +80,13 @@ class Delta(NamedTuple):
     def serializing_seconds(self) -> float:
         """An estimate, for `offload`."""
         prompt = self.prompt
-        positions = len(self.tokens) + (len(prompt.scores) if prompt else 0)
+        scored = len(prompt.scores) if prompt else 0
         states = [*self.hidden_states, *(prompt.hidden_states if prompt else ())]
         seconds = len(states) * vector_seconds(states[0]) if states else 0.0
         seconds += _SECONDS_PER_ANSWER if self.finish else 0.0
-        if logprobs := self.request.logprobs:
-            return seconds + positions * logprobs.entries_per_position * _SECONDS_PER_LOGPROB
-        return seconds + positions * _SECONDS_PER_TOKEN
+        seconds += self.request.count_logprobs(scored, len(self.tokens)) * _SECONDS_PER_LOGPROB
+        listed = len(prompt.token_ids) if prompt and self.request.return_token_ids else 0
+        return seconds + (listed + len(self.tokens)) * _SECONDS_PER_TOKEN
 
 
 class OutputProcessor:

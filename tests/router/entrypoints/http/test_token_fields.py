@@ -80,3 +80,12 @@ async def test_the_prompt_and_the_output_each_get_their_own_count(router, for_pr
     )
     plain = await router.post(COMPLETE, prompt=[5, 100], logprobs=for_output)
     assert choice["logprobs"] == plain["choices"][0]["logprobs"]
+
+
+async def test_prompt_logprobs_cost_nothing_for_each_output_token(router, monkeypatch):
+    monkeypatch.setattr(input_processor, "MAX_LOGPROB_ENTRIES", 8)
+    body = {"prompt": [5, 6, 7], "prompt_logprobs": 3, "max_tokens": 100}
+    await router.post(COMPLETE, **body)
+    assert router.cluster.requests[0].sampling.top_logprobs == 0
+    refusal = await router.http.post(COMPLETE, json=body | {"n": 2})
+    assert error_of(refusal, 400)["param"] == "prompt_logprobs"

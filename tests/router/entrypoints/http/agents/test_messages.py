@@ -96,6 +96,12 @@ async def test_stop_reasons(client, router, say, said, fields, text, stop):
     assert (message.content[0].text, message.stop_reason, message.stop_sequence) == (text, *stop)
 
 
+async def test_text_that_a_stop_string_held_back_stays_after_its_call(client, router, say):
+    say(f"Look.\n{CALL}\nDone.")
+    message = await both_ways(client, router, tools=TOOLS, stop_sequences=[f"{CALL}\nDone.X"])
+    assert [block.type for block in message.content] == ["text", "tool_use", "text"]
+
+
 async def test_max_tokens_past_the_context_runs_to_its_end(client, say):
     say(" a" * LIMITS.context_length, 100)
     message = await client.messages.create(**ASK | {"max_tokens": 32000})

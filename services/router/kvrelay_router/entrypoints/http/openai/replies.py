@@ -39,8 +39,6 @@ class _OpenAIReply(Reply):
         self._head = {"id": requests[0].id, "created": int(time.time()), "model": name}
         self._unfinished = count_answers(requests)
         self._vocabulary = model.tokenizer_for(self.needs_tokenizer_for).vocabulary
-        self._alternatives = body.output_alternatives
-        self._prompt_alternatives = body.prompt_logprobs
         options = body.stream_options
         self._ends_with_usage = bool(options and options.include_usage)
         self._repeats_usage = bool(options and options.continuous_usage_stats)
@@ -114,17 +112,18 @@ class _OpenAIReply(Reply):
     def _prompt_fields(self, delta: Delta) -> _Json:
         """vLLM's. A completion has them in each choice, and a chat beside its choices."""
         fields: _Json = {}
-        if delta.prompt and delta.request.return_token_ids:
-            fields["prompt_token_ids"] = delta.prompt.token_ids
-        if delta.prompt and self._prompt_alternatives is not None:
-            fields["prompt_logprobs"] = self._prompt_logprobs(delta.prompt).encoded()
+        prompt, alternatives = delta.prompt, delta.request.prompt_logprobs
+        if prompt and delta.request.return_token_ids:
+            fields["prompt_token_ids"] = prompt.token_ids
+        if prompt and alternatives is not None and prompt.scored_from == 1:  # not after an abort
+            fields["prompt_logprobs"] = self._prompt_logprobs(prompt, alternatives).encoded()
         return fields
 
-    def _prompt_logprobs(self, prompt: PromptOutput) -> JsonArray:
+    def _prompt_logprobs(self, prompt: PromptOutput, alternatives: int) -> JsonArray:
         positions = JsonArray()
         positions.append(None)
         for token in prompt.scores:
-            top = islice(token.top_logprobs, self._prompt_alternatives)
+            top = islice(token.top_logprobs, alternatives)
             entries = {str(token.id): self._ranked(token.id, token.logprob, None)}
             for rank, (token_id, logprob) in enumerate(top, 1):
                 entries[str(token_id)] = self._ranked(token_id, logprob, rank)
@@ -155,7 +154,8 @@ class CompletionReply(_OpenAIReply):
 
     def _whole_choice(self, answer: Delta) -> _Json:
         echoed = answer.prompt.echo.text if answer.prompt and answer.prompt.echo else ""
-        logprobs = None if self._alternatives is None else self._logprobs(answer)
+        options = answer.request.logprobs
+        logprobs = self._logprobs(answer, options.top) if options else None
         choice = _choice("text", echoed + answer.text, logprobs, answer)
         return choice | _token_ids(answer) | self._prompt_fields(answer)
 
@@ -168,7 +168,7 @@ class CompletionReply(_OpenAIReply):
     def _text_choice(self, text: Any, delta: Delta) -> _Json:
         return _choice("text", text, None, delta)
 
-    def _logprobs(self, delta: Delta) -> _Json:
+    def _logprobs(self, delta: Delta, alternatives: int) -> _Json:
         label_of = self._vocabulary.label_of
         labels, logprobs, top_logprobs = JsonArray(), JsonArray(), JsonArray()
         tokens, offsets = delta.tokens, delta.text_offsets
@@ -182,7 +182,7 @@ class CompletionReply(_OpenAIReply):
             logprobs.append(token.logprob)
             # OpenAI always lists the chosen token. Of two tokens spelled alike, the likelier stays.
             by_label: dict[str, float] = {}
-            top = islice(token.top_logprobs, self._alternatives)
+            top = islice(token.top_logprobs, alternatives)  # prompt_logprobs may have asked more
             for token_id, logprob in (*top, (token.id, token.logprob)):
                 by_label.setdefault(label_of(token_id), logprob)
             top_logprobs.append(by_label)
@@ -242,13 +242,11 @@ class ChatReply(_OpenAIReply):
         return choice
 
     def _logprobs(self, delta: Delta) -> _Json | None:
-        if self._alternatives is None:
+        if not delta.request.logprobs:
             return None
         content = JsonArray()
         for token in delta.tokens:
-            alternatives = [
-                self._logprob(*top) for top in islice(token.top_logprobs, self._alternatives)
-            ]
+            alternatives = [self._logprob(*top) for top in token.top_logprobs]
             content.append({**self._logprob(token.id, token.logprob), "top_logprobs": alternatives})
         return {"content": content.encoded()}
 

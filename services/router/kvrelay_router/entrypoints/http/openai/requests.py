@@ -1,8 +1,6 @@
 """The requests of `/v1/completions` and `/v1/chat/completions`, with SGLang's extra fields."""
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -10,7 +8,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.core.chat import MAX_TOOLS, Chat, ChatTurn, EarlierToolCall, Tool, ToolUse
 from kvrelay_router.core.constraints import Constraint, schema_constraint
-from kvrelay_router.core.field_checks import check_range, invalid
+from kvrelay_router.core.field_checks import invalid
 from kvrelay_router.core.media import MediaSource
 from kvrelay_router.core.request import (
     MAX_MESSAGES,
@@ -307,11 +305,6 @@ class OpenAIBody(GenerationBody, SamplingFields, GuidedFields, OpenAIPromptField
         """As a count, it would otherwise become 0, which asks for the tokens' own logprobs."""
         return None if logprobs is False else logprobs
 
-    @property
-    @abstractmethod
-    def output_alternatives(self) -> int | None:
-        """How many go with each output token's logprob. None asks for no logprobs."""
-
     def to_constraints(self) -> list[Constraint]:
         formats = self.response_format.to_constraints() if self.response_format else []
         return formats + self.guided_constraints() + super().to_constraints()
@@ -325,20 +318,8 @@ class OpenAIBody(GenerationBody, SamplingFields, GuidedFields, OpenAIPromptField
             "keep_stop": bool(self.no_stop_trim or self.include_stop_str_in_output),
             "hidden_states": "last" if self.return_hidden_states else None,
             "return_token_ids": bool(self.return_token_ids),
+            "prompt_logprobs": self.prompt_logprobs,
         }
-
-    def _logprob_options(self, names: FieldNames, *, echo: bool = False) -> dict[str, Any]:
-        """Workers report one number of alternatives, the larger. The reply cuts the other."""
-        output, prompt = self.output_alternatives, self.prompt_logprobs
-        check_range(names.top_logprobs, output, 0, MAX_TOP_LOGPROBS)
-        check_range("prompt_logprobs", prompt, 0, MAX_TOP_LOGPROBS)
-        if output is None and prompt is None:
-            return {"names": names}
-        if prompt is not None and (output is None or prompt > output):
-            names = replace(names, logprobs="prompt_logprobs", top_logprobs="prompt_logprobs")
-        start = 1 if echo or prompt is not None else None
-        top = max(output or 0, prompt or 0)
-        return {"names": names, "logprobs": LogprobOptions(top=top, prompt_start=start)}
 
 
 class CompletionBody(OpenAIBody):
@@ -361,20 +342,21 @@ class CompletionBody(OpenAIBody):
     )
     echo: bool | None = Field(None, description="Start with the prompt, and its logprobs if asked.")
 
-    @property
-    def output_alternatives(self) -> int | None:
-        return self.logprobs
-
     def to_requests(self) -> list[InferenceRequest]:
         names = FieldNames("prompt", "max_tokens", "min_tokens", "logprobs", "logprobs")
-        shared = self._shared_options("cmpl-") | self._logprob_options(names, echo=bool(self.echo))
+        logprobs = None
+        if self.logprobs is not None:
+            logprobs = LogprobOptions(top=self.logprobs, prompt_start=1 if self.echo else None)
+        shared = self._shared_options("cmpl-")
         return [
             InferenceRequest(
                 kind=RequestKind.GENERATE,
+                names=names,
                 prompt=prompt,
                 max_tokens=self.max_tokens,
                 default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
                 echo=bool(self.echo),
+                logprobs=logprobs,
                 **shared,
             )
             for prompt in listed_prompts("prompt", self.prompt)
@@ -409,23 +391,19 @@ class ChatBody(OpenAIBody, ChatFields):
     logprobs: bool | None = None
     top_logprobs: int | None = limited("Alternatives at each position.", 0, MAX_TOP_LOGPROBS)
 
-    @property
-    def output_alternatives(self) -> int | None:
-        return (self.top_logprobs or 0) if self.logprobs else None
-
     def to_requests(self) -> list[InferenceRequest]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         length_field, length = "max_completion_tokens", self.max_completion_tokens
         if length is None:
             length_field, length = "max_tokens", self.max_tokens
-        names = FieldNames("messages", length_field, "min_tokens", "logprobs", "top_logprobs")
         request = InferenceRequest(
             kind=RequestKind.GENERATE,
+            names=FieldNames("messages", length_field, "min_tokens", "logprobs", "top_logprobs"),
             prompt=self.to_chat(),
             media_options=self.media_options or {},
             max_tokens=length,
-            **self._logprob_options(names),
+            logprobs=LogprobOptions(top=self.top_logprobs or 0) if self.logprobs else None,
             **self._shared_options("chatcmpl-"),
         )
         return [request]
