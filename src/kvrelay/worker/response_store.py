@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import grpc
-from cachetools import TTLCache
 
 from kvrelay.rpc.convert import Context
 from kvrelay.rpc.protocol import MAX_STORED_RESPONSE_BYTES
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import ResponseStoreServicer
+
+if TYPE_CHECKING:
+    from cachetools import TTLCache
 
 MAX_BYTES = 256 * 2**20
 KEPT_SECONDS = 24 * 3600.0
@@ -29,6 +32,8 @@ class ResponseStoreService(ResponseStoreServicer):
     async def PutStored(
         self, request: pb.PutStoredRequest, context: Context
     ) -> pb.PutStoredResponse:
+        from cachetools import TTLCache  # here, so that `make gpu-check` runs without it
+
         parts = request.response, request.history
         if _size(parts) > min(self._max_bytes, MAX_STORED_RESPONSE_BYTES + _OVERHEAD_BYTES):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the response is too large")

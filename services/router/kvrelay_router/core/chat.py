@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import TypeAdapter
-
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.core.media import MediaSource, Modality, interleaved
 
@@ -31,8 +29,6 @@ MAX_EFFORT_CHARACTERS = 32
 
 # Wider than OpenAI's, since MCP servers use dots and slashes. None of these needs escaping in JSON.
 TOOL_NAME_PATTERN = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
-
-_JSON_OBJECT = TypeAdapter(dict[str, Any])
 
 # Keeps an item's place while a message is handled as text. No caller can guess it.
 _MARK = secrets.token_hex(16)
@@ -163,10 +159,13 @@ class EarlierToolCall:
 
 def _start_of_object(text: str) -> dict[str, Any]:
     """Clients send back what the model wrote, also a call that was cut off or malformed."""
+    from pydantic_core import from_json  # here, so that `make gpu-check` runs without it
+
     try:
-        return _JSON_OBJECT.validate_json(text, experimental_allow_partial="trailing-strings")
+        start = from_json(text, allow_partial="trailing-strings")
     except ValueError:
         return {}
+    return start if isinstance(start, dict) else {}
 
 
 @dataclass(frozen=True, slots=True)
