@@ -16,6 +16,9 @@ from tests.support.tiny_models import save_tiny_model
 
 # A background job ignores SIGINT, and so would the programs that tests start and then interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The same goes for SIGHUP under nohup. A handler still ignores it here, but is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 # These start first, so that the run does not end with one core waiting for the other.
 SLOWEST_FIRST = ["cluster", "benchmarks", "models", "kernels", "engine", "sampling", "kv_transfer"]
