@@ -173,8 +173,10 @@ class InferenceRequest:
 
     def count_logprobs(self, prompt_positions: int, output_positions: int) -> int:
         """How many one answer lists, with their alternatives."""
-        parts = (self.logprobs_of_prompt, prompt_positions), (self.logprobs, output_positions)
-        return sum(count * options.entries_per_position for options, count in parts if options)
+        count = output_positions * self.logprobs.entries_per_position if self.logprobs else 0
+        if prompt_positions and (of_prompt := self.logprobs_of_prompt):
+            count += prompt_positions * of_prompt.entries_per_position
+        return count
 
     def _check_media(self) -> None:
         name, prompt = self.media[0].field if self.media else "media_options", self.prompt
