@@ -157,6 +157,11 @@ class EarlierToolCall:
         return arguments if isinstance(arguments, dict) else {}
 
 
+def thinking_switches(thinks: bool) -> dict[str, bool]:
+    """Templates know the switch by one of two names."""
+    return {"enable_thinking": thinks, "thinking": thinks}
+
+
 def _start_of_object(text: str) -> dict[str, Any]:
     """Clients send back what the model wrote, also a call that was cut off or malformed."""
     from pydantic_core import from_json  # here, so that `make gpu-check` runs without it
@@ -217,15 +222,14 @@ class Chat:
 
     @property
     def template_variables(self) -> Mapping[str, Any]:
-        """Most templates know no effort, only a switch, which goes by one of two names."""
+        """Most templates know no effort, only a switch."""
         if self.reasoning_effort is None:
             return self.template_kwargs
         kwargs = self.template_kwargs
         thinks = kwargs.get(
             "enable_thinking", kwargs.get("thinking", self.reasoning_effort != "none")
         )
-        switches = {"enable_thinking": thinks, "thinking": thinks}
-        return {"reasoning_effort": self.reasoning_effort, **switches, **kwargs}
+        return {"reasoning_effort": self.reasoning_effort, **thinking_switches(thinks), **kwargs}
 
     def __post_init__(self) -> None:
         if len(self.reasoning_effort or "") > MAX_EFFORT_CHARACTERS:

@@ -6,7 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from kvrelay_router.core.chat import MAX_TOOLS, Chat, ChatTurn, EarlierToolCall, Tool, ToolUse
+from kvrelay_router.core.chat import (
+    MAX_TOOLS,
+    Chat,
+    ChatTurn,
+    EarlierToolCall,
+    Tool,
+    ToolUse,
+    thinking_switches,
+)
 from kvrelay_router.core.constraints import Constraint, schema_constraint
 from kvrelay_router.core.field_checks import invalid
 from kvrelay_router.core.media import MediaSource
@@ -203,10 +211,7 @@ class _Conversation(Fields):
         if self.system:
             texts = (block.text for _, block in _named_blocks("system", self.system))
             turns.insert(0, chat_turn("system", texts))
-        switches = {}
-        if self.thinking:  # templates know the switch by one of two names
-            thinks = self.thinking.type != "disabled"
-            switches = {"enable_thinking": thinks, "thinking": thinks}
+        switches = thinking_switches(self.thinking.type != "disabled") if self.thinking else {}
         return Chat(
             turns,
             switches | (self.chat_template_kwargs or {}),
