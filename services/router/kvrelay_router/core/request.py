@@ -36,6 +36,8 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_ID_CHARACTERS = 256
 MAX_SALT_CHARACTERS = 1024
 PRIORITIES = (-(2**31), 2**31 - 1)
+# Keeps only the likeliest token, as any smaller top_p does, and is not 0 in float32.
+_SMALLEST_TOP_P = 1e-9
 
 Prompt = str | Sequence[int] | Chat | PromptEmbeds
 
@@ -235,8 +237,9 @@ def check_sampling_options(options: Mapping[str, float]) -> dict[str, float]:
     for name, value in options.items():
         option = SAMPLING_OPTIONS[name]
         check_range(name, value, option.low, option.high)
-    # A top_p of 0 keeps the likeliest token, as the kernels do for any that is above 0.
-    return {**options, "top_p": 1e-9} if options.get("top_p") == 0 else dict(options)
+    if options.get("top_p", 1) < _SMALLEST_TOP_P:
+        return {**options, "top_p": _SMALLEST_TOP_P}
+    return dict(options)
 
 
 def _check_order(sources: Sequence[MediaSource]) -> None:

@@ -41,8 +41,6 @@ _BYTES_PER_PROMPT, _BYTES_PER_ANSWER, _BYTES_PER_POOLED_PROMPT = 4000, 3000, 300
 _SAMPLING_DEFAULTS = {name: option.default for name, option in SAMPLING_OPTIONS.items()}
 # Dividing logits by less than this would overflow float32, and is greedy in all but name.
 _GREEDY_BELOW = 1e-5
-# Keeps only the likeliest token, as any smaller top_p does, and is not 0 in float32.
-_SMALLEST_TOP_P = 1e-9
 
 
 class InputProcessor:
@@ -171,7 +169,6 @@ class InputProcessor:
             options["temperature"] = 0.0
         if not 0 < options["top_k"] < self._limits.vocab_size:
             options["top_k"] = 0
-        options["top_p"] = max(options["top_p"], _SMALLEST_TOP_P)
         if isinstance(request.prompt, PromptEmbeds):
             # The model's default would penalize the token that stands in for each row.
             options["repetition_penalty"] = 1.0
