@@ -205,7 +205,7 @@ PEER_FLAGS = {
         "--lora-target-modules": _refused(
             "Leave it out: an adapter may change any projection.", unless=("all",)
         ),
-        "--allow-auto-truncate": _refused_switch("Shorten the prompts, or raise --context-length."),
+        "--allow-auto-truncate": _refused_switch("Send truncate_prompt_tokens in the request."),
         "--limit-mm-per-prompt --limit-mm-data-per-request": _refused(
             "Use --max-media-items, or --language-model-only."
         ),

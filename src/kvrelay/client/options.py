@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict, cast
+from typing import Any, Literal, TypedDict, cast
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,11 @@ class Options(ScoreOptions, total=False):
     max_new_tokens: int | None
     min_new_tokens: int | None
     stop: str | Sequence[str] | None
+    stop_regex: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
 
     # The options that SamplingParams declares, repeated for type checkers and editors.
     temperature: float | None
@@ -82,6 +85,8 @@ class Options(ScoreOptions, total=False):
 
     sampling_seed: int | None
     logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
     custom_logit_processor: str | None
     custom_params: Mapping[str, Any] | None
 

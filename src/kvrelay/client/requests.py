@@ -34,6 +34,11 @@ def _strings(value: Any) -> Any:
 FIELDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     **{name: (f"sampling.{name}", _unchanged) for name in _SAMPLING_FIELDS},
     "stop": ("sampling.stop", _strings),
+    "stop_regex": ("sampling.stop_regex", _strings),
+    "bad_words": ("sampling.bad_words", _strings),
+    "allowed_token_ids": ("sampling.allowed_token_ids", lambda ids: {"ids": ids}),
+    "truncate_prompt_tokens": ("truncate_prompt_tokens", _unchanged),
+    "truncation_side": ("truncation_side", lambda side: f"TRUNCATION_SIDE_{str(side).upper()}"),
     "sampling_seed": ("sampling.seed", lambda seed: operator.index(seed) % 2**64),
     "logit_bias": (
         "sampling.logit_bias",

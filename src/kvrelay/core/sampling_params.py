@@ -72,8 +72,8 @@ class LogprobScale:
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """Already validated. Logits pass through the bias, penalties, processor, `min_new_tokens` and
-    grammar, and then temperature, top-k, top-p and min-p, in that order."""
+    """Already validated. Logits pass through the bias, penalties, processor, bans,
+    `min_new_tokens` and grammar, and then temperature, top-k, top-p and min-p, in that order."""
 
     max_new_tokens: int
     _: KW_ONLY
@@ -122,6 +122,8 @@ class SamplingParams:
     logprob_token_ids: tuple[int, ...] = ()  # tokens whose logprobs to report at every position
     min_new_tokens: int = 0  # no stop token is sampled before the output has this many
     logit_bias: tuple[tuple[int, float], ...] = ()  # each id at most once
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows every token
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output may not hold
     processor: ProcessorCall | None = None
     grammar: Grammar | None = None
     logprob_scale: LogprobScale | None = None
@@ -130,6 +132,10 @@ class SamplingParams:
     @property
     def has_penalties(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    @property
+    def has_bans(self) -> bool:
+        return bool(self.allowed_token_ids or self.bad_words)
 
 
 SAMPLING_OPTIONS: Mapping[str, SamplingOption] = {

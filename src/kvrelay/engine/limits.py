@@ -37,6 +37,10 @@ class EngineLimits:
         if kind in (Kind.GENERATE, Kind.SCORE) and not self.generates:
             raise InvalidRequest("This model only embeds or classifies: it has no logits to give.")
         biased = [token for token, _ in sampling.logit_bias]
+        if not all(sampling.bad_words):
+            raise InvalidRequest("A bad word has no tokens.")
+        for ids in (sampling.allowed_token_ids, *sampling.bad_words):
+            _check_ids(ids, self.vocab_size)
         _check_ids(
             [*sampling.stop_token_ids, *sampling.logprob_token_ids, *biased], self.vocab_size
         )

@@ -138,6 +138,8 @@ def encode_sampling(params: SamplingParams) -> pb.TokenSampling:
         logprob_token_ids=params.logprob_token_ids,
         min_new_tokens=params.min_new_tokens,
         logit_bias=dict(params.logit_bias),
+        allowed_token_ids=params.allowed_token_ids,
+        bad_words=[pb.BadWord(ids=word) for word in params.bad_words],
         logprob_scale=encode_scale(params.logprob_scale),
         hidden_states=params.hidden_states,
     )
@@ -166,6 +168,8 @@ def decode_sampling(message: pb.TokenSampling) -> SamplingParams:
         logprob_token_ids=tuple(message.logprob_token_ids),
         min_new_tokens=message.min_new_tokens,
         logit_bias=tuple(message.logit_bias.items()),
+        allowed_token_ids=tuple(message.allowed_token_ids),
+        bad_words=tuple(tuple(word.ids) for word in message.bad_words),
         processor=processor if processor.name else None,
         grammar=grammar if message.grammar_kind else None,
         logprob_scale=decode_scale(message),

@@ -1,4 +1,4 @@
-"""One sequence's logit bias, penalties, custom processor, `min_new_tokens` and grammar mask.
+"""One sequence's logit bias, penalties, custom processor, bans, `min_new_tokens` and grammar mask.
 
 Their state is rebuilt from the sequence's tokens, so it survives retraction and failover.
 """
@@ -13,16 +13,18 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.errors import InvalidRequest
 from kvrelay.kernels.devices import fence, uploaded
 from kvrelay.kernels.interface import Kernels
 from kvrelay.sampling import custom_processors
+from kvrelay.sampling.bans import TokenBans
 from kvrelay.sampling.grammar.state import GrammarState
 from kvrelay.sampling.penalties import TokenEdits, apply_edits
 
 
 def needs_processing(params: SamplingParams) -> bool:
     options = (params.logit_bias, params.has_penalties, params.processor, params.grammar)
-    return any(options) or params.min_new_tokens > 0
+    return any(options) or params.has_bans or params.min_new_tokens > 0
 
 
 class LogitsProcessor:
@@ -42,7 +44,9 @@ class LogitsProcessor:
         self.edits = edits
         self.custom = custom
         self.output: list[int] = []  # may run ahead of `tokens`, within a step
-        self.can_be_late = bool(grammar or custom)
+        self._bans = bans = TokenBans(params, vocab_size) if params.has_bans else None
+        # A dead end is found between steps, where it can fail the request with its reason.
+        self.can_be_late = bool(grammar or custom or (bans and bans.may_leave_none))
         self.params = params
         self._tokens = tokens
         self._prompt_length = prompt_length
@@ -55,14 +59,17 @@ class LogitsProcessor:
         """Whether a step can draw the next token without waiting."""
         if self._grammar and not self._grammar.knows(len(self._tokens)):
             return False
-        return self.custom is None or self.custom.is_ready
+        return (self.custom is None or self.custom.is_ready) and not self._is_dead_end()
 
     async def get_ready(self) -> None:
-        """Raises `RequestError` for a grammar past its limits, or a processor that has failed."""
+        """Raises `RequestError` for a grammar past its limits, a processor that has failed, or
+        bans that leave no token."""
         if self._grammar and not self._grammar.knows(len(self._tokens)):
             await self._grammar.advance(self._tokens)
         if self.custom:
             await self.custom.wait()
+        if self._bans and self._is_dead_end():
+            raise self._no_token_left(self._bans.field)
 
     def release(self) -> None:
         """Free what only a running sequence needs. `get_ready` brings it back."""
@@ -93,17 +100,48 @@ class LogitsProcessor:
                 break
             if not self._grammar.knows(position + 1):  # a draft's row samples the token after it
                 break
+            if self._is_dead_end([*draft, token]):
+                break
             draft.append(token)
         return draft
 
     def allowed(self) -> np.ndarray | None:
         """A bit for each token that may come next, or None for all of them."""
+        return self._mask(self.output, len(self.output))
+
+    def _mask(self, recent: Sequence[int], output_length: int) -> np.ndarray | None:
+        """`recent` is the end of the output, as far back as the bans reach."""
         mask = self._grammar.mask if self._grammar else None
-        bits = None if mask is None else np.frombuffer(mask, np.uint8)
-        if len(self.output) >= self.params.min_new_tokens:
+        of_grammar = bits = None if mask is None else np.frombuffer(mask, np.uint8)
+        if self._bans:
+            bits = self._bans.mask(recent) if bits is None else bits & self._bans.mask(recent)
+        if output_length < self.params.min_new_tokens:
+            bits = self._all_but_stops if bits is None else bits & self._all_but_stops
+        if of_grammar is None or bits is None or bits is of_grammar or bits.any():
             return bits
-        no_stops = self._all_but_stops if bits is None else bits & self._all_but_stops
-        return no_stops if no_stops.any() else bits  # a finished grammar ends the answer anyway
+        return of_grammar & ~self._all_but_stops  # a finished grammar ends the answer anyway
+
+    def _is_dead_end(self, draft: Sequence[int] = ()) -> bool:
+        """Whether the bans leave no token to follow `tokens` and `draft`."""
+        if not self._bans:
+            return False
+        start = max(self._prompt_length, len(self._tokens) - self._bans.reach)
+        recent, position = [*self._tokens[start:], *draft], len(self._tokens) + len(draft)
+        if (token := self.forced(position)) is not None:
+            return not (token in self.params.stop_token_ids or self._bans.allows(recent, token))
+        bits = self._mask(recent, position - self._prompt_length)
+        return bits is not None and not bits.any()
+
+    def _no_token_left(self, field: str) -> InvalidRequest:
+        params, length = self.params, len(self._tokens) - self._prompt_length
+        rules = {
+            "allowed_token_ids": params.allowed_token_ids,
+            "bad_words": params.bad_words,
+            "the grammar": params.grammar,
+            "the minimum length": length < params.min_new_tokens,
+        }
+        named = " and ".join(name for name, applies in rules.items() if applies)
+        return InvalidRequest(f"No token is left by {named} after {length} tokens.", field)
 
     @functools.cached_property
     def _all_but_stops(self) -> np.ndarray:

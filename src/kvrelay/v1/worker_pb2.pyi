@@ -512,7 +512,7 @@ class SequenceStart(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., pull_threshold: _Optional[int] = ..., generated: _Optional[int] = ..., context: _Optional[_Union[RunContext, _Mapping]] = ..., is_resumed: bool = ...) -> None: ...
 
 class TokenSampling(_message.Message):
-    __slots__ = ("max_new_tokens", "seed", "stop_token_ids", "top_logprobs", "logprob_token_ids", "min_new_tokens", "logit_bias", "processor", "processor_parameters", "grammar_kind", "grammar", "logprob_scale", "hidden_states", "temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+    __slots__ = ("max_new_tokens", "seed", "stop_token_ids", "top_logprobs", "logprob_token_ids", "min_new_tokens", "logit_bias", "processor", "processor_parameters", "grammar_kind", "grammar", "logprob_scale", "hidden_states", "allowed_token_ids", "bad_words", "temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -533,6 +533,8 @@ class TokenSampling(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_SCALE_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -553,6 +555,8 @@ class TokenSampling(_message.Message):
     grammar: str
     logprob_scale: DistributionScale
     hidden_states: bool
+    allowed_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    bad_words: _containers.RepeatedCompositeFieldContainer[BadWord]
     temperature: float
     top_k: int
     top_p: float
@@ -560,7 +564,13 @@ class TokenSampling(_message.Message):
     frequency_penalty: float
     presence_penalty: float
     repetition_penalty: float
-    def __init__(self, max_new_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., processor: _Optional[str] = ..., processor_parameters: _Optional[str] = ..., grammar_kind: _Optional[str] = ..., grammar: _Optional[str] = ..., logprob_scale: _Optional[_Union[DistributionScale, _Mapping]] = ..., hidden_states: bool = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ...) -> None: ...
+    def __init__(self, max_new_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., min_new_tokens: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., processor: _Optional[str] = ..., processor_parameters: _Optional[str] = ..., grammar_kind: _Optional[str] = ..., grammar: _Optional[str] = ..., logprob_scale: _Optional[_Union[DistributionScale, _Mapping]] = ..., hidden_states: bool = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., bad_words: _Optional[_Iterable[_Union[BadWord, _Mapping]]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ...) -> None: ...
+
+class BadWord(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class KvSource(_message.Message):
     __slots__ = ("worker_id", "address", "ticket", "miss_number", "length")

@@ -15,6 +15,7 @@ from kvrelay_router.core.constraints import Constraint
 from kvrelay_router.core.field_checks import check_range, check_size, invalid
 from kvrelay_router.core.media import MediaSource
 from kvrelay_router.core.request_state import RequestKind
+from kvrelay_router.core.truncation import ALL_THAT_FIT, Truncation
 from kvrelay_router.core.vectors import PromptEmbeds
 
 MAX_BODY_BYTES = 8 * 2**20
@@ -33,6 +34,11 @@ MAX_BIASED_TOKENS = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_STOP_PATTERNS = 32
+MAX_PATTERN_CHARACTERS = 256
+MAX_ALLOWED_TOKENS = 16_384
+MAX_BAD_WORDS = 512
+MAX_WORD_CHARACTERS = 256
 MAX_ID_CHARACTERS = 256
 MAX_SALT_CHARACTERS = 1024
 PRIORITIES = (-(2**31), 2**31 - 1)
@@ -97,6 +103,7 @@ class InferenceRequest:
     priority: int = 0
     media: Sequence[MediaSource] = ()  # besides those in a chat's messages
     media_options: Mapping[str, Any] = field(default_factory=dict)
+    truncation: Truncation | None = None
 
     # GENERATE
     n: int = 1
@@ -105,7 +112,10 @@ class InferenceRequest:
     min_tokens: int = 0
     sampling: SamplingOverrides = field(default_factory=dict)
     stop: Sequence[str] = ()
+    stop_regex: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
     ignore_eos: bool = False
     keep_stop: bool = False
     keep_special_tokens: bool = False
@@ -158,7 +168,8 @@ class InferenceRequest:
     def field_that_needs_text(self) -> str | None:
         if self.constraint:
             return self.constraint.field
-        return "stop" if self.stop else None
+        texts = {"stop": self.stop, "stop_regex": self.stop_regex, "bad_words": self.bad_words}
+        return next((name for name, given in texts.items() if given), None)
 
     @property
     def logprobs_of_prompt(self) -> LogprobOptions | None:
@@ -167,6 +178,22 @@ class InferenceRequest:
             return self.logprobs
         options = self.logprobs or LogprobOptions()
         return replace(options, top=max(options.top, self.prompt_logprobs), prompt_start=1)
+
+    def truncation_within(self, max_length: int) -> Truncation | None:
+        """With the number of tokens to keep, where prompt and answer have `max_length`."""
+        if not self.truncation:
+            return None
+        if self.truncation.tokens != ALL_THAT_FIT:
+            if self.truncation.tokens > (room := max_length - (self.max_tokens or 0)):
+                raise invalid(
+                    "truncate_prompt_tokens",
+                    f"must be at most {max(room, 0)}, to fit {max_length} tokens with the answer",
+                )
+            return self.truncation
+        answer = self.max_tokens
+        if answer is None:  # a default gives way to the prompt
+            answer = max(min(self.default_max_tokens or 1, max_length // 2), self.min_tokens)
+        return replace(self.truncation, tokens=max(max_length - answer, 1))
 
     def scored_from(self, prompt_tokens: int) -> int:
         """The caller wants the logprobs of the prompt's tokens from this position on."""
@@ -198,9 +225,13 @@ class InferenceRequest:
             raise invalid(names.max_new_tokens, "must be at least 0")
         if self.min_tokens < 0:
             raise invalid(names.min_new_tokens, "must be at least 0")
-        check_size("stop", self.stop, MAX_STOP_STRINGS, "strings")
-        if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in self.stop):
-            raise invalid("stop", f"strings must have 1 to {MAX_STOP_CHARACTERS} characters")
+        _check_strings("stop", self.stop, MAX_STOP_STRINGS, MAX_STOP_CHARACTERS)
+        _check_strings("stop_regex", self.stop_regex, MAX_STOP_PATTERNS, MAX_PATTERN_CHARACTERS)
+        _check_strings("bad_words", self.bad_words, MAX_BAD_WORDS, MAX_WORD_CHARACTERS)
+        if self.allowed_token_ids is not None:
+            if not self.allowed_token_ids:
+                raise invalid("allowed_token_ids", "must not be empty")
+            check_size("allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKENS, "ids")
         check_size("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS, "ids")
         check_range("prompt_logprobs", self.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
         if self.logprobs:
@@ -240,6 +271,12 @@ def check_sampling_options(options: Mapping[str, float]) -> dict[str, float]:
     if options.get("top_p", 1) < _SMALLEST_TOP_P:
         return {**options, "top_p": _SMALLEST_TOP_P}
     return dict(options)
+
+
+def _check_strings(field: str, strings: Sequence[str], most: int, max_characters: int) -> None:
+    check_size(field, strings, most, "strings")
+    if not all(0 < len(each) <= max_characters for each in strings):
+        raise invalid(field, f"strings must have 1 to {max_characters} characters")
 
 
 def _check_order(sources: Sequence[MediaSource]) -> None:

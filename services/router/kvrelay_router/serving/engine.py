@@ -27,6 +27,7 @@ from kvrelay_router.serving.parallel_sampling import ParallelSampling
 from kvrelay_router.serving.pooling import PooledPrompt, pool_prompts
 from kvrelay_router.serving.request_tracker import RequestTracker
 from kvrelay_router.serving.served_model import ServedModel
+from kvrelay_router.serving.text_rules import TextRules
 from kvrelay_router.serving.tokenize import PromptTokenizer
 
 # The rest of a batch waits in the router.
@@ -75,17 +76,20 @@ class ServingEngine:
         states = self._accept(requests, inputs, meter)
         with self.aborts.watch(requests) as signals, self.media.memory.share() as share:
             runs: list[ParallelSampling] = []
+            rules = TextRules(self.model)
             for request, state, signal in zip(requests, states, signals, strict=True):
                 if runs:
                     await asyncio.sleep(0)  # short prompts are tokenized on the loop
                 with naming_prompt(len(runs), len(requests)):
                     token_ids, state.media = await self._tokenizer.encode(request, share, signal)
                     output_format = await self._output_format(request, token_ids)
-                    inputs.prepare_generation(request, state, token_ids, output_format)
+                    bad_words = await rules.bad_words(request)
+                    patterns = await rules.stop_patterns(request)
+                    inputs.prepare_generation(request, state, token_ids, output_format, bad_words)
                 trials = inputs.trials(request, state, output_format)
                 runs.append(
                     ParallelSampling(
-                        request, state, output_format, trials, cluster, vocabulary, signal
+                        request, state, output_format, patterns, trials, cluster, vocabulary, signal
                     )
                 )
             share.drop_files()

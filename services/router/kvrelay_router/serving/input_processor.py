@@ -30,6 +30,7 @@ from kvrelay_router.core.vectors import PromptEmbeds
 from kvrelay_router.parsers.output_parser import OutputFormat
 from kvrelay_router.runtime.request_memory import hold, token_bytes
 from kvrelay_router.serving.served_model import ServedModel
+from kvrelay_router.serving.text_rules import TokenizedWords
 
 MAX_BATCH_TOKENS = 1_000_000  # beside one sequence of the longest length
 MAX_LOGPROB_ENTRIES = 2_000_000
@@ -96,6 +97,7 @@ class InputProcessor:
         state: RequestState,
         token_ids: Sequence[int],
         output_format: OutputFormat | None,
+        bad_words: TokenizedWords,
     ) -> None:
         logprobs, prompt_tokens = request.logprobs or LogprobOptions(), len(token_ids)
         scored_from = request.scored_from(prompt_tokens)
@@ -112,7 +114,9 @@ class InputProcessor:
         hold(_BYTES_PER_PROMPT + request.n * _BYTES_PER_ANSWER)
         grammar = output_format.grammar if output_format else request.grammar
         state.prompt = list(token_ids)
-        state.sampling = self._sampling_params(request, max_new_tokens, grammar, logprobs)
+        state.sampling = self._sampling_params(
+            request, max_new_tokens, grammar, logprobs, bad_words
+        )
         if scored:
             of_prompt = request.logprobs_of_prompt or LogprobOptions()
             state.scoring = ScoringParams(
@@ -158,6 +162,7 @@ class InputProcessor:
         max_new_tokens: int,
         grammar: Grammar | None,
         logprobs: LogprobOptions,
+        bad_words: TokenizedWords,
     ) -> SamplingParams:
         """The caller's options over the defaults, normalized for the sampler."""
         options: dict[str, Any] = {
@@ -182,6 +187,11 @@ class InputProcessor:
         )
         # Nothing but an end-of-sequence token may follow a complete grammar.
         eos_ids = () if request.ignore_eos and not grammar else self._eos_ids
+        if request.allowed_token_ids:
+            options["allowed_token_ids"] = _shared(tuple(request.allowed_token_ids))
+        if bad_words:  # a token that the model only reads is never in an answer
+            size = self._limits.vocab_size
+            options["bad_words"] = _shared(tuple(each for each in bad_words if max(each) < size))
         return SamplingParams(
             max_new_tokens,
             **options,
@@ -258,6 +268,7 @@ class InputProcessor:
             )
         check_token_ids(names.prompt, prompt, self._limits.prompt_vocab_size)
         check_token_ids("stop_token_ids", request.stop_token_ids, size)
+        check_token_ids("allowed_token_ids", request.allowed_token_ids or (), size)
         check_token_ids("logit_bias", request.sampling.get("logit_bias", ()), size)
         check_token_ids(names.logprob_token_ids, logprobs.token_ids, size)
         check_range(names.top_logprobs, logprobs.top, 0, size)

@@ -11,6 +11,7 @@ from kvrelay_router.core.vectors import vector_seconds
 from kvrelay_router.parsers.output_parser import OutputFormat, OutputParser, ParsedText, join_parsed
 from kvrelay_router.parsers.tool_call_parser import ToolCallDelta
 from kvrelay_router.tokenizer.detokenizer import Detokenizer, StopStrings
+from kvrelay_router.tokenizer.stop_regex import StopPatterns, StopSearch, is_plain_text
 from kvrelay_router.tokenizer.vocabulary import Vocabulary
 
 _SECONDS_PER_ANSWER = 1e-4
@@ -20,7 +21,7 @@ _SECONDS_PER_LOGPROB = 1.5e-6
 
 class Finish(NamedTuple):
     reason: FinishReason | Literal["tool_calls", "abort"]
-    matched: str | int | None = None  # the stop string or stop token
+    matched: str | int | None = None  # the stop string, pattern or token
 
 
 class Echo(NamedTuple):
@@ -100,6 +101,7 @@ class OutputProcessor:
         output_format: OutputFormat | None,
         answer_index: int,
         choice: int,
+        stop_patterns: StopPatterns | None = None,
     ) -> None:
         self._request = request
         self._answer_index = answer_index
@@ -116,12 +118,15 @@ class OutputProcessor:
         self._parser = (
             OutputParser(output_format) if output_format and output_format.markers else None
         )
-        self._stops = StopStrings(request.stop, keep_match=request.keep_stop)
+        # As in SGLang, a pattern's match is cut from the text only if the pattern is plain text.
+        stops = [*request.stop, *filter(is_plain_text, request.stop_regex)]
+        self._stops = StopStrings(stops, keep_match=request.keep_stop)
+        self._search = StopSearch(stop_patterns) if stop_patterns else None
         self._prompt_tokens = len(prompt.token_ids)
         self._completion_tokens = 0
         self._characters = len(prompt.echo.text) if prompt.echo else 0
         self._last_state = prompt.hidden_states[-1:]
-        self._is_text_only = not (self._parser or request.stop or request.hidden_states)
+        self._is_text_only = not (self._parser or stops or stop_patterns or request.hidden_states)
 
     def extend(self, update: TokenUpdate) -> Delta:
         if self._is_text_only and not (update.finish or self._unreported_prompt):
@@ -142,13 +147,16 @@ class OutputProcessor:
                 break
             piece = self._detokenizer.add(token.id)
             self._characters += len(piece)
-            piece = stops.feed(piece, may_stop=count > below_min_tokens)
+            may_stop = count > below_min_tokens
+            pattern = self._search.feed(piece) if self._search else None
+            piece = stops.feed(piece, may_stop=may_stop)
+            matched = (stops.matched or pattern) if may_stop else None
             if parser:
                 parsed.append(parser.feed(piece))
             else:
                 pieces.append(piece)
-            if stops.matched is not None or (parser and parser.is_complete):
-                finish = Finish("stop", stops.matched)
+            if matched or (parser and parser.is_complete):
+                finish = Finish("stop", matched)
                 break
         if finish and parser:
             parsed.append(parser.feed(stops.release() + ending, is_last=True))

@@ -24,6 +24,7 @@ from kvrelay_router.serving.output_processor import (
     echo_of_tokens,
 )
 from kvrelay_router.tokenizer.detokenizer import Detokenizer
+from kvrelay_router.tokenizer.stop_regex import StopPatterns
 from kvrelay_router.tokenizer.vocabulary import Vocabulary
 
 _ECHO_SECONDS_PER_TOKEN = 1e-6
@@ -38,6 +39,7 @@ class ParallelSampling:
         request: InferenceRequest,
         state: RequestState,
         output_format: OutputFormat | None,
+        stop_patterns: StopPatterns | None,
         trials: Sequence[RequestState],
         cluster: Cluster,
         vocabulary: Vocabulary,
@@ -46,6 +48,7 @@ class ParallelSampling:
         self.request = request
         self._state = state
         self._output_format = output_format
+        self._stop_patterns = stop_patterns
         self._trials = trials
         self._cluster = cluster
         self._vocabulary = vocabulary
@@ -63,6 +66,7 @@ class ParallelSampling:
         return (
             _BYTES_PER_TOKEN * len(state.prompt)
             + _BYTES_PER_BIAS * len(sampling.logit_bias)
+            + _BYTES_PER_TOKEN * sum(map(len, (sampling.allowed_token_ids, *sampling.bad_words)))
             + len(state.input_embeds)
             + (len(sampling.grammar.text) if sampling.grammar else 0)
         )
@@ -78,7 +82,13 @@ class ParallelSampling:
         while last is None:
             report = await self._shared_report()
             output = OutputProcessor(
-                self._vocabulary, self.request, report, self._output_format, answer_index, choice
+                self._vocabulary,
+                self.request,
+                report,
+                self._output_format,
+                answer_index,
+                choice,
+                self._stop_patterns,
             )
             if self._report and not self._generates:
                 last = output.extend(TokenUpdate([], "length", self._stats_of_prompt()))
@@ -168,13 +178,17 @@ class ParallelSampling:
 
     def _echo(self) -> Echo:
         request, token_ids = self.request, self._state.prompt
-        if isinstance(request.prompt, str):
+        truncation = request.truncation_within(self._cluster.limits().max_length)
+        may_be_cut = truncation and len(token_ids) >= truncation.tokens
+        if isinstance(request.prompt, str) and not may_be_cut:
             return echo_of_text(self._vocabulary, token_ids, request.prompt)
         special = request.keep_special_tokens, request.spaces_between_special_tokens
         return echo_of_tokens(Detokenizer(self._vocabulary, (), *special), token_ids)
 
     def _naming_field(self, refusal: InvalidRequest, refused: SamplingParams) -> InvalidRequest:
         """Only workers can check a grammar or a processor, and they know no API's field names."""
+        if refusal.param in ("allowed_token_ids", "bad_words"):  # every API calls them that
+            return refusal
         request, fields = self.request, self._grammar_fields()
         if request.constraint and refused.grammar is request.grammar:
             fields = [request.constraint.field]

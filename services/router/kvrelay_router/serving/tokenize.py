@@ -13,6 +13,7 @@ from kvrelay_router.core.field_checks import check_size, check_token_ids, invali
 from kvrelay_router.core.media import Media, MediaSource, interleaved
 from kvrelay_router.core.request import MAX_BODY_BYTES, InferenceRequest
 from kvrelay_router.core.request_state import RequestKind
+from kvrelay_router.core.truncation import Truncation
 from kvrelay_router.core.vectors import PromptEmbeds
 from kvrelay_router.multimodal.memory import MediaReservation
 from kvrelay_router.runtime.offload import INLINE_SECONDS, LANE_SECONDS, offload
@@ -56,12 +57,34 @@ class PromptTokenizer:
         self, request: InferenceRequest, share: MediaReservation, signal: AbortSignal
     ) -> tuple[Sequence[int], Media | None]:
         """The prompt's tokens, with the placeholders of its images and videos expanded."""
+        truncation = request.truncation_within(self._cluster.limits().max_length)
+        is_whole = request.sources or self._model.makes_images
+        if truncation and (is_whole or isinstance(request.prompt, PromptEmbeds)):
+            token_ids, media = await self._encode(request, share, signal, None)
+            if len(token_ids) > truncation.tokens:
+                raise invalid(
+                    "truncate_prompt_tokens",
+                    f"cannot cut a prompt with images, video or input_embeds, and this one has "
+                    f"{len(token_ids)} tokens",
+                )
+            return token_ids, media
+        return await self._encode(request, share, signal, truncation)
+
+    async def _encode(
+        self,
+        request: InferenceRequest,
+        share: MediaReservation,
+        signal: AbortSignal,
+        truncation: Truncation | None,
+    ) -> tuple[Sequence[int], Media | None]:
         prompt = request.prompt
         token_ids: Sequence[int]
         if isinstance(prompt, str | Chat):
-            token_ids = await self._encode_text(request, prompt)
+            token_ids = await self._encode_text(request, prompt, truncation)
+        elif isinstance(prompt, PromptEmbeds):
+            token_ids = [0] * len(prompt)
         else:
-            token_ids = [0] * len(prompt) if isinstance(prompt, PromptEmbeds) else prompt
+            token_ids = truncation.cut(prompt) if truncation else prompt
         if request.has_media or self._model.makes_images:
             limits = self._cluster.limits()
             prepare = partial(self._media.prepare, request, token_ids, limits, share)
@@ -82,14 +105,18 @@ class PromptTokenizer:
         hold(sys.getsizeof(text) + 2 * len(text))  # and twice more, as it is put in a reply
         return text
 
-    async def _encode_text(self, request: InferenceRequest, prompt: str | Chat) -> list[int]:
+    async def _encode_text(
+        self, request: InferenceRequest, prompt: str | Chat, truncation: Truncation | None
+    ) -> list[int]:
         """Unless the tokens are the answer, it stops once the prompt is known to be too long."""
         field, add_special = request.names.prompt, request.add_special_tokens
         tokenizer, limits = self._model.tokenizer_for(field), self._cluster.limits()
         if isinstance(prompt, Chat):
-            text = await self._render(prompt, field, limits)
+            text = await self._render(prompt, field, limits, will_be_cut=bool(truncation))
         else:
             text = _with_placeholders(tokenizer, prompt, request.media) if request.media else prompt
+        if truncation:
+            text = truncation.cut_text(text, limits.max_length * MAX_CHARACTERS_PER_TOKEN)
         if len(text) > limits.max_length * MAX_CHARACTERS_PER_TOKEN:
             limit = limits.describe_length()
             raise too_long(
@@ -105,6 +132,7 @@ class PromptTokenizer:
         parts = tokenizer.encode_in_parts(text, add_special_tokens=add_special)
         at_once = min(len(text), WINDOW_BYTES) if tokenizer.encodes_in_windows else len(text)
         seconds = at_once * _SECONDS_PER_CHARACTER
+        before, after = tokenizer.added_around() if truncation and add_special else ([], [])
         token_ids: list[int] = []
         is_last = False
         while not is_last:
@@ -115,6 +143,10 @@ class PromptTokenizer:
             part, is_last = await offload(partial(next, parts), seconds, holds_gil=False)
             hold(len(part) * _TOKEN_BYTES)
             token_ids += part
+            if truncation:
+                count = len(token_ids)
+                token_ids = list(truncation.cut(token_ids, (len(before), len(after))))
+                hold((len(token_ids) - count) * _TOKEN_BYTES)
         hold(-rendered_bytes)
         if self._model.media and not request.sources:
             self._refuse_placeholders(token_ids, field)
@@ -128,7 +160,7 @@ class PromptTokenizer:
                     field,
                 )
 
-    async def _render(self, chat: Chat, field: str, limits: ModelLimits) -> str:
+    async def _render(self, chat: Chat, field: str, limits: ModelLimits, will_be_cut: bool) -> str:
         """A template that is slower than was guessed starts again, among longer jobs."""
         render = partial(self._model.tokenizer_for(field).render, chat)
         guess = len(chat.messages) * _SECONDS_PER_MESSAGE
@@ -139,7 +171,9 @@ class PromptTokenizer:
             guess += sum(map(_characters, chat.messages)) * _SECONDS_PER_RENDERED_CHARACTER
         if _is_ordinary(chat):  # watching the template would make it four times as slow
             return await offload(render, guess)
-        max_characters = min(limits.max_length * MAX_CHARACTERS_PER_TOKEN, MAX_RENDERED_CHARACTERS)
+        max_characters = MAX_RENDERED_CHARACTERS
+        if not will_be_cut:
+            max_characters = min(limits.max_length * MAX_CHARACTERS_PER_TOKEN, max_characters)
         allowances = [each for each in LANE_SECONDS if each >= guess] + [MAX_RENDER_SECONDS]
         for seconds in allowances:
             try:

@@ -152,13 +152,17 @@ class Tokenizer:
             yield self.encode(text, add_special_tokens=add_special_tokens), True
             return
         _check_unicode(text)
-        # An encoding marks the tokens that were added around the text.
-        sample = self._encoding("a", add_special_tokens)
-        own = [index for index, each in enumerate(sample.sequence_ids) if each is not None]
-        before, after = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+        before, after = self.added_around() if add_special_tokens else ([], [])
         for ids, is_last in encode_in_windows(self._encoding, text):
             yield self._shared(before + ids + (after if is_last else [])), is_last
             before = []
+
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before a text, and those that it puts after."""
+        sample = self._inner("a", return_special_tokens_mask=True)
+        ids, is_added = sample["input_ids"], sample["special_tokens_mask"]
+        own = [index for index, added in enumerate(is_added) if not added]
+        return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids, [])
 
     def decode(self, token_ids: Sequence[int], keep_special_tokens: bool) -> str:
         """A whole text, as transformers gives it. For an answer, see `Detokenizer`."""

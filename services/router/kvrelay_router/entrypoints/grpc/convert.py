@@ -24,6 +24,7 @@ from kvrelay_router.entrypoints.grpc.options import (
     read_hidden_states,
     read_logprobs,
     read_sampling,
+    read_truncation,
 )
 from kvrelay_router.runtime.offload import yield_gil
 from kvrelay_router.serving.output_processor import Delta, Finish
@@ -46,6 +47,7 @@ def read_request(message: inference_pb2.GenerateRequest) -> InferenceRequest:
     else:
         field, prompt = read_text_prompt(message)
     sampling, text = message.sampling, message.text_options
+    allowed = if_set(sampling, "allowed_token_ids")
     return InferenceRequest(
         kind=RequestKind.GENERATE,
         names=FieldNames(
@@ -68,7 +70,11 @@ def read_request(message: inference_pb2.GenerateRequest) -> InferenceRequest:
         max_tokens=if_set(sampling, "max_new_tokens"),
         min_tokens=sampling.min_new_tokens,
         sampling=read_sampling(sampling),
+        allowed_token_ids=None if allowed is None else allowed.ids,
+        bad_words=sampling.bad_words,
+        truncation=read_truncation(message),
         stop=sampling.stop,
+        stop_regex=sampling.stop_regex,
         stop_token_ids=sampling.stop_token_ids,
         ignore_eos=sampling.ignore_eos,
         keep_stop=text.keep_stop,

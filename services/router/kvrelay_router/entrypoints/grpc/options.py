@@ -14,6 +14,7 @@ from kvrelay_router.core.request import (
     SamplingOverrides,
     sampling_overrides,
 )
+from kvrelay_router.core.truncation import Truncation
 
 
 def read_sampling(message: inference_pb2.SamplingParams) -> SamplingOverrides:
@@ -59,6 +60,13 @@ def read_hidden_states(message: inference_pb2.GenerateRequest) -> HiddenStates |
     if not message.HasField("hidden_states"):
         return None
     return "all" if message.hidden_states.prompt else "output"
+
+
+def read_truncation(message: inference_pb2.GenerateRequest) -> Truncation | None:
+    if not message.HasField("truncate_prompt_tokens"):
+        return None
+    is_right = message.truncation_side == inference_pb2.TRUNCATION_SIDE_RIGHT
+    return Truncation(message.truncate_prompt_tokens, "right" if is_right else "left")
 
 
 def if_set(message: ProtoMessage, field: str) -> Any:

@@ -1,7 +1,6 @@
 """The sampling options that SGLang's and OpenAI's routes spell alike."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, create_model, field_validator
 
@@ -10,12 +9,16 @@ from kvrelay_router.core import constraints
 from kvrelay_router.core.constraints import Constraint
 from kvrelay_router.core.field_checks import check_size
 from kvrelay_router.core.request import (
+    MAX_ALLOWED_TOKENS,
+    MAX_BAD_WORDS,
     MAX_BIASED_TOKENS,
     MAX_N,
+    MAX_STOP_PATTERNS,
     MAX_STOP_STRINGS,
     MAX_STOP_TOKEN_IDS,
     sampling_overrides,
 )
+from kvrelay_router.core.truncation import ALL_THAT_FIT, Side, Truncation
 from kvrelay_router.entrypoints.http.fields import Fields, Items, TokenIds, limited
 
 
@@ -36,17 +39,24 @@ else:
 
 
 class SamplingFields(_OptionFields):
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {"stop_regex": ([],)}
-
     n: int | None = limited("Answers to each prompt. Default: 1.", 1, MAX_N)
     logit_bias: dict[int, float] | None = limited(
         "By token id; -100 to 100.",
         maxProperties=MAX_BIASED_TOKENS,
         propertyNames={"pattern": "^[0-9]+$"},
     )
+    allowed_token_ids: TokenIds | None = limited(
+        "Only these are sampled.", minItems=1, maxItems=MAX_ALLOWED_TOKENS
+    )
+    bad_words: Items[str] | None = limited(
+        "A word's last token is not sampled after the rest of it.", maxItems=MAX_BAD_WORDS
+    )
     custom_params: dict[str, Any] | None = Field(None, description="For custom_logit_processor.")
     stop: str | Items[str] | None = limited(
         "Left out of the answer's text.", maxItems=MAX_STOP_STRINGS
+    )
+    stop_regex: str | Items[str] | None = limited(
+        "The token that completes a match ends the answer.", maxItems=MAX_STOP_PATTERNS
     )
     stop_token_ids: TokenIds | None = limited(
         "Left out of the answer's text.", maxItems=MAX_STOP_TOKEN_IDS
@@ -63,6 +73,10 @@ class SamplingFields(_OptionFields):
     choices: Items[str] | None = limited(
         "The answer must be one of these.", minItems=1, maxItems=constraints.MAX_CHOICES
     )
+    truncate_prompt_tokens: int | None = limited(
+        "Cut a longer prompt to this many tokens. -1 keeps all that fit.", ALL_THAT_FIT
+    )
+    truncation_side: Side | None = Field(None, description="The end that is cut. Default: left.")
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -74,7 +88,7 @@ class SamplingFields(_OptionFields):
     def generation_options(self, seed: int | None, processor: str | None) -> dict[str, Any]:
         """As keyword arguments of `InferenceRequest`."""
         sent = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        kept, side = self.truncate_prompt_tokens, self.truncation_side or "left"
         return {
             "n": 1 if self.n is None else self.n,
             "sampling": sampling_overrides(
@@ -85,7 +99,11 @@ class SamplingFields(_OptionFields):
                     "custom_logit_processor", processor, "custom_params", self.custom_params
                 ),
             ),
-            "stop": [stop for stop in stops if stop],  # forms send an empty one for none
+            "allowed_token_ids": self.allowed_token_ids,
+            "bad_words": self.bad_words or [],
+            "truncation": None if kept is None else Truncation(kept, side),
+            "stop": _listed(self.stop),
+            "stop_regex": _listed(self.stop_regex),
             "stop_token_ids": self.stop_token_ids or [],
             "ignore_eos": bool(self.ignore_eos),
             "keep_stop": bool(self.no_stop_trim),
@@ -106,3 +124,8 @@ class SamplingFields(_OptionFields):
         if self.choices is not None:
             found.append(constraints.choices_constraint("choices", self.choices))
         return found
+
+
+def _listed(given: str | list[str] | None) -> list[str]:
+    strings = [given] if isinstance(given, str) else given or []
+    return [each for each in strings if each]  # forms send an empty one for none

@@ -20,12 +20,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         (
             # Sampling
-            *("use_beam_search", "early_stopping", "allowed_token_ids", "bad_words", "top_a"),
+            *("use_beam_search", "early_stopping", "top_a"),
             *("logits_processors", "no_repeat_ngram_size", "mirostat", "dry_multiplier"),
             *("xtc_probability", "dynatemp_range", "thinking_token_budget", "repetition_detection"),
             *("structural_tag", "guided_whitespace_pattern", "vllm_xargs"),
             # The prompt
-            *("truncate_prompt_tokens", "prompt_embeds", "documents", "chat_template", "input_ids"),
+            *("prompt_embeds", "documents", "chat_template", "input_ids"),
             *("session_params", "web_search_options", "audio_data", "suffix", "echo"),
             "media_io_kwargs",
             # The reply
@@ -50,7 +50,5 @@ ELSEWHERE = {
     "grammar": "ebnf",
     "sampling_params": "fields of the request itself",
     "extra_body": "fields of the request itself",
-    "allowed_token_ids": "logit_bias, or as choices",
-    "bad_words": "logit_bias",
     "logits_processors": "custom_logit_processor",
 }
