@@ -3,8 +3,8 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from kvrelay.errors import InvalidRequest
@@ -103,6 +103,14 @@ class ToolUse:
             raise InvalidRequest(
                 f"tool_choice names {self.named[:200]!r}, which is not in tools.", "tool_choice"
             )
+
+    def allowing(self, names: Set[str], mode: Literal["auto", "required"]) -> "ToolUse":
+        """For OpenAI's `allowed_tools`. The model is shown only those."""
+        if unknown := names - {tool.name for tool in self.tools}:
+            raise InvalidRequest(
+                f"tool_choice allows {min(unknown)[:200]!r}, which is not in tools.", "tool_choice"
+            )
+        return replace(self, tools=[tool for tool in self.tools if tool.name in names], mode=mode)
 
     @property
     def shown(self) -> Sequence[Tool]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kvrelay.core.sampling_params import Grammar, ProcessorCall
 from kvrelay_router.core.field_checks import check_size, invalid
@@ -41,6 +41,7 @@ _SUBSCHEMAS = frozenset(
 _NAMED_SUBSCHEMAS = frozenset(["properties", "patternProperties", "$defs", "definitions"])
 
 JsonObject = str | Mapping[str, Any]  # as text, or parsed
+FormatKind = Literal["text", "json_object", "json_schema"]
 
 
 class Constraint(NamedTuple):
@@ -54,6 +55,15 @@ def schema_constraint(field: str, schema: JsonObject) -> Constraint:
         known = map_schemas(json.loads(text), without_unknown_format)
         text = json.dumps(known, ensure_ascii=False)
     return Constraint(field, Grammar("json_schema", text))
+
+
+def format_constraints(field: str, kind: FormatKind, schema: JsonObject | None) -> list[Constraint]:
+    """Of OpenAI's `response_format` or `text.format`: one, or none for plain text."""
+    if (kind == "json_schema") != (schema is not None):
+        raise invalid(field, 'must hold a schema exactly when its type is "json_schema"')
+    if kind == "text":
+        return []
+    return [schema_constraint(field, {"type": "object"} if schema is None else schema)]
 
 
 def map_schemas(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:

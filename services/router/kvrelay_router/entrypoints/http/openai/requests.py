@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from kvrelay.errors import InvalidRequest
 from kvrelay_router.core.chat import MAX_TOOLS, Chat, ChatTurn, EarlierToolCall, Tool, ToolUse
-from kvrelay_router.core.constraints import Constraint, schema_constraint
+from kvrelay_router.core.constraints import Constraint, FormatKind, format_constraints
 from kvrelay_router.core.field_checks import invalid
 from kvrelay_router.core.media import MediaSource
 from kvrelay_router.core.request import (
@@ -176,13 +176,6 @@ class AllowedChoice(Fields):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools = Field(description="The model is shown only these.")
 
-    def to_tool_use(self, tools: list[Tool], parallel: bool) -> ToolUse:
-        names = {each.function.name for each in self.allowed_tools.tools}
-        if unknown := names - {tool.name for tool in tools}:
-            raise invalid("tool_choice", f"allows {min(unknown)[:200]!r}, which is not in tools")
-        allowed = [tool for tool in tools if tool.name in names]
-        return ToolUse(allowed, self.allowed_tools.mode, parallel=parallel)
-
 
 class ChatFields(MediaOptionFields):
     messages: Items[ChatMessage] = Field(max_length=MAX_MESSAGES, json_schema_extra={"minItems": 1})
@@ -231,7 +224,8 @@ class ChatFields(MediaOptionFields):
         tools = [tool.to_tool() for tool in self.tools or ()]
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
         if isinstance(choice, AllowedChoice):
-            return choice.to_tool_use(tools, parallel)
+            names = {each.function.name for each in choice.allowed_tools.tools}
+            return ToolUse(tools, parallel=parallel).allowing(names, choice.allowed_tools.mode)
         if isinstance(choice, NamedChoice):
             return ToolUse(tools, "required", choice.function.name)
         return ToolUse(tools, choice, parallel=parallel)
@@ -253,18 +247,12 @@ class NamedSchema(Fields):
 
 
 class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
+    type: FormatKind
     json_schema: NamedSchema | None = None
 
     def to_constraints(self) -> list[Constraint]:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise invalid(
-                "response_format", 'must hold a json_schema exactly when its type is "json_schema"'
-            )
-        if self.type == "text":
-            return []
-        schema = self.json_schema.body if self.json_schema else {"type": "object"}
-        return [schema_constraint("response_format", schema)]
+        schema = self.json_schema.body if self.json_schema else None
+        return format_constraints("response_format", self.type, schema)
 
 
 class StreamOptions(OpenFields):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from kvrelay_router.core.chat import MAX_TOOLS, Chat, Tool, ToolUse
-from kvrelay_router.core.constraints import Constraint, schema_constraint
+from kvrelay_router.core.constraints import Constraint, FormatKind, format_constraints
 from kvrelay_router.core.field_checks import check_size, invalid
 from kvrelay_router.core.request import (
     MAX_ID_CHARACTERS,
@@ -64,19 +64,14 @@ _Choice = Annotated[
 
 
 class TextFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
+    type: FormatKind
     body: dict[str, Any] | None = Field(None, alias="schema")
     name: str = Field("output", description="A label that the model does not see.")
     description: str | None = Field(None, description="A label that the model does not see.")
     strict: bool | None = Field(None, description="The schema is enforced either way.")
 
     def to_constraints(self) -> list[Constraint]:
-        if (self.type == "json_schema") != (self.body is not None):
-            raise invalid("text.format", 'must have a schema exactly when it is a "json_schema"')
-        if self.type == "text":
-            return []
-        schema = {"type": "object"} if self.body is None else self.body
-        return [schema_constraint("text.format", schema)]
+        return format_constraints("text.format", self.type, self.body)
 
 
 class TextOptions(Fields):
@@ -191,9 +186,5 @@ class ResponsesBody(SingleAnswerBody):
         if isinstance(choice, FunctionChoice):
             return ToolUse(tools, "required", choice.name)
         if isinstance(choice, AllowedFunctions):
-            names = {each.name for each in choice.tools}
-            if unknown := names - {tool.name for tool in tools}:
-                raise invalid("tool_choice", f"names {min(unknown)[:200]!r}, which is not in tools")
-            allowed = [tool for tool in tools if tool.name in names]
-            return ToolUse(allowed, choice.mode, parallel=parallel)
+            return use.allowing({each.name for each in choice.tools}, choice.mode)
         return use if choice == "auto" else ToolUse(tools, choice, parallel=parallel)
