@@ -80,6 +80,9 @@ async def test_what_the_tokenizer_adds_stays_as_in_transformers(tokenizer_folder
             expected = oracle([TEXT, LONG], truncation=True, max_length=6)["input_ids"]
             assert [each.prompt for each in router.cluster.requests[-2:]] == expected
             assert (expected[0][0], expected[0][-1]) == (1, 2)
+        options |= {"echo": True, "max_tokens": 0}
+        reply = await router.post("/v1/completions", prompt=f"<|im_start|>{TEXT}", **options)
+    assert reply["choices"][0]["text"] == "<|im_start|>The quick brown"
 
 
 async def test_embeddings_are_not_cut(router):

@@ -124,3 +124,9 @@ async def test_health_is_answered_while_a_huge_reply_is_serialized(router, monke
     await assert_runs_off_the_loop(
         router, monkeypatch, CompletionReply, "whole", "/v1/completions", body
     )
+
+
+async def test_an_echo_of_token_ids_has_their_special_tokens(router, oracle):
+    prompt = oracle.encode("<|im_start|>user\nHi<|im_end|>")
+    answer = await router.post("/v1/completions", prompt=prompt, echo=True)
+    assert answer["choices"][0]["text"] == oracle.decode(prompt)  # without the answer's own EOS

@@ -71,12 +71,12 @@ class ServingEngine:
         Every prompt is checked before any work starts. Leaving the block aborts the work, and so
         does the failure of any answer.
         """
-        cluster, vocabulary = self.cluster, self.model.vocabulary
-        inputs = InputProcessor(self.model, cluster.limits(), requests)
+        cluster, model = self.cluster, self.model
+        inputs = InputProcessor(model, cluster.limits(), requests)
         states = self._accept(requests, inputs, meter)
         with self.aborts.watch(requests) as signals, self.media.memory.share() as share:
             runs: list[ParallelSampling] = []
-            rules = TextRules(self.model)
+            rules = TextRules(model)
             for request, state, signal in zip(requests, states, signals, strict=True):
                 if runs:
                     await asyncio.sleep(0)  # short prompts are tokenized on the loop
@@ -89,7 +89,7 @@ class ServingEngine:
                 trials = inputs.trials(request, state, output_format)
                 runs.append(
                     ParallelSampling(
-                        request, state, output_format, patterns, trials, cluster, vocabulary, signal
+                        request, state, output_format, patterns, trials, cluster, model, signal
                     )
                 )
             share.drop_files()

@@ -217,11 +217,17 @@ class OutputProcessor:
         )
 
 
-def echo_of_tokens(detokenizer: Detokenizer, token_ids: Sequence[int]) -> Echo:
+def echo_of_tokens(
+    vocabulary: Vocabulary, token_ids: Sequence[int], spaces: bool, shown: range | None = None
+) -> Echo:
+    """With its special tokens, which the caller sent. Positions outside `shown` have no text."""
+    detokenizer = Detokenizer(
+        vocabulary, (), keep_special_tokens=True, spaces_between_special_tokens=spaces
+    )
     pieces, offsets, characters = [], [], 0
-    for token_id in token_ids:
+    for position, token_id in enumerate(token_ids):
         offsets.append(characters)
-        pieces.append(detokenizer.add(token_id))
+        pieces.append(detokenizer.add(token_id) if shown is None or position in shown else "")
         characters += len(pieces[-1])
     return Echo("".join(pieces), offsets)
 

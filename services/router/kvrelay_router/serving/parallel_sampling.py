@@ -23,9 +23,8 @@ from kvrelay_router.serving.output_processor import (
     echo_of_text,
     echo_of_tokens,
 )
-from kvrelay_router.tokenizer.detokenizer import Detokenizer
+from kvrelay_router.serving.served_model import ServedModel
 from kvrelay_router.tokenizer.stop_regex import StopPatterns
-from kvrelay_router.tokenizer.vocabulary import Vocabulary
 
 _ECHO_SECONDS_PER_TOKEN = 1e-6
 _BYTES_PER_TOKEN, _BYTES_PER_BIAS = 24, 100
@@ -42,7 +41,7 @@ class ParallelSampling:
         stop_patterns: StopPatterns | None,
         trials: Sequence[RequestState],
         cluster: Cluster,
-        vocabulary: Vocabulary,
+        model: ServedModel,
         abort: AbortSignal,
     ) -> None:
         self.request = request
@@ -51,7 +50,8 @@ class ParallelSampling:
         self._stop_patterns = stop_patterns
         self._trials = trials
         self._cluster = cluster
-        self._vocabulary = vocabulary
+        self._model = model
+        self._vocabulary = model.vocabulary
         self._abort = abort
         self._generates = state.sampling.max_new_tokens > 0
         self._reading = asyncio.Lock()  # fair, so choice 0 also reaches the cluster first
@@ -178,12 +178,15 @@ class ParallelSampling:
 
     def _echo(self) -> Echo:
         request, token_ids = self.request, self._state.prompt
+        spaces = request.spaces_between_special_tokens
+        if not isinstance(request.prompt, str):
+            return echo_of_tokens(self._vocabulary, token_ids, spaces)
         truncation = request.truncation_within(self._cluster.limits().max_length)
-        may_be_cut = truncation and len(token_ids) >= truncation.tokens
-        if isinstance(request.prompt, str) and not may_be_cut:
+        if not truncation or len(token_ids) < truncation.tokens:
             return echo_of_text(self._vocabulary, token_ids, request.prompt)
-        special = request.keep_special_tokens, request.spaces_between_special_tokens
-        return echo_of_tokens(Detokenizer(self._vocabulary, (), *special), token_ids)
+        before, after = self._model.tokenizer_for("echo").added_around()
+        own = range(len(before), len(token_ids) - len(after))
+        return echo_of_tokens(self._vocabulary, token_ids, spaces=False, shown=own)
 
     def _naming_field(self, refusal: InvalidRequest, refused: SamplingParams) -> InvalidRequest:
         """Only workers can check a grammar or a processor, and they know no API's field names."""
