@@ -31,7 +31,11 @@ def check_size(field: str, items: Sized, max_size: int, unit: str) -> None:
 
 def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
     if token_ids and not (min(token_ids) >= 0 and max(token_ids) < vocab_size):
-        raise invalid(field, f"may hold only token ids from 0 to {vocab_size - 1}")
+        outside = min(token_ids) if min(token_ids) < 0 else max(token_ids)
+        raise invalid(
+            field,
+            f"may hold only token ids from 0 to {vocab_size - 1}: {outside} is out of vocabulary",
+        )
 
 
 @contextmanager
