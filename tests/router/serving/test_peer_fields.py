@@ -1,4 +1,4 @@
-"""`truncate_prompt_tokens`, `allowed_token_ids`, `bad_words` and `stop_regex`, on every API."""
+"""vLLM's and SGLang's own fields: truncation, bans, `stop_regex`, and those of the reply."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from kvrelay.client.requests import generate_request
 from kvrelay.errors import InvalidRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
-from tests.router.harness import EOS, LIMITS, WIDTH, error_of, running_router
+from tests.router.harness import EOS, LIMITS, WIDTH, error_of, logprob_of, running_router
 from tests.router.serving.test_options import complete
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -123,3 +123,31 @@ async def test_a_workers_word_on_bans_is_not_blamed_on_the_grammar(router):
     body = {"prompt": "Hi", "regex": "a", "bad_words": ["a"]}
     error = error_of(await router.http.post("/v1/completions", json=body), 400)
     assert (error["param"], error["message"]) == ("bad_words", "No token is left.")
+
+
+async def test_chosen_tokens_are_listed_by_id_in_place_of_the_likeliest(router):
+    router.cluster.script = [[42, 7]]
+    options = {"logprob_token_ids": [7, 5000], "return_tokens_as_token_ids": True, "max_tokens": 2}
+    expected = [{f"token_id:{n}": logprob_of(n) for n in (chosen, 7, 5000)} for chosen in (42, 7)]
+    logprobs = (await complete(router, logprobs=5, **options))["logprobs"]
+    assert logprobs["tokens"] == ["token_id:42", "token_id:7"]
+    assert logprobs["top_logprobs"] == expected
+    reply = await router.post("/v1/chat/completions", messages=MESSAGES, logprobs=True, **options)
+    positions = reply["choices"][0]["logprobs"]["content"]
+    assert [each["token"] for each in positions] == logprobs["tokens"]
+    assert [
+        [(top["token"], top["logprob"]) for top in each["top_logprobs"]] for each in positions
+    ] == [list(each.items()) for each in expected]
+
+
+async def test_a_chat_echoes_only_the_assistants_last_message(router, oracle):
+    router.cluster.script = [[each] for each in (*oracle.encode(" keeps on"), EOS)]
+    begun = [*MESSAGES, {"role": "assistant", "content": "It"}]
+    for body, content in (
+        ({"messages": begun, "continue_final_message": True}, "It keeps on"),
+        ({"messages": MESSAGES}, " keeps on"),
+    ):
+        reply = await router.post("/v1/chat/completions", echo=True, **body)
+        events = await router.stream("/v1/chat/completions", echo=True, **body)
+        streamed = "".join(each["choices"][0]["delta"]["content"] for each in events)
+        assert reply["choices"][0]["message"]["content"] == streamed == content

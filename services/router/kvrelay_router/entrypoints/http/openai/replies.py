@@ -2,10 +2,11 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, ClassVar
 
+from kvrelay.core.sampling_params import Logprobs, SampledToken
 from kvrelay_router.core.request import InferenceRequest, count_answers
 from kvrelay_router.core.request_state import RequestStats, provenance_of
 from kvrelay_router.core.vectors import as_vector
@@ -39,6 +40,9 @@ class _OpenAIReply(Reply):
         self._head = {"id": requests[0].id, "created": int(time.time()), "model": name}
         self._unfinished = count_answers(requests)
         self._vocabulary = model.tokenizer_for(self.needs_tokenizer_for).vocabulary
+        self._label_of: Callable[[int], str] = self._vocabulary.label_of
+        if body.return_tokens_as_token_ids:
+            self._label_of = "token_id:{}".format
         options = body.stream_options
         self._ends_with_usage = bool(options and options.include_usage)
         self._repeats_usage = bool(options and options.continuous_usage_stats)
@@ -169,7 +173,7 @@ class CompletionReply(_OpenAIReply):
         return _choice("text", text, None, delta)
 
     def _logprobs(self, delta: Delta, alternatives: int) -> _Json:
-        label_of = self._vocabulary.label_of
+        label_of = self._label_of
         labels, logprobs, top_logprobs = JsonArray(), JsonArray(), JsonArray()
         tokens, offsets = delta.tokens, delta.text_offsets
         if delta.prompt and delta.prompt.echo:
@@ -183,7 +187,7 @@ class CompletionReply(_OpenAIReply):
             # OpenAI always lists the chosen token. Of two tokens spelled alike, the likelier stays.
             by_label: dict[str, float] = {}
             top = islice(token.top_logprobs, alternatives)  # prompt_logprobs may have asked more
-            for token_id, logprob in (*top, (token.id, token.logprob)):
+            for token_id, logprob in (*top, *token.asked_logprobs, (token.id, token.logprob)):
                 by_label.setdefault(label_of(token_id), logprob)
             top_logprobs.append(by_label)
         return {
@@ -208,14 +212,15 @@ class ChatReply(_OpenAIReply):
     ) -> None:
         super().__init__(body, requests, model, meter)
         self._has_functions = bool(body.functions)
+        self._echo = body.echo_of(requests[0])
 
     def _whole_choice(self, answer: Delta) -> _Json:
-        message = {"role": "assistant", **_message_fields(answer, list(map(_call, answer.calls)))}
+        message = {"role": "assistant", **self._message(answer, list(map(_call, answer.calls)))}
         return self._call_choice("message", message, answer)
 
     def _chunk_choices(self, delta: Delta) -> list[_Json]:
         calls = [{"index": part.position, **_call(part)} for part in delta.calls]
-        choices = [self._call_choice("delta", _message_fields(delta, calls), delta)]
+        choices = [self._call_choice("delta", self._message(delta, calls), delta)]
         if delta.prompt:
             # OpenAI opens with the role alone, and some clients skip that event's content.
             opening = {"role": "assistant", "content": ""}
@@ -229,6 +234,15 @@ class ChatReply(_OpenAIReply):
 
     def _beside_choices(self, delta: Delta) -> _Json:
         return self._prompt_fields(delta)
+
+    def _message(self, delta: Delta, calls: list[_Json]) -> _Json:
+        text = self._echo + delta.text if delta.prompt else delta.text
+        fields: _Json = {"content": text or (None if calls else "")}
+        if delta.reasoning:
+            fields["reasoning_content"] = delta.reasoning
+        if calls:
+            fields["tool_calls"] = calls
+        return fields
 
     def _call_choice(self, content_key: str, message: _Json, delta: Delta) -> _Json:
         """A request with `functions` makes one call at most, and gets it in the older form."""
@@ -246,13 +260,13 @@ class ChatReply(_OpenAIReply):
             return None
         content = JsonArray()
         for token in delta.tokens:
-            alternatives = [self._logprob(*top) for top in token.top_logprobs]
+            alternatives = [self._logprob(*top) for top in _alternatives(token)]
             content.append({**self._logprob(token.id, token.logprob), "top_logprobs": alternatives})
         return {"content": content.encoded()}
 
     def _logprob(self, token_id: int, logprob: float) -> _Json:
         return {
-            "token": self._vocabulary.label_of(token_id),
+            "token": self._label_of(token_id),
             "logprob": logprob,
             "bytes": list(self._vocabulary.bytes_of(token_id)),
         }
@@ -299,13 +313,11 @@ def _token_ids(delta: Delta) -> _Json:
     return {"token_ids": [token.id for token in delta.tokens]} if is_wanted else {}
 
 
-def _message_fields(delta: Delta, calls: list[_Json]) -> _Json:
-    fields: _Json = {"content": delta.text or (None if calls else "")}
-    if delta.reasoning:
-        fields["reasoning_content"] = delta.reasoning
-    if calls:
-        fields["tool_calls"] = calls
-    return fields
+def _alternatives(token: SampledToken) -> Logprobs:
+    """As in vLLM, the chosen token is listed with those of `logprob_token_ids`."""
+    if not token.asked_logprobs:
+        return token.top_logprobs
+    return ({token.id: token.logprob} | dict(token.asked_logprobs)).items()
 
 
 def _call(part: ToolCallDelta) -> _Json:

@@ -11,6 +11,8 @@ from kvrelay_router.core.constraints import Constraint, FormatKind, format_const
 from kvrelay_router.core.field_checks import invalid
 from kvrelay_router.core.media import MediaSource
 from kvrelay_router.core.request import (
+    MAX_BODY_BYTES,
+    MAX_LOGPROB_TOKEN_IDS,
     MAX_MESSAGES,
     MAX_TOP_LOGPROBS,
     FieldNames,
@@ -286,6 +288,12 @@ class OpenAIBody(GenerationBody, SamplingFields, GuidedFields, OpenAIPromptField
     prompt_logprobs: int | None = limited(
         "Return the prompt's logprobs, with this many alternatives.", 0, MAX_TOP_LOGPROBS
     )
+    logprob_token_ids: TokenIds | None = limited(
+        "List these at each position, in place of the likeliest.", maxItems=MAX_LOGPROB_TOKEN_IDS
+    )
+    return_tokens_as_token_ids: bool | None = Field(
+        None, description='In logprobs, write each token as "token_id:N".'
+    )
 
     @field_validator("logprobs", "prompt_logprobs", mode="before", check_fields=False)
     @classmethod
@@ -296,6 +304,14 @@ class OpenAIBody(GenerationBody, SamplingFields, GuidedFields, OpenAIPromptField
     def to_constraints(self) -> list[Constraint]:
         formats = self.response_format.to_constraints() if self.response_format else []
         return formats + self.guided_constraints() + super().to_constraints()
+
+    def _logprob_options(self, top: int | None, start: int | None = None) -> LogprobOptions | None:
+        """`top` is None if the caller asked for no logprobs."""
+        self.refuse_unless(top is not None, ["logprob_token_ids"], "logprobs")
+        if top is None:
+            return None
+        token_ids = self.logprob_token_ids or ()
+        return LogprobOptions(top=0 if token_ids else top, token_ids=token_ids, prompt_start=start)
 
     def _shared_options(self, id_prefix: str) -> dict[str, Any]:
         """As keyword arguments of `InferenceRequest`."""
@@ -331,10 +347,10 @@ class CompletionBody(OpenAIBody):
     echo: bool | None = Field(None, description="Start with the prompt, and its logprobs if asked.")
 
     def to_requests(self) -> list[InferenceRequest]:
-        names = FieldNames("prompt", "max_tokens", "min_tokens", "logprobs", "logprobs")
-        logprobs = None
-        if self.logprobs is not None:
-            logprobs = LogprobOptions(top=self.logprobs, prompt_start=1 if self.echo else None)
+        names = FieldNames(
+            "prompt", "max_tokens", "min_tokens", "logprobs", "logprobs", "logprob_token_ids"
+        )
+        logprobs = self._logprob_options(self.logprobs, 1 if self.echo else None)
         shared = self._shared_options("cmpl-")
         return [
             InferenceRequest(
@@ -378,6 +394,13 @@ class ChatBody(OpenAIBody, ChatFields):
     max_completion_tokens: int | None = limited("Overrides max_tokens. Default: as many as fit.", 0)
     logprobs: bool | None = None
     top_logprobs: int | None = limited("Alternatives at each position.", 0, MAX_TOP_LOGPROBS)
+    echo: bool | None = Field(None, description="Start with the last message, if the assistant's.")
+
+    def echo_of(self, request: InferenceRequest) -> str:
+        """What each choice's content starts with."""
+        assert isinstance(request.prompt, Chat)
+        last = request.prompt.messages[-1]
+        return last.content if self.echo and last.role == "assistant" else ""
 
     def to_requests(self) -> list[InferenceRequest]:
         if self.top_logprobs and not self.logprobs:
@@ -387,11 +410,20 @@ class ChatBody(OpenAIBody, ChatFields):
             length_field, length = "max_tokens", self.max_tokens
         request = InferenceRequest(
             kind=RequestKind.GENERATE,
-            names=FieldNames("messages", length_field, "min_tokens", "logprobs", "top_logprobs"),
+            names=FieldNames(
+                "messages",
+                length_field,
+                "min_tokens",
+                "logprobs",
+                "top_logprobs",
+                "logprob_token_ids",
+            ),
             prompt=self.to_chat(),
             media_options=self.media_options or {},
             max_tokens=length,
-            logprobs=LogprobOptions(top=self.top_logprobs or 0) if self.logprobs else None,
+            logprobs=self._logprob_options((self.top_logprobs or 0) if self.logprobs else None),
             **self._shared_options("chatcmpl-"),
         )
+        if request.n * len(self.echo_of(request)) > MAX_BODY_BYTES:
+            raise invalid("echo", f"may repeat at most {MAX_BODY_BYTES} characters in all choices")
         return [request]

@@ -26,10 +26,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
             *("structural_tag", "guided_whitespace_pattern", "vllm_xargs"),
             # The prompt
             *("prompt_embeds", "documents", "chat_template", "input_ids"),
-            *("session_params", "web_search_options", "audio_data", "suffix", "echo"),
+            *("session_params", "web_search_options", "audio_data", "suffix"),
             "media_io_kwargs",
             # The reply
-            *("return_tokens_as_token_ids", "audio", "return_routed_experts", "logprob_token_ids"),
+            *("audio", "return_routed_experts"),
         ),
         _OFF,
     ),
