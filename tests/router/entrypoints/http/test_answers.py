@@ -134,6 +134,8 @@ async def test_usage_can_come_with_every_event(router):
     options = {"include_usage": True, "continuous_usage_stats": True}
     events = await router.stream("/v1/completions", prompt="Hi", stream_options=options)
     assert [event["usage"]["completion_tokens"] for event in events] == [1, 3, 4, 4]
+    events = await router.stream("/v1/chat/completions", messages=HELLO, stream_options=options)
+    assert [event["usage"]["completion_tokens"] for event in events] == [0, 1, 3, 4, 4]
 
 
 @pytest.mark.parametrize("group", [1, 2, 3, 100])

@@ -28,6 +28,7 @@ class _OpenAIReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     needs_tokenizer_for: ClassVar[str]  # named in the refusal if the model has none
+    opens_with_role: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -80,10 +81,12 @@ class _OpenAIReply(Reply):
 
     def events(self, delta: Delta) -> bytes:
         self._count(delta)
-        usage = self._usage() if self._repeats_usage else None
+        usage = first_usage = self._usage() if self._repeats_usage else None
+        if usage and delta.prompt and self.opens_with_role:  # that event has none of its tokens
+            first_usage = self._usage(unsent=len(delta.tokens))
         provenance = provenance_fields([delta.route])
         first, *later = self._chunk_choices(delta)
-        events = [self._chunk([first], usage, provenance | self._beside_choices(delta))]
+        events = [self._chunk([first], first_usage, provenance | self._beside_choices(delta))]
         events += [self._chunk([choice], usage, provenance) for choice in later]
         if delta.finish:
             self._unfinished -= 1
@@ -148,8 +151,10 @@ class _OpenAIReply(Reply):
             self._cached_tokens += cached - self._cached_by_answer.get(delta.answer_index, 0)
             self._cached_by_answer[delta.answer_index] = cached
 
-    def _usage(self) -> _Json:
-        return usage_fields(self._prompt_tokens, self._completion_tokens, self._cached_tokens)
+    def _usage(self, unsent: int = 0) -> _Json:
+        return usage_fields(
+            self._prompt_tokens, self._completion_tokens - unsent, self._cached_tokens
+        )
 
 
 class CompletionReply(_OpenAIReply):
@@ -202,6 +207,7 @@ class ChatReply(_OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     needs_tokenizer_for = "messages"
+    opens_with_role = True
 
     def __init__(
         self,
