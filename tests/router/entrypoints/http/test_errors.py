@@ -115,6 +115,7 @@ BAD_REQUESTS = [
     (COMPLETE, {"prompt_logprobs": -1}, "prompt_logprobs", "0"),
     (COMPLETE, {"guided_regex": "a", "regex": "a"}, "regex", "combined with guided_regex"),
     (COMPLETE, {"structured_outputs": {"structural_tag": "x"}}, "structural_tag", "not supported"),
+    (CHAT, {"kv_transfer_params": {"prompt_token_ids": [5]}}, "kv_transfer_params", "leave it out"),
     (CHAT, {"logprob_token_ids": [5]}, "logprob_token_ids", "needs logprobs"),
     (COMPLETE, {"logprobs": 0, "logprob_token_ids": [VOCAB_SIZE]}, "logprob_token_ids", "0 to"),
     (

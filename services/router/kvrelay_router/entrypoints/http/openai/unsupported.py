@@ -27,7 +27,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
             # The prompt
             *("prompt_embeds", "documents", "chat_template", "input_ids"),
             *("session_params", "web_search_options", "audio_data", "suffix"),
-            "media_io_kwargs",
+            *("media_io_kwargs", "kv_transfer_params"),
             # The reply
             *("audio", "return_routed_experts"),
         ),
