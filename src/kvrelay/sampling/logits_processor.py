@@ -93,7 +93,7 @@ class LogitsProcessor:
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         """Jump-forward: what the grammar forces next, as a draft that cannot be wrong."""
         assert self._grammar
-        draft = []
+        draft: list[int] = []
         for position in range(len(tokens), len(tokens) + limit):
             token = self._grammar.forced(position)
             if token is None or token in self.params.stop_token_ids:
@@ -119,7 +119,9 @@ class LogitsProcessor:
             bits = self._all_but_stops if bits is None else bits & self._all_but_stops
         if of_grammar is None or bits is None or bits is of_grammar or bits.any():
             return bits
-        return of_grammar & ~self._all_but_stops  # a finished grammar ends the answer anyway
+        return np.asarray(
+            of_grammar & ~self._all_but_stops
+        )  # a finished grammar ends the answer anyway
 
     def _is_dead_end(self, draft: Sequence[int] = ()) -> bool:
         """Whether the bans leave no token to follow `tokens` and `draft`."""

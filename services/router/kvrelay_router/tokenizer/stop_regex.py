@@ -71,8 +71,8 @@ class StopPatterns:
 
     @property
     def held_bytes(self) -> int:
-        tables = self._tests, self._links, self._after_anchor, self._alphabet
-        return sum(map(len, tables)) * _BYTES_PER_MASK
+        masks = len(self._tests) + len(self._links) + len(self._after_anchor) + len(self._alphabet)
+        return masks * _BYTES_PER_MASK
 
     def reached(self, expected: int, text: str, at: int) -> int:
         """Adds the start of a new match, and what lies behind the anchors that hold at `at`."""
@@ -190,7 +190,7 @@ class _Alphabet:
                 changes[start] ^= positions
                 changes[covered] ^= positions
         self._starts = sorted(changes)
-        self._listed = list(accumulate(map(changes.__getitem__, self._starts), xor))
+        self._listed: list[int] = list(accumulate(map(changes.__getitem__, self._starts), xor))
 
     def __len__(self) -> int:
         return len(self._starts)
