@@ -42,7 +42,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_adapter(Path(folder), model, r=_RANK)
         adapter = read_adapter(Path(folder), decoder.spec, rank.weights.source, _RANK, dtype)
-    packed = pack_adapter(adapter, decoder.spec, decoder.shard, dtype)
+    packed = pack_adapter(adapter, decoder.spec, decoder.shard, decoder.kernels)
     started = time.thread_time()
     decoder.adapters.install(0, adapter.id, packed)
     print(f"a load holds up the steps for {1e3 * (time.thread_time() - started):.0f} ms")

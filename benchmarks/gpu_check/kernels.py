@@ -13,7 +13,7 @@ from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.interface import AttentionShape, Kernels, SamplingBatch
 from kvrelay.kernels.reference.backend import ReferenceKernels
 from kvrelay.kernels.triton.backend import TritonKernels
-from tests.kernels.low_rank import random_low_rank
+from tests.kernels.low_rank import check_saved_tables, random_low_rank
 from tests.kernels.triton.steps import (
     PADDING,
     TOLERANCE,
@@ -126,6 +126,7 @@ def check_low_rank(stage: Stage, dtype: torch.dtype) -> None:
     for rows in (slice(0, 1), slice(1, 4), slice(4, None)):
         kernels.add_low_rank(pieces[rows], x[rows], update, adapters[rows])
     assert torch.equal(pieces, whole), "a row depends on its batch"
+    check_saved_tables(kernels, inputs, outputs=200)
 
 
 def check_sampling(stage: Stage, dtype: torch.dtype) -> None:

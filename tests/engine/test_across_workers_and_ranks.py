@@ -63,7 +63,8 @@ async def test_two_ranks_take_every_change(tmp_path):
         save_tiny_model(tmp_path / str(seed), seed=seed, tie_word_embeddings=True, **odd)
         for seed in range(2)
     )
-    adapter, embeds = save_tiny_adapter(tmp_path / "adapter", old), embedded(old)
+    saved = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+    adapter, embeds = save_tiny_adapter(tmp_path / "adapter", old, **saved), embedded(old)
     ranks = {"prefill_tp_size": 1, "decode_tp_size": 2}
     async with in_process_cluster(old, **FLAGS, **ranks) as cluster:
         with (  # what torch raises on a full disk

@@ -10,9 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.errors import InvalidRequest, Unavailable
+from kvrelay.layers.lora_tables import TableBank
 from tests.support.engines import PLAIN, generate, idle, running_engine, submit
 from tests.support.families import CASES
 from tests.support.gates import StepGate
+from tests.support.meta_device import intercept_launches, meta_decoder
 from tests.support.routing import until
 from tests.support.tiny_models import ALL_MODULES, peft_errors, random_tokens, save_tiny_adapter
 
@@ -29,10 +31,22 @@ KINDS = {
         "rank_pattern": {"k_proj": 19, r"^model.layers.0.mlp.down_proj": 1},
         "alpha_pattern": {r"1\.self_attn\.o_proj": 20},
     },
+    "saved embeddings and head": {"modules_to_save": ["embed_tokens", "lm_head"]},
+    "a saved head, and LoRA on the embeddings": {
+        "target_modules": ["embed_tokens"],
+        "modules_to_save": ["lm_head", "classifier"],
+        "save_tables": True,
+    },
 }
 PROMPT = random_tokens(12, seed=0) * 3  # so that there is something to guess
 SAMPLING = {"temperature": 1.0, "seed": 3}
 A_TENSOR = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
+SAVED_HEAD = "base_model.model.lm_head.weight"
+SAVED_AND_TIED = {
+    "target_modules": ["q_proj"],
+    "modules_to_save": ["lm_head"],
+    "ensure_weight_tying": True,
+}
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +110,7 @@ async def test_a_stream_goes_on_unchanged_while_adapters_are_loaded(tiny_model, 
 
 async def test_an_unloaded_adapter_keeps_its_slot_until_its_sequences_end(tiny_model, adapters):
     async with running_engine(tiny_model, max_loaded_loras=1, max_running_requests=1) as engine:
-        (old,) = await load_all(engine, adapters[2:])
+        (old,) = await load_all(engine, adapters[3:4])
         with pytest.raises(InvalidRequest, match="unload one, or raise --max-loaded-loras"):
             await engine.adapters.check(str(adapters[1]))
         expected = await generate(engine, PROMPT, 8, old)
@@ -154,18 +168,70 @@ async def test_the_id_covers_the_arithmetic_and_nothing_else(tiny_model, adapter
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # as on a GPU, it saturates
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers|tied)")
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # peft's own second copies
 @pytest.mark.parametrize(
-    ("backend", "lora"), [("cpu", {}), ("cpu", {"ensure_weight_tying": True}), ("triton", {})]
+    ("backend", "lora"),
+    [
+        ("cpu", {}),
+        ("cpu", {"ensure_weight_tying": True}),
+        ("triton", {}),
+        ("cpu", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}),
+        ("cpu", {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]}),
+        ("cpu", SAVED_AND_TIED),
+        ("triton", SAVED_AND_TIED),
+    ],
 )
 async def test_tied_and_scaled_embeddings_as_peft_saves_them(tmp_path, backend, lora):
     """By default it saves the model's own tables too."""
     folder, prompt = CASES["gemma"].save(tmp_path), PROMPT[:5]
-    lora = lora | {"target_modules": ["embed_tokens", "lm_head"], "save_tables": True}
+    lora = {"target_modules": ["embed_tokens", "lm_head"], "save_tables": True} | lora
     adapter = save_tiny_adapter(tmp_path / "adapter", folder, **lora)
-    assert any("base_layer" in name for name in load_file(adapter / "adapter_model.safetensors"))
+    names = load_file(adapter / "adapter_model.safetensors")
+    assert any("base_layer" in name or "original_module" in name for name in names)
     async with running_engine(folder, backend=backend, disable_cuda_graph=True) as engine:
         tokens = await generate(engine, prompt, 3, await engine.adapters.load(str(adapter)))
     assert max(peft_errors(folder, adapter, prompt, tokens)) < 1e-3
+
+
+async def test_saved_tables_are_bounded_and_an_unloaded_adapters_make_room(tiny_model, adapters):
+    plain, both, head = adapters[0], adapters[3], adapters[4]
+    async with running_engine(tiny_model, max_lora_tables=2) as engine:
+        first, second = await load_all(engine, [plain, both])
+        await generate(engine, PROMPT, 4, second)  # so its step is captured before the next load
+        with pytest.raises(InvalidRequest, match="needs --max-lora-tables 3, and it is 2"):
+            await engine.adapters.check(str(head))
+        await idle(engine)
+        for each in (first, second):
+            engine.adapters.unload(each)
+        (third,) = await load_all(engine, [head])  # into the slot of the one that has no tables
+        tokens = await generate(engine, PROMPT, 4, third)
+        tables = engine.decoder.adapters.tables.by_module.values()
+        assert sum(len(each.matrices) for each in tables) == 1
+        with pytest.raises(InvalidRequest, match="--max-lora-tables 3"):
+            await engine.adapters.load(str(both), expected=second)
+    assert max(peft_errors(tiny_model, head, PROMPT, tokens)) < 1e-3
+
+
+async def test_the_id_covers_a_saved_table(tiny_model, adapters, tmp_path):
+    copy = shutil.copytree(adapters[3], tmp_path / "adapter")
+    async with running_engine(tiny_model, disable_cuda_graph=True) as engine:
+        original = await engine.adapters.check(str(copy))
+        change_tensors(copy, {SAVED_HEAD: torch.ones(500, 72)})
+        assert await engine.adapters.check(str(copy)) != original
+        change_tensors(copy, {SAVED_HEAD: torch.full((500, 72), torch.inf)})
+        with pytest.raises(InvalidRequest, match="lm_head holds NaN, infinity"):
+            await engine.adapters.check(str(copy))
+
+
+def test_a_gpu_sets_tables_aside_only_if_asked_and_reuses_them(monkeypatch):
+    intercept_launches(monkeypatch)
+    decoder = meta_decoder(adapter_slots=2)
+    assert not decoder.adapters.tables.by_module
+    bank = TableBank(decoder.spec, decoder.kernels, slots=2, capacity=1)
+    for slot in (0, 1, 0):
+        bank.install(slot, {"lm_head": torch.ones(250, 72)})
+        assert bank.by_module["lm_head"].matrices[slot].is_meta
+        bank.release(slot)
 
 
 def with_config(**changes):
@@ -180,7 +246,9 @@ def with_tensor(name, tensor):
     ("spoil", "named"),
     [
         (with_config(use_dora=True), "use_dora"),
-        (with_config(modules_to_save=["lm_head"]), "modules_to_save"),
+        (with_config(modules_to_save=["lm_head"]), "lacks the tensor of lm_head"),
+        (with_config(modules_to_save="lm_head"), "list of module names"),
+        (with_tensor("base_model.model.model.norm.weight", torch.ones(72)), "modules_to_save"),
         (with_config(bias="all"), "bias"),
         (with_config(lora_bias=True), "lora_bias"),
         (with_config(init_lora_weights="pissa"), "pissa"),

@@ -59,6 +59,8 @@ def save_tiny_adapter(
     for name, parameter in adapted.named_parameters():
         if "lora_" in name:
             parameter.data.normal_(0, 0.1)
+        elif "modules_to_save" in name:
+            parameter.data += 0.1 * torch.randn_like(parameter)
     adapted.save_pretrained(str(folder), save_embedding_layers=save_tables)
     return folder
 

@@ -148,6 +148,13 @@ class EngineSettings:
         high=256,
     )
     max_lora_rank: int = flag(64, "Largest rank of an adapter.", low=1, high=512)
+    max_lora_tables: int | None = flag(
+        None,
+        "Max embedding tables and heads that loaded adapters replace whole (modules_to_save). "
+        "A GPU sets their memory aside. Default: 0 on a GPU, and no limit of its own on a CPU.",
+        low=0,
+        high=512,
+    )
     host_cache_gb: float = flag(
         0.0, "Host memory, in GB, for pages evicted from the KV pool. 0 turns it off.", low=0
     )

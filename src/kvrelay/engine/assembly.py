@@ -164,7 +164,14 @@ def load_rank(
         torch.set_num_threads(settings.cpu_threads or usable_cores())  # torch does most of its work
         decoder = TransformersDecoder(spec, source, kernels, shard, None)
     else:
-        bank = AdapterBank(spec, shard, kernels, settings.max_loaded_loras, settings.max_lora_rank)
+        bank = AdapterBank(
+            spec,
+            shard,
+            kernels,
+            settings.max_loaded_loras,
+            settings.max_lora_rank,
+            settings.max_lora_tables,
+        )
         decoder = Decoder(spec, source, kernels, shard, collectives, bank)
 
     layout = cache_layout(decoder.spec, settings.page_size, kernels.kv_dtype.itemsize, shard.ranks)

@@ -5,6 +5,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,14 @@ class InstallAdapter:
     adapter_id: str
     # For each rank: its part, or a file that holds it. A pipe would hold up the steps for longer.
     parts: tuple[PackedAdapter | Path, ...]
+    evicted: frozenset[int]  # the slots of unloaded adapters whose tables must make room
 
     def apply(self, decoder: Decoder[Any]) -> None:
         if isinstance(part := self.parts[decoder.shard.rank], Path):
             part = PackedAdapter(*torch.load(part, mmap=True, weights_only=True))
-        decoder.adapters.install(self.slot, self.adapter_id, part)
+            if decoder.kernels.device.type == "cpu":  # it keeps these, and the file is temporary
+                part = part._replace(saved={key: x.clone() for key, x in part.saved.items()})
+        decoder.adapters.install(self.slot, self.adapter_id, part, self.evicted)
 
 
 class LoraManager:
@@ -51,13 +55,14 @@ class LoraManager:
         self._weights = weights
         self._sequences = sequences
         self._slot_of: dict[str, int] = {}  # also of those unloaded, until their slot is needed
+        self._tables_in: dict[int, int] = {}  # how many saved tables each slot holds
         self._loading = asyncio.Lock()
 
     async def check(self, path: str) -> str:
         """The id that `load` would give, or else its `InvalidRequest`."""
         adapter = await asyncio.to_thread(self._read, path)
         if adapter.id not in self._slot_of:
-            self._free_slot()
+            self._find_room(adapter)
         return adapter.id
 
     async def load(self, path: str, expected: str = "") -> str:
@@ -80,27 +85,45 @@ class LoraManager:
 
     def _read(self, path: str) -> Adapter:
         decoder = self._decoder
-        max_rank, dtype = decoder.adapters.max_rank, decoder.kernels.activation_dtype
+        max_rank, dtype = decoder.adapters.max_rank, decoder.kernels.weight_dtype
         try:
             folder = adapter_folder(path)
             return read_adapter(folder, decoder.spec, self._weights.source, max_rank, dtype)
         except (SetupError, OSError, RuntimeError) as error:  # the last, for an unknown ~user
             raise InvalidRequest(f"The adapter {path!r:.200} cannot be used. {error}") from error
 
-    def _free_slot(self) -> int:
+    def _find_room(self, adapter: Adapter) -> tuple[int, frozenset[int]]:
+        """A slot for it, and the others that must be emptied."""
         slots, in_use = self._decoder.adapters.slots, {each.adapter for each in self._sequences()}
         taken = {slot for key, slot in self._slot_of.items() if key in self.ids or key in in_use}
-        if len(taken) < slots:
-            return min(set(range(slots)) - taken)
-        remedy = "unload one" if len(self.ids) == slots else "wait for an unloaded one's requests"
-        raise InvalidRequest(f"{slots} adapters are in use: {remedy}, or raise --max-loaded-loras.")
+        if len(taken) >= slots:
+            remedy = (
+                "unload one" if len(self.ids) == slots else "wait for an unloaded one's requests"
+            )
+            raise InvalidRequest(
+                f"{slots} adapters are in use: {remedy}, or raise --max-loaded-loras."
+            )
+        slot, capacity = min(set(range(slots)) - taken), self._decoder.adapters.tables.capacity
+        held = {at: count for at, count in self._tables_in.items() if count and at != slot}
+        needed = len(adapter.saved) + sum(held.get(at, 0) for at in taken)
+        if needed > capacity:
+            raise InvalidRequest(
+                f"The adapter replaces {' and '.join(adapter.saved)} whole (modules_to_save). With "
+                f"the adapters in use, that needs --max-lora-tables {needed}, and it is {capacity}."
+            )
+        is_full = len(adapter.saved) + sum(held.values()) > capacity
+        return slot, frozenset(held.keys() - taken if is_full else ())
 
     async def _install(self, adapter: Adapter) -> None:
-        slot = self._free_slot()
-        self._slot_of = {other: at for other, at in self._slot_of.items() if at != slot}
+        slot, evicted = self._find_room(adapter)
+        emptied = {slot, *evicted}
+        self._slot_of = {other: at for other, at in self._slot_of.items() if at not in emptied}
+        # Until the install is known to have succeeded, the slots may hold either.
+        self._tables_in[slot] = max(self._tables_in.get(slot, 0), len(adapter.saved))
+        install = partial(InstallAdapter, slot, adapter.id, evicted=evicted)
         if (ranks := self._decoder.shard.ranks) == 1:
             part = await asyncio.to_thread(self._packed, adapter, Shard())
-            problem = await self._executor.update_model(InstallAdapter(slot, adapter.id, (part,)))
+            problem = await self._executor.update_model(install((part,)))
         else:
             with contextlib.ExitStack() as stack:
                 try:
@@ -112,14 +135,15 @@ class LoraManager:
                         f"The adapter could not be written for the other ranks ({error}): check "
                         "that TMPDIR has room."
                     ) from error
-                problem = await self._executor.update_model(InstallAdapter(slot, adapter.id, files))
+                problem = await self._executor.update_model(install(files))
         if problem:
             raise InvalidRequest(f"The adapter could not be loaded. {problem}")
         self._slot_of[adapter.id] = slot
+        self._tables_in |= dict.fromkeys(evicted, 0) | {slot: len(adapter.saved)}
 
     def _packed(self, adapter: Adapter, shard: Shard) -> PackedAdapter:
         decoder = self._decoder
-        return pack_adapter(adapter, decoder.spec, shard, decoder.kernels.activation_dtype)
+        return pack_adapter(adapter, decoder.spec, shard, decoder.kernels)
 
     def _save(self, adapter: Adapter, files: tuple[Path, ...]) -> None:
         for rank, file in enumerate(files):

@@ -33,6 +33,17 @@ class LowRank(NamedTuple):
     max_rank: int
 
 
+class SavedTables(NamedTuple):
+    """The embeddings, or the heads, that adapters bring in place of the model's.
+
+    Each is a contiguous `[tokens, hidden]` matrix of `weight_dtype`. Kernels reach them by address,
+    so a captured step serves those that are loaded after it.
+    """
+
+    addresses: Tensor  # [adapter] int64, or 0 for one that has none
+    matrices: dict[int, Tensor]  # by adapter
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionShape:
     """One kind of `attention` call that a model makes."""
@@ -104,6 +115,16 @@ class Kernels(ABC, Generic[Weight]):
         self, y: Tensor, tokens: Tensor, vocab_size: int, update: LowRank, adapters: Tensor
     ) -> None:
         """For embeddings: as `add_low_rank`, with one-hot rows of `vocab_size` for `x`."""
+
+    @abstractmethod
+    def replace_embeddings(
+        self, y: Tensor, tokens: Tensor, tables: SavedTables, adapters: Tensor
+    ) -> None:
+        """Overwrite each row of `y` whose adapter has a table with its token's row of that."""
+
+    @abstractmethod
+    def replace_logits(self, y: Tensor, x: Tensor, tables: SavedTables, adapters: Tensor) -> None:
+        """Overwrite each row of `y` whose adapter has a table with the table's product with `x`."""
 
     @abstractmethod
     def add_norm(

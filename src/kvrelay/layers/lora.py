@@ -1,19 +1,21 @@
 """One rank's memory for LoRA adapters. It never moves, so a captured step serves any of them."""
 
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvrelay.config.model_spec import DecoderSpec
-from kvrelay.config.weight_names import EMBEDDING
+from kvrelay.config.weight_names import EMBEDDING, HEAD
 from kvrelay.distributed.sharding import Shard
 from kvrelay.kernels.batch import NO_ADAPTER
 from kvrelay.kernels.interface import LOW_RANK_ALIGNMENT, Kernels, LowRank
 from kvrelay.kernels.memory import mapped_bytes
 from kvrelay.layers.blocks import all_projections
 from kvrelay.layers.lora_checkpoint import Adapter
+from kvrelay.layers.lora_tables import TableBank
 
 
 class PackedAdapter(NamedTuple):
@@ -21,13 +23,15 @@ class PackedAdapter(NamedTuple):
 
     values: Tensor
     table: Tensor  # the entries of `LowRank.table`, for every module in turn
+    saved: dict[str, Tensor]  # the embeddings and the head, where it replaces them
 
 
 def pack_adapter(
-    adapter: Adapter, spec: DecoderSpec, shard: Shard, dtype: torch.dtype
+    adapter: Adapter, spec: DecoderSpec, shard: Shard, kernels: Kernels[Any]
 ) -> PackedAdapter:
+    projections, dtype = all_projections(spec, shard), kernels.activation_dtype
     pieces, table, start = [], [], 0
-    for projection in all_projections(spec, shard).values():
+    for projection in projections.values():
         first = 0
         for module, axis in projection.outputs.items():
             down, up = adapter.matrices.get(module, (None, None))
@@ -40,18 +44,29 @@ def pack_adapter(
                     each.to(dtype) for each in (*local, torch.zeros(_aligned(items) - items))
                 ]
                 start += _aligned(items)
-    return PackedAdapter(torch.cat(pieces), torch.tensor(table, dtype=torch.int32))
+    saved = {}
+    for module, matrix in adapter.saved.items():
+        own = matrix[projections[HEAD].outputs[HEAD].cut] if module == HEAD else matrix
+        saved[module] = own.to(kernels.weight_dtype, copy=True)
+    return PackedAdapter(torch.cat(pieces), torch.tensor(table, dtype=torch.int32), saved)
 
 
 class AdapterBank:
     """A GPU sets all its slots aside at once. A CPU takes memory only where they are written."""
 
     def __init__(
-        self, spec: DecoderSpec, shard: Shard, kernels: Kernels[Any], slots: int, max_rank: int
+        self,
+        spec: DecoderSpec,
+        shard: Shard,
+        kernels: Kernels[Any],
+        slots: int,
+        max_rank: int,
+        max_tables: int | None = None,
     ) -> None:
         self.slots = slots
         self.max_rank = max_rank
         self.slot_of: dict[str, int] = {}  # by adapter id
+        self.tables = TableBank(spec, kernels, slots, max_tables)
         self._kernels = kernels
         self._projections = all_projections(spec, shard)
         if slots and kernels.device.type != "cpu":
@@ -70,9 +85,15 @@ class AdapterBank:
             for key, each in self._projections.items()
         }
 
-    def install(self, slot: int, adapter_id: str, packed: PackedAdapter) -> None:
-        """Between steps. It replaces whatever the slot held."""
-        self.slot_of = {other: at for other, at in self.slot_of.items() if at != slot}
+    def install(
+        self, slot: int, adapter_id: str, packed: PackedAdapter, evicted: Collection[int] = ()
+    ) -> None:
+        """Between steps. It replaces whatever the slot held, and empties the `evicted` slots."""
+        emptied = {slot, *evicted}
+        self.slot_of = {other: at for other, at in self.slot_of.items() if at not in emptied}
+        for each in emptied:
+            self.tables.release(each)
+        self.tables.install(slot, packed.saved)
         updates = list(self.updates.values())
         updates[0].values[slot, : len(packed.values)].copy_(packed.values)
         parts = [update.table.shape[1] for update in updates]
@@ -98,12 +119,17 @@ class AdapterBank:
         for key, projection in self._projections.items():
             update = self.updates[key]
             y = update.values.new_zeros(1, sum(len(a.local) for a in projection.outputs.values()))
-            inputs = len(projection.inputs.local)
+            inputs, tables = len(projection.inputs.local), self.tables.by_module.get(key)
             if key == EMBEDDING:
                 tokens = torch.zeros_like(no_adapter)
                 self._kernels.add_low_rank_lookup(y, tokens, inputs, update, no_adapter)
+                if tables:
+                    self._kernels.replace_embeddings(y, tokens, tables, no_adapter)
             else:
-                self._kernels.add_low_rank(y, y.new_zeros(1, inputs), update, no_adapter)
+                x = y.new_zeros(1, inputs)
+                self._kernels.add_low_rank(y, x, update, no_adapter)
+                if tables:
+                    self._kernels.replace_logits(y, x, tables, no_adapter)
 
 
 def _aligned(items: int) -> int:

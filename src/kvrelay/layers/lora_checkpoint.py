@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.config.hf_config import read_json
@@ -21,9 +22,20 @@ from kvrelay.loader.reader import Location, TensorSource, WeightReader, locate
 from kvrelay.loader.weight_files import SafetensorsFile
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.(lora_[AB]\.weight|lora_embedding_[AB])")
-# PEFT also saves the whole of the embeddings and the head, if it adapts either.
-_SAVED_TABLE = re.compile(r"base_model\.model\.(.+?)(\.base_layer)?\.weight")
-_ARITHMETIC = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
+# PEFT saves the embeddings and the head whole if it trains them, and often if it does not.
+_SAVED_TABLE = re.compile(
+    r"base_model\.model\.(.+?)(?:\.(base_layer|original_module|modules_to_save))?\.weight"
+)
+_ARITHMETIC = {
+    "peft_type",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "ensure_weight_tying",
+}
 # These concern training, or choose the modules, which the tensors' names also tell.
 _HARMLESS = {
     "auto_mapping",
@@ -41,7 +53,6 @@ _HARMLESS = {
     "layers_to_transform",
     "layers_pattern",
     "eva_config",
-    "ensure_weight_tying",
     "fan_in_fan_out",
 }
 # Other initializations, such as PiSSA, change the base weights or the arithmetic.
@@ -53,6 +64,7 @@ class Adapter:
     id: str  # a hash of its tensors and their scales
     # By module: `[rank, inputs]`, and `[outputs, rank]` with the scale multiplied in.
     matrices: dict[str, tuple[Tensor, Tensor]]
+    saved: dict[str, Tensor]  # the embeddings and the head, where it replaces them whole
 
 
 def read_adapter(
@@ -71,7 +83,8 @@ def read_adapter(
         for projection in all_projections(spec, Shard()).values()
         for module, axis in projection.outputs.items()
     }
-    names = set(file.tensors) - _unchanged_tables(file, spec, served)
+    saved, table_names = _read_tables(file, _replaced_tables(config, spec), spec, served)
+    names = file.tensors.keys() - table_names
     paths = _modules(sorted(names), {stored.module for _, stored in places.values()}, spec.naming)
     digest, matrices = hashlib.sha256(), {}
     for module, (inputs, stored) in sorted(places.items()):
@@ -87,7 +100,11 @@ def read_adapter(
             check_finite(f"of {path}", matrix, dtype)
             digest.update(matrix.numpy().data)
         matrices[module] = down, up
-    return Adapter(digest.hexdigest()[:32], matrices)
+    for module, table in saved.items():
+        check_finite(f"of {module}", table, dtype)
+        digest.update(f"{module} {table.dtype}".encode())
+        digest.update(table.view(torch.uint8).numpy().data)
+    return Adapter(digest.hexdigest()[:32], matrices, saved)
 
 
 def _check_options(config: dict[str, Any]) -> None:
@@ -118,23 +135,57 @@ def _module_at(path: str, naming: Naming) -> set[str]:
     return {path.removeprefix(body) for body in (naming.body, *naming.other_bodies)}
 
 
-def _unchanged_tables(file: SafetensorsFile, spec: DecoderSpec, served: TensorSource) -> set[str]:
-    """The names of its copies of the embeddings and the head, which must be the served ones."""
+def _replaced_tables(config: dict[str, Any], spec: DecoderSpec) -> list[str]:
+    """Which of the embeddings and the head `modules_to_save` names, by the ends of their paths."""
+    listed, naming = config.get("modules_to_save") or [], spec.naming
+    if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
+        raise SetupError(f"modules_to_save is {listed!r:.60}: it must be a list of module names.")
+    bodies = naming.body, *naming.other_bodies
+    paths = {EMBEDDING: [body + naming.renamed(EMBEDDING) for body in bodies]}
+    if spec.generates:
+        paths[HEAD] = [naming.head, *naming.other_heads]
+    named = [module for module in paths if any(x.endswith(tuple(listed)) for x in paths[module])]
+    # Otherwise PEFT unties them: it trains a copy of the one, and the other stays as it was.
+    stays_tied = spec.tied_embeddings and config.get("ensure_weight_tying")
+    return list(paths) if named and stays_tied else named
+
+
+def _read_tables(
+    file: SafetensorsFile, replaced: list[str], spec: DecoderSpec, served: TensorSource
+) -> tuple[dict[str, Tensor], set[str]]:
+    """Its own tables by module, and every table's name. The others must be the served ones."""
     rows = {EMBEDDING: spec.embedding_rows, HEAD: spec.vocab_size}
     modules = {_locate(spec.naming, module, 1).module: module for module in rows}
-    found = set()
+    own, names = {}, set()
     for name in file.tensors:
-        match = _SAVED_TABLE.fullmatch(name)
-        for stored in _module_at(match[1], spec.naming) & modules.keys() if match else ():
-            shape = rows[modules[stored]], spec.hidden_size
-            ours = WeightReader(served, spec).matrix(modules[stored], *shape)
-            if file.tensors[name].shape != shape or not _is_rounding_of(file.read(name), ours):
+        if not (match := _SAVED_TABLE.fullmatch(name)):
+            continue
+        path, wrapper = match.groups()
+        for module in map(modules.__getitem__, _module_at(path, spec.naming) & modules.keys()):
+            names.add(name)
+            shape = rows[module], spec.hidden_size
+            if (found := file.tensors[name].shape) != shape:
                 raise SetupError(
-                    f"Its tensor {name!r:.200} differs from the served model's, as when tokens "
-                    "were added: merge the adapter into its model, and serve that."
+                    f"Its tensor {name!r:.200} is {list(found)!r:.60} and the served model's is "
+                    f"{list(shape)}, as when tokens were added: merge the adapter into its model, "
+                    "and serve that."
                 )
-            found.add(name)
-    return found
+            if module in replaced and wrapper is None:
+                own[module] = file.read(name)
+            elif module in replaced and wrapper == "modules_to_save":
+                continue  # a second copy, which PEFT does not load either
+            elif not _is_rounding_of(
+                file.read(name), WeightReader(served, spec).matrix(module, *shape)
+            ):
+                raise SetupError(
+                    f"Its tensor {name!r:.200} differs from the served model's, and is not one "
+                    "that modules_to_save trains: merge the adapter into its model, and serve that."
+                )
+    if missing := [module for module in replaced if module not in own]:
+        raise SetupError(f"It lacks the tensor of {missing[0]}, which modules_to_save calls for.")
+    if HEAD in own and spec.normalizes_head:
+        own[HEAD] = F.normalize(own[HEAD].float())
+    return {module: own[module] for module in replaced}, names
 
 
 def _is_rounding_of(theirs: Tensor, ours: Tensor) -> bool:
@@ -154,10 +205,11 @@ def _modules(names: list[str], known: set[str], naming: Naming) -> dict[str, str
             raise SetupError(
                 f"The tensor {name!r:.200} is not supported: an adapter may only have lora_A and "
                 "lora_B weights for this model's embeddings, head and layers' projections, which "
-                "leaves out routers, routed experts, kv_b_proj, indexers and a vision encoder."
+                "leaves out routers, routed experts, kv_b_proj, indexers and a vision encoder. Its "
+                "modules_to_save may only be the embeddings and the language-model head."
             )
     if not modules:
-        raise SetupError("It has no tensors.")
+        raise SetupError("It has no tensors of LoRA's.")
     return modules
 
 

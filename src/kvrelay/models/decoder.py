@@ -131,6 +131,8 @@ class Decoder(Generic[Weight]):
         """This rank's part of the vocabulary. `adapters` has each row's, if any has one."""
         spec, logits = self.spec, self.kernels.linear(states, self.weights.head)
         if adapters is not None:
+            if heads := self.adapters.tables.by_module.get(HEAD):
+                self.kernels.replace_logits(logits, states, heads, adapters)
             self.kernels.add_low_rank(logits, states, self.adapters.updates[HEAD], adapters)
         if spec.logit_scale != 1 or spec.logit_soft_cap:
             self.kernels.rescale(logits, spec.logit_scale, spec.logit_soft_cap)
@@ -141,6 +143,8 @@ class Decoder(Generic[Weight]):
         kernels, positions = self.kernels, self.weights.positions
         x = kernels.embed(self.weights.embedding, batch.tokens)
         if batch.adapters is not None:
+            if tables := self.adapters.tables.by_module.get(EMBEDDING):
+                kernels.replace_embeddings(x, batch.tokens, tables, batch.adapters)
             update, rows = self.adapters.updates[EMBEDDING], self.spec.embedding_rows
             kernels.add_low_rank_lookup(x, batch.tokens, rows, update, batch.adapters)
         if self.spec.embedding_scale != 1:

@@ -14,7 +14,7 @@ from kvrelay.core.step_arrays import NO_SLOT
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.cpu.backend import CpuKernels
 from kvrelay.kernels.interface import SamplingBatch
-from tests.kernels.low_rank import random_low_rank
+from tests.kernels.low_rank import check_saved_tables, random_low_rank
 from tests.kernels.oracle import oracle_type
 
 BUILDS = {
@@ -272,6 +272,10 @@ def test_low_rank_updates(cpu, reference):
     assert_close(by_reference, before + products)
     assert torch.equal(by_row, whole)
     assert torch.equal(whole[adapters < 0], before[adapters < 0])
+
+
+def test_saved_tables(cpu):
+    check_saved_tables(cpu, inputs=77, outputs=45)
 
 
 def test_nucleus(cpu, reference):

@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.experts import Experts, Routes
 from kvrelay.kernels.extensions import expert_kernels
-from kvrelay.kernels.interface import LowRank, SamplingBatch
+from kvrelay.kernels.interface import LowRank, SamplingBatch, SavedTables
 from kvrelay.kernels.triton.backend import TritonKernels
 from tests.kernels.quantized_matrices import random_quantized
 from tests.kernels.triton.deepseek_launches import run_deepseek, run_other_experts
@@ -104,6 +104,9 @@ def run_model(kernels, step):
     kernels.add_low_rank(x.new_empty(len(x), 2 * FEED_FORWARD), x, update, step.vector(len(x)))
     update = update._replace(table=step.vector(8 * 4).view(8, 1, 4))
     kernels.add_low_rank_lookup(x, step.batch().tokens, VOCAB, update, step.vector(len(x)))
+    tables = SavedTables(step.vector(8, torch.int64), {})
+    kernels.replace_embeddings(x, step.batch().tokens, tables, step.vector(len(x)))
+    kernels.replace_logits(logits, x[: step.sequences], tables, ints)
 
 
 def run_other_families(kernels, step):

@@ -23,6 +23,8 @@ EVERY_KERNEL = {
     "_nucleus",
     "_rotate_and_store",
     "_sample",
+    "_replace_embeddings",
+    "_replace_logits",
     "_shrink",
     "attend",
     "merge",
@@ -65,7 +67,15 @@ def test_every_matrix_product_prefetches(kernels):
         kernel
         for kernel in kernels
         if kernel["name"]
-        in ("attend", "_linear", "_shrink", "_grouped", "_per_head", "attend_latents")
+        in (
+            "attend",
+            "_linear",
+            "_shrink",
+            "_replace_logits",
+            "_grouped",
+            "_per_head",
+            "attend_latents",
+        )
     ]
     assert [kernel for kernel in products if not kernel["prefetches"]] == []
 

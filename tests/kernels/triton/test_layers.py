@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.low_rank import random_low_rank
+from tests.kernels.low_rank import check_saved_tables, random_low_rank
 from tests.kernels.triton.steps import assert_close, random_rows
 
 
@@ -40,6 +40,10 @@ def test_deterministic_linear_does_not_depend_on_the_batch(invariant_kernels, dt
     x = random_rows(150, 520, dtype, device)
     pieces = [invariant_kernels.linear(piece, weight) for piece in x.split([1, 16, 3, 129, 1])]
     assert torch.equal(torch.cat(pieces), invariant_kernels.linear(x, weight))
+
+
+def test_saved_tables(kernels):
+    check_saved_tables(kernels, inputs=77, outputs=70)
 
 
 def test_a_low_rank_update_is_not_spoiled_by_a_neighbours_nan(kernels, dtype, device):

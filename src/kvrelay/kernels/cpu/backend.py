@@ -14,7 +14,7 @@ from kvrelay.kernels.cpu.build import compiled_library
 from kvrelay.kernels.cpu.library import KvLayer, start_library
 from kvrelay.kernels.cpu.matrices import PackedWeight, Packer
 from kvrelay.kernels.cpu.recording import ActivationPool, Call, fused, is_profiled, run_calls
-from kvrelay.kernels.interface import Kernels, LowRank, Result, Sampled, SamplingBatch
+from kvrelay.kernels.interface import Kernels, LowRank, Result, Sampled, SamplingBatch, SavedTables
 from kvrelay.kernels.memory import Slabs
 from kvrelay.kernels.quantized import Matrix
 from kvrelay.process.machine import usable_cores
@@ -85,6 +85,15 @@ class CpuKernels(Kernels[PackedWeight]):
         values, table, _ = update
         sizes = (len(y), vocab_size, y.shape[1], values.shape[1])
         self.call(self.library.add_low_rank_lookup, y, tokens, values, table, adapters, *sizes)
+
+    def replace_embeddings(
+        self, y: Tensor, tokens: Tensor, tables: SavedTables, adapters: Tensor
+    ) -> None:
+        self.call(self.library.replace_embeddings, y, tokens, tables.addresses, adapters, *y.shape)
+
+    def replace_logits(self, y: Tensor, x: Tensor, tables: SavedTables, adapters: Tensor) -> None:
+        sizes = (*x.shape, y.shape[1], len(tables.addresses))
+        self.call(self.library.replace_logits, y, x, tables.addresses, adapters, *sizes)
 
     def add_norm(
         self,

@@ -31,6 +31,8 @@ _ARGUMENT_COUNTS = {
     "gated_linear": (3, 2, 0),
     "add_low_rank": (5, 5, 0),
     "add_low_rank_lookup": (5, 4, 0),
+    "replace_embeddings": (4, 2, 0),
+    "replace_logits": (4, 4, 0),
     "add_norm": (5, 3, 1),
     "norm_spans": (2, 6, 1),
     "activation": (3, 5, 0),

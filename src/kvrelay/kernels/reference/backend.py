@@ -10,7 +10,7 @@ from torch import Tensor
 from kvrelay.config.layer_specs import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from kvrelay.core.step_arrays import NO_SLOT
 from kvrelay.kernels.batch import NO_ADAPTER, ForwardBatch
-from kvrelay.kernels.interface import Kernels, LowRank, Sampled, SamplingBatch
+from kvrelay.kernels.interface import Kernels, LowRank, Sampled, SamplingBatch, SavedTables
 from kvrelay.kernels.quantized import Matrix, dense
 
 
@@ -93,6 +93,18 @@ class ReferenceKernels(Kernels[DenseWeight]):
                 values = update.values[adapter, start : start + rank * (vocab_size + width)]
                 down = values[: rank * vocab_size].view(rank, vocab_size)
                 y[row] += down[:, tokens[row]] @ values[rank * vocab_size :].view(rank, width)
+
+    def replace_embeddings(
+        self, y: Tensor, tokens: Tensor, tables: SavedTables, adapters: Tensor
+    ) -> None:
+        for adapter, matrix in tables.matrices.items():
+            rows = adapters == adapter
+            y[rows] = F.embedding(tokens[rows], matrix).to(y.dtype)
+
+    def replace_logits(self, y: Tensor, x: Tensor, tables: SavedTables, adapters: Tensor) -> None:
+        for adapter in tables.matrices.keys() & adapters.tolist():
+            rows = adapters == adapter
+            y[rows] = F.linear(x[rows], tables.matrices[adapter].to(x.dtype))
 
     def add_norm(
         self,

@@ -11,7 +11,7 @@ from kvrelay.config.layer_specs import Activation
 from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.cuda_graphs import CudaGraphs, graph_size
-from kvrelay.kernels.interface import Kernels, LowRank, Result, Sampled, SamplingBatch
+from kvrelay.kernels.interface import Kernels, LowRank, Result, Sampled, SamplingBatch, SavedTables
 from kvrelay.kernels.quantized import Format, Matrix, check_same_format, dense
 from kvrelay.kernels.reference.backend import DenseWeight
 from kvrelay.kernels.triton.activation import (
@@ -28,6 +28,7 @@ from kvrelay.kernels.triton.matrices import DeviceMatrix
 from kvrelay.kernels.triton.norm import add_norm, norm_spans
 from kvrelay.kernels.triton.rotary import rotate_and_store
 from kvrelay.kernels.triton.sampling import nucleus, sample
+from kvrelay.kernels.triton.saved_tables import replace_embeddings, replace_logits
 
 Weight = DenseWeight | DeviceMatrix
 
@@ -88,6 +89,14 @@ class TritonKernels(Kernels[Weight]):
         self, y: Tensor, tokens: Tensor, vocab_size: int, update: LowRank, adapters: Tensor
     ) -> None:
         add_low_rank(y, tokens, vocab_size, update, adapters)
+
+    def replace_embeddings(
+        self, y: Tensor, tokens: Tensor, tables: SavedTables, adapters: Tensor
+    ) -> None:
+        replace_embeddings(y, tokens, tables, adapters)
+
+    def replace_logits(self, y: Tensor, x: Tensor, tables: SavedTables, adapters: Tensor) -> None:
+        replace_logits(y, x, tables, adapters)
 
     def add_norm(
         self,
