@@ -33,6 +33,8 @@ _NAMES_BY_MODULE = {
         "Pages",
         "PositionLogprobs",
         "PromptLogprobs",
+        "RankedDocument",
+        "Ranking",
         "Route",
         "TokenLogprob",
         "ToolCall",
@@ -72,6 +74,8 @@ if TYPE_CHECKING:
     from kvrelay.client.results import Pages as Pages
     from kvrelay.client.results import PositionLogprobs as PositionLogprobs
     from kvrelay.client.results import PromptLogprobs as PromptLogprobs
+    from kvrelay.client.results import RankedDocument as RankedDocument
+    from kvrelay.client.results import Ranking as Ranking
     from kvrelay.client.results import Route as Route
     from kvrelay.client.results import TokenLogprob as TokenLogprob
     from kvrelay.client.results import ToolCall as ToolCall

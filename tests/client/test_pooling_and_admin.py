@@ -34,6 +34,25 @@ async def test_one_input_or_many_of_any_kind_are_embedded(client, cluster):
     assert (await client.embed("Hello", dimensions=2)).vectors == [unit([3, 4])]
 
 
+async def test_documents_are_ranked(client, cluster):
+    cluster.current_limits = dataclasses.replace(LIMITS, generates=False)
+    documents = ["Hello", "A", "Hello world"]
+    ranking = await client.rerank("Hello world", documents, top_n=2, rid="mine", priority=3)
+    assert [each.index for each in ranking.results] == [2, 0]
+    assert (ranking.results[0].score, ranking.rid) == (pytest.approx(1), "mine")
+    assert {request.priority for request in cluster.pooled} == {3}
+    for options, param in (({"top_n": -1}, "top_n"), ({"instruction": "Be fair"}, "instruction")):
+        with pytest.raises(errors.InvalidRequest) as caught:
+            await client.rerank("Hello", documents, **options)
+        assert caught.value.param == param
+
+
+async def test_inputs_are_cut_on_the_right_unless_told_otherwise(client, cluster):
+    await client.embed([5, 6, 7], truncate_prompt_tokens=2)
+    await client.embed([5, 6, 7], truncate_prompt_tokens=2, truncation_side="left")
+    assert [request.prompt for request in cluster.pooled] == [[5, 6], [6, 7]]
+
+
 async def test_inputs_are_classified(client, cluster):
     cluster.current_limits = dataclasses.replace(LIMITS, labels=3)
     (result,) = (await client.classify([[5, 6]])).results

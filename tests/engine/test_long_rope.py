@@ -14,6 +14,8 @@ from kvrelay.core.sampling_params import Grammar, ScoringParams
 from kvrelay.engine.assembly import EngineConfig
 from kvrelay.errors import SetupError
 from kvrelay.worker.main import drain
+from kvrelay_router.core.cluster import first_update
+from kvrelay_router.core.request_state import RequestKind, RequestState
 from tests.support.engines import PLAIN, generate, running_engine
 from tests.support.families import EVEN, IDS, LONGROPE, Case, rope
 from tests.support.fleets import begun, reported, site_of
@@ -175,6 +177,17 @@ async def test_ngram_drafts_change_no_bit(tmp_path):
             answers.append(await asyncio.gather(*(generate(engine, p, **SAMPLED) for p in prompts)))
     assert answers[0] == answers[1]
     assert engine.loop.counters.accepted_draft_tokens > 0
+
+
+async def test_the_placeholder_after_a_prompt_does_not_count_towards_the_threshold(llama):
+    model, labels = fresh_transformers_model(llama), (5, 6)
+    async with in_process_cluster(llama, colocated=True, **FLAGS) as cluster:
+        for length in (THRESHOLD, THRESHOLD + 1, THRESHOLD):
+            scoring = ScoringParams(length, logprob_token_ids=labels, ends_with_placeholder=True)
+            state = RequestState(RequestKind.SCORE, "id", [*TEXT[:length], 5], scoring=scoring)
+            (token,) = (await first_update(cluster.dispatcher, state)).tokens
+            expected = model(torch.tensor([TEXT[:length]])).logits[0, -1].log_softmax(-1)
+            assert np.allclose([x for _, x in token.asked_logprobs], expected[5:7], atol=1e-3)
 
 
 async def test_padding_that_a_classifier_skips_counts_towards_the_threshold(tmp_path):

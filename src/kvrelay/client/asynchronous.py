@@ -19,6 +19,7 @@ from kvrelay.client.options import (
     Options,
     Prompt,
     PromptOptions,
+    RerankOptions,
     ScoreOptions,
     merge_options,
 )
@@ -28,6 +29,7 @@ from kvrelay.client.results import (
     Embeddings,
     ModelInfo,
     PromptLogprobs,
+    Ranking,
     Worker,
 )
 from kvrelay.errors import Aborted
@@ -150,6 +152,17 @@ class AsyncClient:
 
     async def classify(self, inputs: Inputs, **options: Unpack[ClassifyOptions]) -> Classifications:
         return await _wait_for(self._calls.classify(inputs, options))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        instruction: str | None = None,
+        top_n: int | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> Ranking:
+        return await _wait_for(self._calls.rerank(query, documents, instruction, top_n, options))
 
     async def abort(
         self, rid: str | None = None, *, abort_all: bool = False, timeout: float | None = None

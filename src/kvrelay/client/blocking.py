@@ -17,6 +17,7 @@ from kvrelay.client.options import (
     Options,
     Prompt,
     PromptOptions,
+    RerankOptions,
     ScoreOptions,
     merge_options,
 )
@@ -26,6 +27,7 @@ from kvrelay.client.results import (
     Embeddings,
     ModelInfo,
     PromptLogprobs,
+    Ranking,
     Worker,
 )
 
@@ -149,6 +151,18 @@ class Client:
     def classify(self, inputs: Inputs, **options: Unpack[ClassifyOptions]) -> Classifications:
         """The score head's classes or reward for one prompt, or for each of a list of them."""
         return _wait_for(self._calls.classify(inputs, options))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        instruction: str | None = None,
+        top_n: int | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> Ranking:
+        """The documents' indices and scores, the most relevant to the query first."""
+        return _wait_for(self._calls.rerank(query, documents, instruction, top_n, options))
 
     def abort(
         self, rid: str | None = None, *, abort_all: bool = False, timeout: float | None = None

@@ -12,7 +12,7 @@ from kvrelay.client import pooling, requests, responses
 from kvrelay.client.connection import Connection
 from kvrelay.client.media import options_per_prompt
 from kvrelay.client.options import Inputs, Options, Prompt, merge_options
-from kvrelay.client.results import Classifications, Embeddings, ModelInfo, Worker
+from kvrelay.client.results import Classifications, Embeddings, ModelInfo, Ranking, Worker
 from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay.security.bearer import Metadata
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
@@ -58,6 +58,18 @@ class Calls:
         request = pooling.classify_request(inputs, options)
         start = self._user_call(self._inference.Classify, request, options.get("timeout"))
         return UnaryCall(start, pooling.read_classifications)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        instruction: str | None,
+        top_n: int | None,
+        options: Mapping[str, Any],
+    ) -> UnaryCall[Ranking]:
+        request = pooling.rerank_request(query, documents, instruction, top_n, options)
+        start = self._user_call(self._inference.Rerank, request, options.get("timeout"))
+        return UnaryCall(start, pooling.read_ranking)
 
     def abort(self, rid: str | None, abort_all: bool, timeout: float | None) -> UnaryCall[None]:
         if bool(rid) == bool(abort_all):

@@ -25,10 +25,13 @@ _ALIASES = {
 }
 
 
-class PromptOptions(TypedDict, total=False):
+class _Timeout(TypedDict, total=False):
+    timeout: float | None
+
+
+class PromptOptions(_Timeout, total=False):
     """For every call that takes a prompt. `None` always means the default."""
 
-    timeout: float | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     tools: Sequence[Mapping[str, Any]] | None
@@ -39,7 +42,7 @@ class PromptOptions(TypedDict, total=False):
     media_options: Mapping[str, Any] | None
 
 
-class ClassifyOptions(PromptOptions, total=False):
+class RerankOptions(_Timeout, total=False):
     """For every call that runs the model."""
 
     model: str | None
@@ -48,6 +51,12 @@ class ClassifyOptions(PromptOptions, total=False):
     priority: int | None
     lora_path: str | None  # the name of a loaded adapter
     adapter: str | None  # the same
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
+
+
+class ClassifyOptions(PromptOptions, RerankOptions, total=False):
+    """For every call that runs the model on a prompt."""
 
 
 class EmbedOptions(ClassifyOptions, total=False):
@@ -71,8 +80,6 @@ class Options(ScoreOptions, total=False):
     stop_regex: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
-    truncate_prompt_tokens: int | None
-    truncation_side: Literal["left", "right"] | None
 
     # The options that SamplingParams declares, repeated for type checkers and editors.
     temperature: float | None

@@ -128,6 +128,21 @@ class Classifications:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class RankedDocument:
+    index: int  # among the documents that were sent
+    score: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ranking:
+    results: list[RankedDocument]  # the most relevant first
+    rid: str
+    usage: Usage
+    weight_version: str
+    system_fingerprint: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ModelInfo:
     served_model_name: str
     model_path: str

@@ -154,6 +154,7 @@ class ScoringParams:
     logprob_token_ids: tuple[int, ...] = ()
     logprob_scale: LogprobScale | None = None
     hidden_states: bool = False
+    ends_with_placeholder: bool = False  # the last token only marks the position after the prompt
 
 
 class SampledToken(NamedTuple):

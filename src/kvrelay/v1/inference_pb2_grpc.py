@@ -34,6 +34,11 @@ class InferenceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
                 )
+        self.Rerank = channel.unary_unary(
+                '/kvrelay.v1.Inference/Rerank',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                )
         self.Abort = channel.unary_unary(
                 '/kvrelay.v1.Inference/Abort',
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
@@ -91,9 +96,16 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rerank(self, request, context):
+        """Ranks documents by their relevance to a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Abort(self, request, context):
         """Ends requests of the caller's own, on whichever router holds them. An answer ends with
-        REASON_ABORT, and a call to Embed or Classify with ABORTED.
+        REASON_ABORT, and a call to Embed, Classify or Rerank with ABORTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -144,6 +156,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Classify,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
@@ -233,6 +250,23 @@ class Inference(object):
         return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Inference/Classify',
             kvrelay_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.Inference/Rerank',
+            kvrelay_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -454,7 +454,7 @@ class DistributionScale(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "start", "top_logprobs", "logprob_token_ids", "context", "logprob_scale", "hidden_states")
+    __slots__ = ("tokens", "cache_salt", "start", "top_logprobs", "logprob_token_ids", "context", "logprob_scale", "hidden_states", "ends_with_placeholder")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -463,6 +463,7 @@ class ScoreRequest(_message.Message):
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_SCALE_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    ENDS_WITH_PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     start: int
@@ -471,7 +472,8 @@ class ScoreRequest(_message.Message):
     context: RunContext
     logprob_scale: DistributionScale
     hidden_states: bool
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., context: _Optional[_Union[RunContext, _Mapping]] = ..., logprob_scale: _Optional[_Union[DistributionScale, _Mapping]] = ..., hidden_states: bool = ...) -> None: ...
+    ends_with_placeholder: bool
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., start: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., context: _Optional[_Union[RunContext, _Mapping]] = ..., logprob_scale: _Optional[_Union[DistributionScale, _Mapping]] = ..., hidden_states: bool = ..., ends_with_placeholder: bool = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("tokens", "cached_tokens")

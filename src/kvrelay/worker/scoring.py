@@ -58,7 +58,13 @@ def _scored_sequence(request: pb.ScoreRequest) -> Sequence:
         logprob_scale=decode_scale(request),
         hidden_states=request.hidden_states,
     )
-    return Sequence(Kind.SCORE, list(request.tokens), wanted, next_to_score=request.start)
+    return Sequence(
+        Kind.SCORE,
+        list(request.tokens),
+        wanted,
+        next_to_score=request.start,
+        omitted_tokens=-1 if request.ends_with_placeholder else 0,
+    )
 
 
 class ScorerService(ScorerServicer):

@@ -64,6 +64,20 @@ async def test_dimensions_cut_before_normalizing_and_base64_is_the_same_float32(
     assert base64.b64decode(packed["embedding"]) == np.array(floats["embedding"], "<f4").tobytes()
 
 
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [(EMBED, "input"), ("/v1/classify", "input"), ("/encode", "text"), ("/classify", "text")],
+)
+async def test_a_long_prompt_is_cut_on_request(router, oracle, path, field):
+    router.cluster.current_limits = CLASSIFIER
+    text = " ".join(map(str, range(400)))
+    ids = oracle.encode(text)
+    error_of(await router.http.post(path, json={field: text}), 400)
+    await router.post(path, **{field: text}, truncate_prompt_tokens=-1)
+    await router.post(path, **{field: text}, truncate_prompt_tokens=5, truncation_side="left")
+    assert [each.prompt for each in router.cluster.pooled] == [ids[:512], ids[-5:]]
+
+
 async def test_a_conversation_ends_with_its_last_message(router, oracle):
     def ids(messages, **options):
         return oracle.apply_chat_template(messages, return_dict=False, **options)

@@ -227,6 +227,7 @@ class Chat:
     opens_reply: bool = True  # False ends with the last message, as for a reward
     detects_reasoning: bool = False  # with no --reasoning-parser, go by the template's format
     reasoning_effort: str | None = None
+    is_pair: bool = False  # a query and a document, in the roles of a reranker's template
 
     @property
     def template_variables(self) -> Mapping[str, Any]:

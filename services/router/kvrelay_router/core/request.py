@@ -15,6 +15,7 @@ from kvrelay_router.core.constraints import Constraint
 from kvrelay_router.core.field_checks import check_range, check_size, invalid
 from kvrelay_router.core.media import MediaSource
 from kvrelay_router.core.request_state import RequestKind
+from kvrelay_router.core.rerank import RerankQuery
 from kvrelay_router.core.truncation import ALL_THAT_FIT, Truncation
 from kvrelay_router.core.vectors import PromptEmbeds
 
@@ -127,7 +128,8 @@ class InferenceRequest:
     prompt_logprobs: int | None = None  # scores the whole prompt, with this many alternatives
     hidden_states: HiddenStates | None = None
 
-    # POOL
+    # POOL, and SCORE, which gives the `logprobs.token_ids` that follow the prompt
+    query: RerankQuery | None = None  # the prompt is then a document's text
     classify: bool = False  # the score head's outputs, not an embedding
     dimensions: int | None = None
 
@@ -137,7 +139,7 @@ class InferenceRequest:
     def __post_init__(self) -> None:
         names = self.names
         content = self.prompt.messages if isinstance(self.prompt, Chat) else self.prompt
-        if not (content or self.media or self.kind is RequestKind.TOKENIZE):
+        if not (content or self.media or self.query or self.kind is RequestKind.TOKENIZE):
             raise invalid(names.prompt, "must not be empty")
         check_range("priority", self.priority, *PRIORITIES)
         check_size("cache_salt", self.cache_salt or "", MAX_SALT_CHARACTERS, "characters")
@@ -183,14 +185,14 @@ class InferenceRequest:
         """With the number of tokens to keep, where prompt and answer have `max_length`."""
         if not self.truncation:
             return None
+        answer = {RequestKind.POOL: 0, RequestKind.SCORE: 1}.get(self.kind, self.max_tokens)
         if self.truncation.tokens != ALL_THAT_FIT:
-            if self.truncation.tokens > (room := max_length - (self.max_tokens or 0)):
+            if self.truncation.tokens > (room := max_length - (answer or 0)):
                 raise invalid(
                     "truncate_prompt_tokens",
                     f"must be at most {max(room, 0)}, to fit {max_length} tokens with the answer",
                 )
             return self.truncation
-        answer = self.max_tokens
         if answer is None:  # a default gives way to the prompt
             answer = max(min(self.default_max_tokens or 1, max_length // 2), self.min_tokens)
         return replace(self.truncation, tokens=max(max_length - answer, 1))

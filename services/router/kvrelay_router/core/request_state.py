@@ -21,7 +21,7 @@ _NO_SAMPLING = SamplingParams(max_new_tokens=0)
 
 class RequestKind(enum.Enum):
     GENERATE = enum.auto()
-    SCORE = enum.auto()  # a prompt's own logprobs, for a GENERATE request that asks for them
+    SCORE = enum.auto()  # logprobs within a prompt, or of given tokens after it
     POOL = enum.auto()  # a prompt as one vector
     TOKENIZE = enum.auto()  # the router answers it alone
 

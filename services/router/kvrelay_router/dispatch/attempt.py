@@ -401,6 +401,7 @@ class PromptAttempt(Attempt):
             context=self._run_context(),
             logprob_scale=encode_scale(scoring.logprob_scale),
             hidden_states=scoring.hidden_states,
+            ends_with_placeholder=scoring.ends_with_placeholder,
         )
         call, cached_tokens = self.worker.scorer.Score(request), 0
         tokens: list[SampledToken] = []

@@ -17,6 +17,7 @@ _USER_METHODS = frozenset(
         "/kvrelay.v1.Inference/Generate",
         "/kvrelay.v1.Inference/Embed",
         "/kvrelay.v1.Inference/Classify",
+        "/kvrelay.v1.Inference/Rerank",
         "/kvrelay.v1.Inference/Tokenize",
         "/kvrelay.v1.Inference/Detokenize",
         "/kvrelay.v1.Inference/Abort",

@@ -12,8 +12,9 @@ from kvrelay.telemetry.spans import Carrier
 from kvrelay_router.core.chat import Chat
 from kvrelay_router.core.cluster import Cluster
 from kvrelay_router.core.field_checks import naming_prompt
-from kvrelay_router.core.request import InferenceRequest
-from kvrelay_router.core.request_state import RequestState
+from kvrelay_router.core.request import FieldNames, InferenceRequest
+from kvrelay_router.core.request_state import RequestKind, RequestState
+from kvrelay_router.core.truncation import Truncation
 from kvrelay_router.parsers.output_parser import OutputFormat
 from kvrelay_router.runtime.interleaving import interleave
 from kvrelay_router.runtime.offload import offload
@@ -23,6 +24,7 @@ from kvrelay_router.serving.input_processor import InputProcessor
 from kvrelay_router.serving.media import MediaProcessor
 from kvrelay_router.serving.metrics import Api, RequestMeter, RouterMetrics
 from kvrelay_router.serving.output_processor import Delta
+from kvrelay_router.serving.pairs import encode_pair
 from kvrelay_router.serving.parallel_sampling import ParallelSampling
 from kvrelay_router.serving.pooling import PooledPrompt, pool_prompts
 from kvrelay_router.serving.request_tracker import RequestTracker
@@ -108,8 +110,15 @@ class ServingEngine:
         with self.aborts.watch(requests) as signals, self.media.memory.share() as share:
             for index, (request, state) in enumerate(zip(requests, states, strict=True)):
                 with naming_prompt(index, len(requests)):
-                    signal = signals[index]
-                    token_ids, state.media = await self._tokenizer.encode(request, share, signal)
+                    if request.query:
+                        max_length = self.cluster.limits().max_length
+                        token_ids = await encode_pair(
+                            request, self.model, max_length, self.tokenize
+                        )
+                    else:
+                        token_ids, state.media = await self._tokenizer.encode(
+                            request, share, signals[index]
+                        )
                     inputs.prepare_pooling(request, state, token_ids)
                 await asyncio.sleep(0)  # short prompts are tokenized on the loop
             share.drop_files()
@@ -129,6 +138,22 @@ class ServingEngine:
 
     async def detokenize(self, token_ids: Sequence[int], field: str, keep_special: bool) -> str:
         return await self._tokenizer.decode(token_ids, field, keep_special)
+
+    async def shorten(self, text: str, field: str, max_tokens: int) -> str:
+        """The start of a text, which ends at a token."""
+        if max_tokens >= self.cluster.limits().max_length:  # then it fits, or no prompt does
+            return text
+        request = InferenceRequest(
+            kind=RequestKind.TOKENIZE,
+            names=FieldNames(field),
+            prompt=text,
+            add_special_tokens=False,
+            truncation=Truncation(max_tokens + 1, "right"),
+        )
+        if len(token_ids := await self.tokenize(request)) <= max_tokens:
+            return text
+        start = await self.detokenize(token_ids[:max_tokens], field, keep_special=True)
+        return start.rstrip("\ufffd") or start  # the cut may fall within a character
 
     async def drain(self) -> None:
         """Refuse new requests, say so to probes, and return once the running ones have ended."""

@@ -85,11 +85,19 @@ class InputProcessor:
     def prepare_pooling(
         self, request: InferenceRequest, state: RequestState, token_ids: Sequence[int]
     ) -> None:
-        self._check_length(request, len(token_ids), state.cross_prefix, samples=False)
+        labels = tuple(request.logprobs.token_ids) if request.logprobs else ()
+        self._check_length(request, len(token_ids), state.cross_prefix, samples=bool(labels))
+        check_token_ids(request.names.logprob_token_ids, labels, self._limits.vocab_size)
         check_token_ids(request.names.prompt, token_ids, self._limits.prompt_vocab_size)
         self._count(request, len(token_ids), scored=0, generated=0)
-        hold(_BYTES_PER_POOLED_PROMPT + token_bytes(hidden_size=self._limits.hidden_size))
+        width = max(self._limits.hidden_size, len(labels))
+        hold(_BYTES_PER_POOLED_PROMPT + token_bytes(hidden_size=width))
         state.prompt = list(token_ids)
+        if labels:  # workers score a prompt's own positions, so any token stands in the next one
+            state.prompt.append(labels[0])
+            state.scoring = ScoringParams(
+                len(token_ids), logprob_token_ids=_shared(labels), ends_with_placeholder=True
+            )
 
     def prepare_generation(
         self,

@@ -36,6 +36,8 @@ Api = Literal[
     "count_tokens",
     "embeddings",
     "classify",
+    "rerank",
+    "score",
     "grpc",
 ]
 

@@ -1,12 +1,13 @@
-"""Embeddings, classes and rewards: prompts in, one vector for each out."""
+"""Embeddings, classes, rewards and labels' logprobs: prompts in, one vector for each out."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvrelay.errors import Aborted, Superseded, Unavailable
 from kvrelay_router.core.cluster import Cluster, first_update
@@ -32,9 +33,9 @@ class PooledPrompt(NamedTuple):
 
     @property
     def vector(self) -> Vector:
-        """The score head's outputs as they are, or an embedding of length 1."""
+        """The score head's outputs, the labels' logprobs, or an embedding of length 1."""
         vector = as_vector(self.data)
-        if self.request.classify:
+        if self.request.classify or self.request.logprobs:
             return vector
         kept = vector[: self.request.dimensions].astype(np.float64)
         norm = max(float(np.sqrt(np.square(kept).sum())), _SMALLEST_NORM)
@@ -42,14 +43,19 @@ class PooledPrompt(NamedTuple):
 
     @property
     def probabilities(self) -> Vector:
-        scores = self.vector
-        weights = np.exp(scores - scores.max())
-        probabilities: Vector = weights / weights.sum()
-        return probabilities
+        return softmax(self.vector)
 
     @property
     def best_output(self) -> int:
         return int(self.vector.argmax())
+
+
+def softmax(scores: NDArray[Any], temperature: float = 1.0) -> NDArray[Any]:
+    """Along the last axis."""
+    with np.errstate(over="ignore"):  # a tiny temperature gives -inf, and so a weight of 0
+        weights = np.exp((scores - scores.max(-1, keepdims=True)) / temperature)
+    probabilities: NDArray[Any] = weights / weights.sum(-1, keepdims=True)
+    return probabilities
 
 
 async def pool_prompts(
@@ -66,11 +72,14 @@ async def pool_prompts(
     ) -> AsyncGenerator[tuple[int, PooledPrompt], None]:
         state = replace(states[index], model_version=pinned)
         update = await signals[index].guard(partial(first_update, cluster, state))
-        if not np.isfinite(as_vector(update.vector)).all():
+        data, tokens = update.vector, len(state.prompt)
+        if state.scoring:
+            logprobs = [logprob for _, logprob in update.tokens[0].asked_logprobs]
+            data, tokens = np.array(logprobs, np.float32).tobytes(), state.scoring.start
+        if not np.isfinite(as_vector(data)).all():
             raise Aborted(f"The model's output for input {index} is not finite.")
         assert state.model_version
-        request, tokens = requests[index], len(state.prompt)
-        yield index, PooledPrompt(request, tokens, update.vector, update.route, state.model_version)
+        yield index, PooledPrompt(requests[index], tokens, data, update.route, state.model_version)
 
     indices, adapters = range(len(states)), [state.adapter for state in states]
     pinned: dict[str, ModelVersion] = {}  # by adapter name; at first, whatever workers have

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvrelay.config.hf_config import read_config, read_optional_json
 from kvrelay.config.hub import model_folder
@@ -45,6 +45,13 @@ _PUBLIC_FLAGS = (
 )
 
 
+class CrossEncoderConfig(NamedTuple):
+    """What config.json says of scoring a pair by the score head, in the fields that vLLM reads."""
+
+    separates_pairs: bool  # by the tokenizer's special tokens
+    has_sigmoid: bool
+
+
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     name: str
@@ -54,6 +61,7 @@ class ServedModel:
     sampling_defaults: Mapping[str, float]  # the model's own, for the options that it has any
     configured_eos_ids: frozenset[int]
     labels: Mapping[str, str]  # config.json's id2label
+    cross_encoder: CrossEncoderConfig
     flags: Mapping[str, Any]  # those that any caller may see
     folder: Path | None  # holds config.json
     tokenizer_folder: Path | None  # None unless a real tokenizer is loaded
@@ -150,6 +158,8 @@ def load_served_model(model: ModelSettings, settings: RouterSettings) -> ServedM
         tokenizer = Tokenizer.numbered(folder, chat)
     follows_model = settings.sampling_defaults == "model"
     flags = asdict(model) | asdict(settings)
+    has_config = (folder / "config.json").is_file()
+    config = read_config(folder, model.json_model_override_args) if has_config else {}
     return ServedModel(
         name=settings.served_model_name or model.model,
         path=model.model,
@@ -157,7 +167,8 @@ def load_served_model(model: ModelSettings, settings: RouterSettings) -> ServedM
         tokenizer=tokenizer,
         sampling_defaults=read_sampling_defaults(folder) if follows_model else {},
         configured_eos_ids=eos_ids,
-        labels=_read_labels(folder, model.json_model_override_args),
+        labels=_read_labels(config),
+        cross_encoder=_read_cross_encoder(config),
         flags={name: flags[name] for name in _PUBLIC_FLAGS} | {"grpc_port": settings.rpc_port},
         folder=folder,
         tokenizer_folder=tokenizer_folder,
@@ -195,8 +206,17 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
         raise SetupError(f"In {path}, {error.message} {advice}") from None
 
 
-def _read_labels(folder: Path, overrides: str | None) -> dict[str, str]:
-    config = read_config(folder, overrides) if (folder / "config.json").is_file() else {}
+def _read_cross_encoder(config: Mapping[str, Any]) -> CrossEncoderConfig:
+    saved = config.get("sentence_transformers")
+    activation = saved.get("activation_fn") if isinstance(saved, dict) else None
+    activation = activation or config.get("sbert_ce_default_activation_function")
+    problem = config.get("problem_type")
+    is_raw = problem == "regression" if problem else str(activation).endswith(".Identity")
+    separates = config.get("use_pad_token", config.get("use_sep_token")) is not False
+    return CrossEncoderConfig(separates, has_sigmoid=not is_raw)
+
+
+def _read_labels(config: Mapping[str, Any]) -> dict[str, str]:
     labels = config.get("id2label") or {}
     if not isinstance(labels, dict):
         raise SetupError(f"id2label in config.json is {labels!r:.60}: it must be an object.")

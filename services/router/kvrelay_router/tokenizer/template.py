@@ -41,6 +41,9 @@ _CALL_SHAPES = [CallShape(text, bare) for bare in (False, True) for text in (Fal
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _REPLY_TO_RESULTS = "Done."  # not empty, which Mistral's templates refuse
 
+_PAIR_ROLES = ("query", "document")
+_YES_OR_NO = "answer can only be"  # how SGLang knows its templates for Qwen3-Reranker
+
 _TEMPLATE_FILE = "<template>"  # Jinja's name for the code of a template that came as a string
 
 
@@ -66,8 +69,13 @@ class ChatTemplate:
         self._content_format: ContentFormat | None = None  # until it has probed the template
         if placeholders is not None:
             self._content_format = ContentFormat(self._try, placeholders)
-        if file is not None:
+        # The roles of the query and the document, if it is a reranker's template.
+        self.pair_roles = self._find_pair_roles(self._source or str(tokenizer.chat_template))
+        if file is not None and not self.pair_roles:
             self._check_custom_template(file)
+        self._takes_only_pairs = bool(self.pair_roles) and (
+            _PROBE_QUESTION.content not in self._probe([_PROBE_QUESTION], [])
+        )
 
         listing = self._probe([_PROBE_QUESTION], [_PROBE_TOOL])
         self._shows_tools = "probe-description" in listing
@@ -111,6 +119,8 @@ class ChatTemplate:
             ) from error
 
     def _turns(self, chat: Chat) -> list[Turn]:
+        if chat.is_pair:
+            return [{"role": each.role, "content": each.content} for each in chat.messages]
         call_format, has_tools = self.call_format or HERMES, bool(chat.tool_use.shown)
         turns = [message.for_template() for message in chat.messages]
         history.rename_reasoning(turns, self._reasoning_key)
@@ -133,6 +143,11 @@ class ChatTemplate:
             raise InvalidRequest(
                 "This model has no chat template: send a text prompt instead of messages, or "
                 "serve it with --chat-template.",
+                "messages",
+            )
+        if self._takes_only_pairs and not chat.is_pair:
+            raise InvalidRequest(
+                "This model's chat template takes only a query and a document: use /v1/rerank.",
                 "messages",
             )
         if reserved := self._reserved_kwargs.intersection(chat.template_kwargs):
@@ -165,6 +180,20 @@ class ChatTemplate:
             **(variables or {}),
         )
         return str(prompt)
+
+    def _find_pair_roles(self, source: str) -> tuple[str, str] | None:
+        """Many ordinary templates write out any role, so showing these two proves nothing."""
+
+        def shows(roles: tuple[str, str]) -> bool:
+            texts = ("probe-query", "probe-document")
+            prompt = self._try(
+                [{"role": x, "content": y} for x, y in zip(roles, texts, strict=True)]
+            )
+            return all(text in prompt for text in texts)
+
+        if shows(_PAIR_ROLES) and not shows(("probe-first", "probe-second")):
+            return _PAIR_ROLES
+        return ("user", "user") if _YES_OR_NO in source and shows(("user", "user")) else None
 
     def _call_shape(self, tools: Sequence[Tool]) -> CallShape | None:
         """None if the template leaves out earlier calls or their results."""

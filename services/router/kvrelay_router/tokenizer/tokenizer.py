@@ -164,6 +164,14 @@ class Tokenizer:
         own = [index for index, added in enumerate(is_added) if not added]
         return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids, [])
 
+    def added_around_pair(self) -> tuple[list[int], list[int], list[int]]:
+        """Those that it puts before a pair of texts, between the two, and after them."""
+        sample = self._inner("a", "b", return_special_tokens_mask=True)
+        ids, is_added = sample["input_ids"], sample["special_tokens_mask"]
+        first, *_, last = (index for index, added in enumerate(is_added) if not added)
+        between = [ids[index] for index in range(first, last) if is_added[index]]
+        return ids[:first], between, ids[last + 1 :]
+
     def decode(self, token_ids: Sequence[int], keep_special_tokens: bool) -> str:
         """A whole text, as transformers gives it. For an answer, see `Detokenizer`."""
         ids, skips = list(token_ids), not keep_special_tokens

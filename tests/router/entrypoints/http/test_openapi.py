@@ -18,7 +18,15 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 CASES = int(os.environ.get("FUZZ_CASES", 8))  # for each route with a body, and each mode
 # Their bodies are read by the same code as another route's.
-TWINS = {"/v1/tokenize", "/v1/detokenize", "/v1/classify", "/classify"}
+TWINS = {
+    "/v1/tokenize",
+    "/v1/detokenize",
+    "/v1/classify",
+    "/classify",
+    "/rerank",
+    "/v2/rerank",
+    "/score",
+}
 CHECKS = [not_a_server_error, status_code_conformance, response_schema_conformance]
 
 
@@ -70,7 +78,7 @@ def fuzz_every_route(document: dict, url: str) -> dict[str, Counter]:
 
 async def test_no_request_gets_a_500_and_every_reply_has_its_documented_shape(router):
     cluster = router.cluster
-    cluster.current_limits = dataclasses.replace(LIMITS, labels=3)
+    cluster.current_limits = dataclasses.replace(LIMITS, labels=2)
     cluster.script = [[5], [6, EOS], [7] * LIMITS.context_length]
     document = (await router.http.get("/openapi.json")).json()
     by_route = await asyncio.to_thread(fuzz_every_route, document, str(router.http.base_url))

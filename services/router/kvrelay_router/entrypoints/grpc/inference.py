@@ -19,6 +19,7 @@ from kvrelay_router.runtime.request_memory import hold_results, reading_seconds
 from kvrelay_router.serving.engine import ServingEngine
 from kvrelay_router.serving.metrics import RequestMeter
 from kvrelay_router.serving.pooling import PooledPrompt, serializing_seconds
+from kvrelay_router.serving.rerank import rerank
 from kvrelay_router.serving.served_model import VERSION, describe_model, describe_server
 
 SERVICES = ("kvrelay.v1.Inference", "kvrelay.v1.Admin")
@@ -58,6 +59,13 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     async def Classify(self, message: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
         write = partial(pooling.write_classes, model=self._engine.model)
         return await self._pool(message, context, write)
+
+    async def Rerank(self, message: pb.RerankRequest, context: Context) -> pb.RerankResponse:
+        async with self._admit(context) as meter:
+            asked = await offload(partial(pooling.read_rerank, message), reading_seconds())
+            relevance = await rerank(self._engine, asked, meter)
+            write = partial(pooling.write_ranking, relevance, message.top_n)
+            return await offload(write, serializing_seconds(relevance.prompts))
 
     async def Abort(self, message: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         await self._engine.aborts.order("request_id", message.request_id, message.all)

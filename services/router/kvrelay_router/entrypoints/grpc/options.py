@@ -14,7 +14,12 @@ from kvrelay_router.core.request import (
     SamplingOverrides,
     sampling_overrides,
 )
-from kvrelay_router.core.truncation import Truncation
+from kvrelay_router.core.truncation import Side, Truncation
+
+_SIDES: dict[int, Side] = {
+    inference_pb2.TRUNCATION_SIDE_LEFT: "left",
+    inference_pb2.TRUNCATION_SIDE_RIGHT: "right",
+}
 
 
 def read_sampling(message: inference_pb2.SamplingParams) -> SamplingOverrides:
@@ -62,11 +67,11 @@ def read_hidden_states(message: inference_pb2.GenerateRequest) -> HiddenStates |
     return "all" if message.hidden_states.prompt else "output"
 
 
-def read_truncation(message: inference_pb2.GenerateRequest) -> Truncation | None:
+def read_truncation(message: Any, default: Side = "left") -> Truncation | None:
+    """Of any request that runs the model."""
     if not message.HasField("truncate_prompt_tokens"):
         return None
-    is_right = message.truncation_side == inference_pb2.TRUNCATION_SIDE_RIGHT
-    return Truncation(message.truncate_prompt_tokens, "right" if is_right else "left")
+    return Truncation(message.truncate_prompt_tokens, _SIDES.get(message.truncation_side, default))
 
 
 def if_set(message: ProtoMessage, field: str) -> Any:

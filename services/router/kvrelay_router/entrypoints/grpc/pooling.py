@@ -1,4 +1,4 @@
-"""The protobuf messages of `Embed` and `Classify`."""
+"""The protobuf messages of `Embed`, `Classify` and `Rerank`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +9,12 @@ from kvrelay_router.core.chat import Chat
 from kvrelay_router.core.field_checks import check_size, invalid
 from kvrelay_router.core.request import FieldNames, InferenceRequest, Prompt, new_request_id
 from kvrelay_router.core.request_state import RequestKind, provenance_of
+from kvrelay_router.core.rerank import MAX_DOCUMENTS, RerankRequest
 from kvrelay_router.entrypoints.grpc.convert import read_text_prompt
 from kvrelay_router.entrypoints.grpc.media import read_media
+from kvrelay_router.entrypoints.grpc.options import read_truncation
 from kvrelay_router.serving.pooling import MAX_POOLED_PROMPTS, PooledPrompt
+from kvrelay_router.serving.rerank import Relevance
 from kvrelay_router.serving.served_model import ServedModel
 
 _NAMES = FieldNames("inputs", id="request_id", adapter="adapter")
@@ -21,7 +24,7 @@ def read_pooling(message: pb.EmbedRequest | pb.ClassifyRequest) -> list[Inferenc
     if not message.inputs:
         raise invalid("inputs", "must not be empty")
     check_size("inputs", message.inputs, MAX_POOLED_PROMPTS, "prompts")
-    request_id, dimensions = message.request_id or new_request_id(), None
+    options, dimensions = _options(message), None
     if isinstance(message, pb.EmbedRequest) and message.HasField("dimensions"):
         dimensions = message.dimensions
     return [
@@ -29,17 +32,32 @@ def read_pooling(message: pb.EmbedRequest | pb.ClassifyRequest) -> list[Inferenc
             kind=RequestKind.POOL,
             names=_NAMES,
             prompt=_read_input(each),
-            id=request_id,
-            model=message.model,
-            cache_salt=message.cache_salt,
-            adapter=message.adapter,
-            priority=message.priority,
             classify=isinstance(message, pb.ClassifyRequest),
             dimensions=dimensions,
+            **options,
             **read_media(each, f"inputs[{index}]."),
         )
         for index, each in enumerate(message.inputs)
     ]
+
+
+def read_rerank(message: pb.RerankRequest) -> RerankRequest:
+    check_size("documents", message.documents, MAX_DOCUMENTS, "documents")  # before they are copied
+    return RerankRequest(
+        query_field="query",
+        documents_field="documents",
+        queries=[message.query],
+        documents=list(message.documents),
+        instruction=message.instruction,
+        options={"names": replace(_NAMES, prompt="documents"), **_options(message)},
+    )
+
+
+def write_ranking(relevance: Relevance, top_n: int) -> pb.RerankResponse:
+    results = [
+        pb.RankedDocument(index=at, score=relevance.scores[at]) for at in relevance.best(top_n)
+    ]
+    return pb.RerankResponse(results=results, **_totals(relevance.prompts))
 
 
 def write_embeddings(results: Sequence[PooledPrompt]) -> pb.EmbedResponse:
@@ -57,6 +75,18 @@ def write_classes(results: Sequence[PooledPrompt], model: ServedModel) -> pb.Cla
         for each in results
     ]
     return pb.ClassifyResponse(results=classes, **_totals(results))
+
+
+def _options(message: pb.EmbedRequest | pb.ClassifyRequest | pb.RerankRequest) -> dict[str, Any]:
+    """As keyword arguments of `InferenceRequest`."""
+    return {
+        "id": message.request_id or new_request_id(),
+        "model": message.model,
+        "cache_salt": message.cache_salt,
+        "adapter": message.adapter,
+        "priority": message.priority,
+        "truncation": read_truncation(message, "right"),
+    }
 
 
 def _read_input(message: pb.Input) -> Prompt:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvrelay.errors import RequestError
-from kvrelay_router.entrypoints.http import pooling
+from kvrelay_router.entrypoints.http import pooling, scoring
 from kvrelay_router.entrypoints.http.admin.operations import cluster_routes, model_routes
 from kvrelay_router.entrypoints.http.admin.profiling import profiling_routes
 from kvrelay_router.entrypoints.http.admin.weights import weight_routes
@@ -35,6 +35,7 @@ PROMPT_ROUTES: dict[str, PromptRoute] = {
         *anthropic.ROUTES,
         *sglang.ROUTES,
         *pooling.ROUTES,
+        *scoring.ROUTES,
     )
 }
 PROBE_PATHS = frozenset({"/health", "/ready"})

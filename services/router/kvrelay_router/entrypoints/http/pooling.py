@@ -14,8 +14,10 @@ from kvrelay_router.core.cluster import ModelLimits
 from kvrelay_router.core.field_checks import check_size
 from kvrelay_router.core.request import MAX_MESSAGES, FieldNames, InferenceRequest, Prompt
 from kvrelay_router.core.request_state import RequestKind
+from kvrelay_router.core.truncation import ALL_THAT_FIT, Side, Truncation
 from kvrelay_router.entrypoints.http import schemas
 from kvrelay_router.entrypoints.http.fields import (
+    Fields,
     Items,
     MediaDataFields,
     MediaOptionFields,
@@ -39,10 +41,23 @@ from kvrelay_router.serving.served_model import ServedModel
 
 _Json = dict[str, Any]
 _Conversation = Annotated[Items[ChatMessage], Field(max_length=MAX_MESSAGES)]
+_OF_MESSAGES = ("chat_template_kwargs", "add_generation_prompt")
 _DIMENSIONS = "Keep this many leading values, and then normalize."
 
 
-class PoolingBody(PromptBody):
+class TruncationFields(Fields):
+    truncate_prompt_tokens: int | None = limited(
+        "Cut a longer prompt to this many tokens. -1 is the context length.", ALL_THAT_FIT
+    )
+    truncation_side: Side | None = Field(None, description="The end that is cut. Default: right.")
+
+    @property
+    def truncation(self) -> Truncation | None:
+        kept = self.truncate_prompt_tokens
+        return None if kept is None else Truncation(kept, self.truncation_side or "right")
+
+
+class PoolingBody(PromptBody, TruncationFields):
     prompt_fields: ClassVar[tuple[str, ...]]
 
     messages: _Conversation | Items[_Conversation] | None = Field(
@@ -69,7 +84,7 @@ class PoolingBody(PromptBody):
 
     def _prompts(self) -> tuple[FieldNames, Sequence[Prompt]]:
         field, prompt = self.only_one_of(*self.prompt_fields)
-        self.refuse_unless(field == "messages", PoolingBody.model_fields, "messages")
+        self.refuse_unless(field == "messages", _OF_MESSAGES, "messages")
         if field != "messages":
             return FieldNames(field), listed_prompts(field, prompt, MAX_POOLED_PROMPTS)
         conversations = prompt if self.holds_batch else [prompt]
@@ -91,23 +106,11 @@ class _OpenAIPooling(PoolingBody, OpenAIPromptFields, MediaOptionFields):
         names, prompts = self._prompts()
         options = self.prompt_options(id_prefix) | asked
         options["media_options"] = self.media_options or {}
+        options["truncation"] = self.truncation
         return [
             InferenceRequest(kind=RequestKind.POOL, names=names, prompt=prompt, **options)
             for prompt in prompts
         ]
-
-    def _envelope(self, data: JsonArray, results: Sequence[PooledPrompt], name: str) -> _Json:
-        tokens = sum(each.prompt_tokens for each in results)
-        cached = sum(each.route.cached_tokens for each in results)
-        return {
-            "id": results[0].request.id,
-            "object": "list",
-            "created": int(time.time()),
-            "model": name,
-            "data": data.encoded(),
-            "usage": usage_fields(tokens, 0, cached),
-            **provenance_fields([each.route for each in results]),
-        }
 
 
 class EmbeddingsBody(_OpenAIPooling):
@@ -131,7 +134,7 @@ class EmbeddingsBody(_OpenAIPooling):
             if self.encoding_format == "base64":
                 embedding = base64.b64encode(embedding.astype("<f4")).decode()
             data.append({"object": "embedding", "index": index, "embedding": embedding})
-        return self._envelope(data, results, model.name_in_reply(self.model))
+        return reply_envelope(results, model.name_in_reply(self.model), data=data.encoded())
 
 
 class LabelsBody(_OpenAIPooling):
@@ -148,7 +151,7 @@ class LabelsBody(_OpenAIPooling):
         for index, each in enumerate(results):
             label, probs = model.label_of(each.best_output), each.probabilities
             data.append({"index": index, "label": label, "probs": probs, "num_classes": len(probs)})
-        return self._envelope(data, results, model.name_in_reply(self.model))
+        return reply_envelope(results, model.name_in_reply(self.model), data=data.encoded())
 
 
 class EncodeBody(PoolingBody, SglangPromptFields, MediaDataFields):
@@ -179,6 +182,7 @@ class EncodeBody(PoolingBody, SglangPromptFields, MediaDataFields):
                 prompt=prompt,
                 classify=classify,
                 dimensions=self.dimensions,
+                truncation=self.truncation,
                 **options,
                 **media,
             )
@@ -226,17 +230,32 @@ ROUTES = [
 ]
 
 
-def _encoded(result: PooledPrompt, meter: RequestMeter) -> _Json:
+def reply_envelope(results: Sequence[PooledPrompt], model_name: str, /, **content: Any) -> _Json:
+    tokens = sum(each.prompt_tokens for each in results)
+    cached = sum(each.route.cached_tokens for each in results)
     return {
-        "embedding": result.vector,
-        "meta_info": {
-            "id": result.request.id,
-            "finish_reason": {"type": "length", "length": 0},
-            "prompt_tokens": result.prompt_tokens,
-            "cached_tokens": result.route.cached_tokens,
-            "weight_version": result.route.weight_version,
-            "system_fingerprint": result.route.system_fingerprint,
-            "worker": result.route.decode_worker,
-            "e2e_latency": meter.seconds,
-        },
+        "id": results[0].request.id,
+        "object": "list",
+        "created": int(time.time()),
+        "model": model_name,
+        **content,
+        "usage": usage_fields(tokens, 0, cached),
+        **provenance_fields([each.route for each in results]),
+    }
+
+
+def _encoded(result: PooledPrompt, meter: RequestMeter) -> _Json:
+    return {"embedding": result.vector, "meta_info": meta_info(result, meter)}
+
+
+def meta_info(result: PooledPrompt, meter: RequestMeter) -> _Json:
+    return {
+        "id": result.request.id,
+        "finish_reason": {"type": "length", "length": 0},
+        "prompt_tokens": result.prompt_tokens,
+        "cached_tokens": result.route.cached_tokens,
+        "weight_version": result.route.weight_version,
+        "system_fingerprint": result.route.system_fingerprint,
+        "worker": result.route.decode_worker,
+        "e2e_latency": meter.seconds,
     }

@@ -148,6 +148,46 @@ class Encoded(RootModel[Encoding | list[Encoding]]):
     """A list for a batch."""
 
 
+class RankedDocument(_Schema):
+    index: int
+    relevance_score: float
+    document: dict[Literal["text"], str] = {}
+
+
+class Ranking(_OpenAIResponse):
+    results: list[RankedDocument]
+
+
+class SglangRankedDocument(_Schema):
+    index: int
+    score: float
+    document: str = ""
+    meta_info: PromptInfo
+
+
+class AnyRanking(RootModel[Ranking | list[SglangRankedDocument]]):
+    """SGLang's list, if the request has `instruct` or lacks `model`."""
+
+
+class PairScore(_Schema):
+    index: int
+    object: Literal["score"]
+    score: float
+
+
+class PairScores(_OpenAIResponse):
+    data: list[PairScore]
+
+
+class LabelScores(_OpenAIResponse):
+    scores: list[list[float]]
+    token_logprobs: list[list[float]] | None
+
+
+class AnyScores(RootModel[PairScores | LabelScores]):
+    """vLLM's for queries and documents, and SGLang's for query and items."""
+
+
 class Tokenized(_Schema):
     tokens: list[int] | list[list[int]]
     count: int | list[int]
