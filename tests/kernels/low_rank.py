@@ -1,10 +1,12 @@
 """Random adapters for one linear layer, and what they must add to it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kvrelay.kernels.batch import NO_ADAPTER
-from kvrelay.kernels.interface import LOW_RANK_ALIGNMENT, LowRank, SavedTables
+from kvrelay.kernels.interface import LOW_RANK_ALIGNMENT, Kernels, LowRank, SavedTables
 
 RANKS = ((1, 0, 19), (0, 0, 0), (8, 40, 5))  # of each part, for each adapter
 
@@ -35,7 +37,7 @@ def random_low_rank(
     return update, adapters.int().to(device), x.to(device), products
 
 
-def check_saved_tables(kernels, inputs: int, outputs: int) -> None:
+def check_saved_tables(kernels: Kernels[Any], inputs: int, outputs: int) -> None:
     """Through a capture that saw no table, and then the same bits in smaller steps."""
     device, dtype, rows = kernels.device, kernels.activation_dtype, 19
     tables = SavedTables(torch.zeros(3, dtype=torch.int64, device=device), {})

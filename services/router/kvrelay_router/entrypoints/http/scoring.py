@@ -79,7 +79,7 @@ class _PairFields(PromptBody, OpenAIPromptFields, TruncationFields):
         return self.prompt_options(f"{self.api}-") | {"truncation": self.truncation}
 
     def _pairs(self, **asked: Any) -> RerankRequest:
-        defaults = {
+        defaults: _Json = {
             "instruction": self.instruction,
             "use_activation": self.use_activation is not False,
         }
