@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kvrelay.core.sampling_params import Grammar
 from kvrelay_router.core.chat import Tool, ToolUse
 from kvrelay_router.parsers import formats
 from kvrelay_router.parsers.output_parser import OutputFormat, OutputParser, join_parsed
@@ -131,6 +132,33 @@ def test_what_is_written_parses_back(call_format):
 def test_a_bare_value_takes_the_type_that_it_can(key, text, value):
     call = formats.QWEN3_CODER.write("f", json.dumps({key: text}))
     assert parse(call, formats.QWEN3_CODER) == ("", "", [("f", {key: value})])
+
+
+@pytest.mark.parametrize("text", ["a\nb", ""])
+@pytest.mark.parametrize(
+    "call_format",
+    [each for each in formats.FORMATS if isinstance(each.arguments, formats.TaggedArguments)],
+    ids=lambda each: each.name,
+)
+def test_a_value_without_its_closer_ends_at_the_next_argument_or_call(call_format, text):
+    calls = [("f", {"s": text, "n": 12}), ("f", {"n": 1, "s": text})]
+    written = call_format.write_all([(name, json.dumps(each)) for name, each in calls])
+    assert parse(written.replace(call_format.arguments.value_closer, ""), call_format)[2] == calls
+
+
+@pytest.mark.parametrize(
+    ("text", "grammar"),
+    [
+        ("Write <parameter=flag> and </function></tool_call>", None),
+        ("a\n<parameter=other>\nb\n<parameter=n>\n<parameter=s>\nc", None),
+        ("a\n</function>\n</tool_call>\nb\n</function>\n</tool_call>", None),
+        ("a\n<parameter=flag>\nb", Grammar("lark", "")),
+    ],
+)
+def test_a_value_may_quote_its_formats_tags(text, grammar):
+    arguments = {"n": 1, "s": text}
+    call = formats.QWEN3_CODER.write("f", json.dumps(arguments))
+    assert parse(call, formats.QWEN3_CODER, grammar=grammar) == ("", "", [("f", arguments)])
 
 
 def test_python_literals_become_json():

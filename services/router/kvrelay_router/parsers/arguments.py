@@ -7,12 +7,12 @@ import ast
 import json
 import string
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvrelay_router.parsers.cursor import WHITESPACE, Cursor, Reading
-from kvrelay_router.parsers.formats import LiteralArguments, TaggedArguments, words
-from kvrelay_router.parsers.schema import Schema, argument_types, type_name
+from kvrelay_router.parsers.formats import END, LiteralArguments, TaggedArguments, words
+from kvrelay_router.parsers.schema import Schema, argument_types, declared_keys, type_name
 
 _MAX_KEY_CHARACTERS = 256
 _MAX_PYTHON_CHARACTERS = 2**14  # `literal_eval` is far slower than `json.loads`
@@ -44,6 +44,60 @@ def read_json_object(cursor: Cursor, boundary: str, emit: Callable[[str], None])
     return False
 
 
+def _read_key(cursor: Cursor, closer: str) -> Reading[str | None]:
+    key = ""
+    while not (yield from cursor.sees(closer)):
+        if len(key) == _MAX_KEY_CHARACTERS or not (yield from cursor.peek()):
+            return None
+        key += cursor.read()
+    return key
+
+
+class _MissingCloser:
+    """Finds where a model has left out a value's closer.
+
+    vLLM and SGLang end a value at any tag that could follow it, which cuts a value that quotes one.
+    Here the tag must start a line, and either open an argument that the call still lacks, or end
+    the call. That is `ending` and then one of `sequels`.
+    """
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        schema: Schema,
+        tags: TaggedArguments,
+        ending: str,
+        sequels: Sequence[str],
+    ) -> None:
+        self._cursor = cursor
+        self._tags = tags
+        self._ending = ending
+        self._sequels = sequels
+        self.unwritten = declared_keys(schema)
+
+    def is_here(self, is_value_empty: bool = False) -> Reading[bool]:
+        """It reads nothing."""
+        cursor, start = self._cursor, self._cursor.mark()
+        starts_line = (yield from cursor.accept(self._tags.spacing)) or is_value_empty
+        found = starts_line and (yield from cursor.sees("<")) and (yield from self._sees_tag())
+        cursor.rewind(start)
+        return found
+
+    def _sees_tag(self) -> Reading[bool]:
+        cursor, tags = self._cursor, self._tags
+        if (yield from cursor.accept_words(words(tags.key_opener))):
+            return (yield from _read_key(cursor, words(tags.key_closer)[0])) in self.unwritten
+        if (yield from cursor.accept_words(words(self._ending))):
+            after_ending = cursor.mark()
+            for sequel in self._sequels:
+                if (yield from cursor.accept_words(words(sequel.removesuffix(END)))):
+                    yield from cursor.read_while(WHITESPACE)
+                    if not (sequel.endswith(END) and (yield from cursor.peek())):
+                        return True
+                cursor.rewind(after_ending)
+        return False
+
+
 class ArgumentsReader:
     """Each `read_*` says whether the arguments were whole. If not, the JSON is left open."""
 
@@ -53,11 +107,15 @@ class ArgumentsReader:
         self._emit = emit
         self._comma = ""
 
-    def read_tagged(self, tags: TaggedArguments, ending: str) -> Reading[bool]:
+    def read_tagged(
+        self, tags: TaggedArguments, ending: str, sequels: Sequence[str]
+    ) -> Reading[bool]:
+        """`sequels` are for `_MissingCloser`. With none, a value ends only at its closer."""
         cursor = self._cursor
+        missing = _MissingCloser(cursor, self._schema, tags, ending, sequels) if sequels else None
         self._emit("{")
         while (yield from cursor.accept_words(words(tags.key_opener))):
-            key = yield from self._read_key(words(tags.key_closer)[0])
+            key = yield from _read_key(cursor, words(tags.key_closer)[0])
             if key is None:
                 return False
             types = argument_types(self._schema, key)
@@ -71,7 +129,9 @@ class ArgumentsReader:
             if tags.key_closer.endswith("\n"):
                 yield from cursor.accept("\n")
             self._begin_value(key)
-            if not (yield from self._read_bare_value(tags.value_closer, types)):
+            if missing:
+                missing.unwritten.discard(key)
+            if not (yield from self._read_bare_value(tags.value_closer, types, missing)):
                 return False
         return (yield from self._close(ending))
 
@@ -79,7 +139,7 @@ class ArgumentsReader:
         cursor = self._cursor
         self._emit("{")
         while not (yield from self._close(ending)):
-            key = yield from self._read_key(syntax.assignment)
+            key = yield from _read_key(cursor, syntax.assignment)
             if key is None:
                 return False
             yield from cursor.accept(syntax.assignment)
@@ -99,39 +159,43 @@ class ArgumentsReader:
             self._emit("}")
         return is_closed
 
-    def _read_key(self, closer: str) -> Reading[str | None]:
-        cursor, key = self._cursor, ""
-        while not (yield from cursor.sees(closer)):
-            if len(key) == _MAX_KEY_CHARACTERS or not (yield from cursor.peek()):
-                return None
-            key += cursor.read()
-        return key
-
     def _begin_value(self, key: str) -> None:
         self._cursor.take()
         self._emit(f"{self._comma}{_json(key)}: ")
         self._comma = ", "
 
-    def _read_bare_value(self, closer: str, types: frozenset[str]) -> Reading[bool]:
+    def _read_bare_value(
+        self, closer: str, types: frozenset[str], missing: _MissingCloser | None
+    ) -> Reading[bool]:
         if types == _STRING:
-            return (yield from self._read_raw_string(closer, self._emit))
+            return (yield from self._read_raw_string(closer, self._emit, missing))
         held: list[str] = []
-        is_whole = yield from self._read_through(closer, held.append)
+        is_whole = yield from self._read_through(closer, held.append, missing)
         self._emit(_typed("".join(held), types) if is_whole else "".join(held))
         return is_whole
 
-    def _read_raw_string(self, closer: str, emit: Callable[[str], None]) -> Reading[bool]:
+    def _read_raw_string(
+        self, closer: str, emit: Callable[[str], None], missing: _MissingCloser | None = None
+    ) -> Reading[bool]:
         emit('"')
-        is_whole = yield from self._read_through(closer, lambda text: emit(_json(text)[1:-1]))
+        is_whole = yield from self._read_through(
+            closer, lambda text: emit(_json(text)[1:-1]), missing
+        )
         emit('"' if is_whole else "")
         return is_whole
 
-    def _read_through(self, closer: str, emit: Callable[[str], None]) -> Reading[bool]:
+    def _read_through(
+        self, closer: str, emit: Callable[[str], None], missing: _MissingCloser | None
+    ) -> Reading[bool]:
         """A newline that pads the closer may be missing."""
         cursor, unpadded = self._cursor, closer.lstrip()
+        if missing and (yield from missing.is_here(is_value_empty=True)):
+            return True
         while following := (yield from cursor.peek()):
-            if following in closer[:2] and (
-                (yield from cursor.accept(closer)) or (yield from cursor.accept(unpadded))
+            if following in closer[0] + "<\n" and (
+                (yield from cursor.accept(closer))
+                or (yield from cursor.accept(unpadded))
+                or (missing and (yield from missing.is_here()))
             ):
                 cursor.take()
                 return True

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from typing import Any, Literal
 
 ID = "\0"  # in a format's text, where the model writes an id or a number for the call
+END = "\1"  # the end of the reply
 
 # What may be a token of its own. DeepSeek's is only a part of each tag.
 MARKER = re.compile(r"(｜DSML｜|<(?!/?｜DSML)[^<>\s]+>|\[[A-Z_]+\])")  # noqa: RUF001
@@ -102,6 +103,12 @@ class ToolCallFormat:
     @property
     def bare_closer(self) -> str:
         return MARKER.sub("", self.closer)
+
+    @cached_property
+    def sequels(self) -> tuple[str, str]:
+        """What may follow the first text after a call's arguments: another call, or nothing."""
+        rest = self.closer if self.tail else ""
+        return (self.before_name if self.shares_opener else rest + self.trigger), rest + END
 
     @cached_property
     def markers(self) -> tuple[str, ...]:

@@ -82,7 +82,11 @@ class OutputParser:
         self._deltas: list[ToolCallDelta] = []
         use = output_format.tool_use
         self._calls = ToolCallParser(
-            self._cursor, output_format.call_format, use.callable, use.allows_several
+            self._cursor,
+            output_format.call_format,
+            use.callable,
+            use.allows_several,
+            has_grammar=output_format.grammar is not None,
         )
         self._reading = self._read_output()
         # True early if the model has made the only call that it may. Later text is not read.

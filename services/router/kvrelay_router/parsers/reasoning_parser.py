@@ -93,7 +93,7 @@ REASONING_PARSERS = {
     **dict.fromkeys(["minimax-m2-append-think", "olmo3", "step3", "step3p5"], _ALWAYS),
     **dict.fromkeys(["deepseek-v3", "deepseek-v4", "glm45", "glm47", "holo2"], Reasoning()),
     **dict.fromkeys(["interns1", "kimi-k2", "mimo", "nano-v3", "nemotron-3"], Reasoning()),
-    "nemotron-v3": Reasoning(),
+    **dict.fromkeys(["nemotron-v3", "dots", "poolside-v1"], Reasoning()),
     **dict.fromkeys(["gpt-oss", "openai-gptoss"], Reasoning(HARMONY_CHANNELS)),
     **dict.fromkeys(["cohere-command3", "cohere-command4"], Reasoning(_COHERE)),
     "apertus2509": Reasoning(_APERTUS),

@@ -61,6 +61,10 @@ def required_of(schema: Schema) -> list[str]:
     return [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
 
 
+def declared_keys(root: Schema) -> set[str]:
+    return {key for each in branches(root, root) for key in properties_of(each)}
+
+
 def argument_types(root: Schema, key: str) -> frozenset[str]:
     """Empty if the schema does not say."""
     declared = (

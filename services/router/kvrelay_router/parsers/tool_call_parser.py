@@ -38,7 +38,7 @@ _FRAMING_KEYS = ("id", "type", "tool_call_id")
 
 # With SGLang's and vLLM's. Each may be spelled with hyphens or with underscores.
 CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
-    **dict.fromkeys(["hermes", "qwen", "qwen25"], (HERMES,)),
+    **dict.fromkeys(["hermes", "qwen", "qwen25", "trinity"], (HERMES,)),
     "llama3": (LLAMA3,),
     "mistral": (MISTRAL_MARKED, MISTRAL),
     **dict.fromkeys(["apertus", "apertus2509"], (formats.APERTUS,)),
@@ -50,7 +50,7 @@ CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
     "functionary": (formats.FUNCTIONARY,),
     "gemma4": (formats.GEMMA4,),
     "gigachat3": (formats.GIGACHAT31, formats.GIGACHAT3),
-    **dict.fromkeys(["glm", "glm45"], (formats.GLM47, formats.GLM45)),
+    **dict.fromkeys(["glm", "glm45", "poolside_v1"], (formats.GLM47, formats.GLM45)),
     "glm47": (formats.GLM47,),
     **dict.fromkeys(["gpt_oss", "openai"], (formats.HARMONY,)),
     "granite": (formats.GRANITE,),
@@ -104,6 +104,7 @@ class ToolCallParser:
         call_format: ToolCallFormat,
         tools: Iterable[Tool],
         allows_several: bool,
+        has_grammar: bool,
     ) -> None:
         self._cursor = cursor
         self._format = call_format
@@ -111,6 +112,7 @@ class ToolCallParser:
         self._first_characters = {each.trigger[0] for each in self._spellings}
         self._tools = {tool.name: tool for tool in tools}
         self._allows_several = allows_several
+        self._has_grammar = has_grammar
         self.trigger = call_format.trigger if self._tools else ""
         self._deltas: list[ToolCallDelta] = []
         self.call_count = 0
@@ -127,7 +129,9 @@ class ToolCallParser:
 
     def reading_from(self, cursor: Cursor) -> "ToolCallParser":
         """A parser for the same tools, which does not stop after one call."""
-        return ToolCallParser(cursor, self._format, self._tools.values(), allows_several=True)
+        return ToolCallParser(
+            cursor, self._format, self._tools.values(), allows_several=True, has_grammar=False
+        )
 
     def adopt(self, other: "ToolCallParser") -> None:
         """Takes the calls of a parser from `reading_from`, while it has none of its own."""
@@ -293,7 +297,10 @@ class ToolCallParser:
         self._begin_call(name)
         reader = ArgumentsReader(cursor, self._tools[name].parameters or {}, self._add_arguments)
         if isinstance(syntax, TaggedArguments):
-            is_whole = yield from reader.read_tagged(syntax, spelling.tail or spelling.closer)
+            # A grammar leaves out no closer, and lets a string hold any other tag.
+            sequels = () if self._has_grammar else spelling.sequels
+            ending = spelling.tail or spelling.closer
+            is_whole = yield from reader.read_tagged(syntax, ending, sequels)
         elif isinstance(syntax, LiteralArguments):
             is_whole = yield from reader.read_literals(syntax, spelling.tail)
         else:
