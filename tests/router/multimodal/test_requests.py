@@ -180,6 +180,24 @@ async def test_a_photo_may_be_larger_than_a_body_of_text(router):
     assert "--max-media-mb" in error_of(response, 413)["message"]
 
 
+@pytest.mark.parametrize("is_result", [False, True])
+async def test_responses_and_messages_take_as_large_a_photo_as_a_chat(router, is_result):
+    data = b64(png(picture(3, 40, 30)).ljust(12 * 2**20, b"\0"))  # a decoder ignores the padding
+    part = {"type": "input_image", "image_url": f"data:image/png;base64,{data}"}
+    block = {"type": "image", "source": {"type": "base64", "data": data}}
+    item = {"role": "user", "content": [part]}
+    if is_result:
+        item = {"type": "function_call_output", "call_id": "1", "output": [part]}
+        block = {"type": "tool_result", "tool_use_id": "1", "content": [block]}
+    assert not (await router.post("/v1/responses", input=[item]))["store"]  # over 16 MiB
+    await router.post("/v1/messages", messages=[{"role": "user", "content": [block]}], max_tokens=4)
+    first, second = router.cluster.requests
+    assert first.media.tensors
+    assert first.media == second.media
+    text = await router.http.post("/v1/responses", json={"input": data})
+    assert "Without its images" in error_of(text, 413)["message"]
+
+
 async def test_the_allowance_for_photos_does_not_cover_other_fields(router):
     long, messages = "a" * (8 * 2**20 + 1), [{"role": "user", "content": [image_part(FIRST_URL)]}]
     for more in ({"user": long}, {"chat_template_kwargs": {"image_url": long}}):

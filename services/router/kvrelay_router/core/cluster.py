@@ -5,7 +5,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from kvrelay.errors import Aborted
+from kvrelay.errors import Aborted, TooLarge
+from kvrelay.rpc.protocol import MAX_STORED_RESPONSE_BYTES
 from kvrelay_router.core.admin import AbortOrder, Admin, WorkerInfo
 from kvrelay_router.core.request_state import RequestState, TokenUpdate
 
@@ -52,6 +53,11 @@ class ModelCatalog:
     weight_version: str = ""
     adapters: Mapping[str, str] = field(default_factory=dict)  # name: path
     weight_versions: Mapping[str, str] = field(default_factory=dict)  # all that serve, with paths
+
+
+def check_stored_size(size: int) -> None:
+    if size > MAX_STORED_RESPONSE_BYTES:
+        raise TooLarge(f"A stored response may take at most {MAX_STORED_RESPONSE_BYTES} bytes.")
 
 
 class ResponseStore(Protocol):

@@ -21,7 +21,17 @@ _WHOLE = re.compile(
     re.DOTALL,
 )
 
-_PART_FIELDS = ("image_url", "video_url")
+# Where each API has its files. Any step may lead to a list.
+_FILE_PATHS = (
+    "messages.content.image_url",
+    "messages.content.video_url",
+    "messages.content.source.data",
+    "messages.content.source.url",
+    "messages.content.content.source.data",
+    "messages.content.content.source.url",
+    "input.content.image_url",
+    "input.output.image_url",
+)
 
 
 def parse_with_long_strings(raw: bytearray, long_strings: Sequence[slice]) -> Any:
@@ -81,21 +91,21 @@ def _with_strings(value: Any, strings: dict[str, str]) -> Any:
 
 def check_text_size(body: Any, media_fields: Iterable[str]) -> None:
     """`body` is parsed JSON of any shape."""
-    contents = _values(_listed(_values([body], ["messages"])), ["content"])
-    files = _values([body], media_fields) + _values(_listed(contents), _PART_FIELDS)
-    if _characters(body) - _characters(files) > MAX_BODY_BYTES:
+    files = [_values_at(body, path) for path in (*media_fields, *_FILE_PATHS)]
+    if count_characters(body) - count_characters(files) > MAX_BODY_BYTES:
         raise TooLarge(TOO_MUCH_TEXT)
 
 
-def _values(objects: list[Any], names: Iterable[str]) -> list[Any]:
-    return [each.get(name) for name in names for each in objects if isinstance(each, dict)]
+def _values_at(body: Any, path: str) -> list[Any]:
+    values = [body]
+    for name in path.split("."):
+        items = (item for each in values for item in (each if isinstance(each, list) else [each]))
+        values = [item[name] for item in items if isinstance(item, dict) and name in item]
+        yield_gil()
+    return values
 
 
-def _listed(lists: list[Any]) -> list[Any]:
-    return [item for each in lists if isinstance(each, list) for item in each]
-
-
-def _characters(value: Any) -> int:
+def count_characters(value: Any) -> int:
     count, waiting = 0, [value]
     while waiting:
         if isinstance(value := waiting.pop(), str):

@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from kvrelay.errors import NotFound, RequestError
-from kvrelay_router.core.cluster import ResponseStore, StoredPart
+from kvrelay_router.core.cluster import ResponseStore, StoredPart, check_stored_size
 from kvrelay_router.core.request import current_tenant
+from kvrelay_router.entrypoints.http.body.json_strings import count_characters
 from kvrelay_router.entrypoints.http.body.reader import (
     MAX_CONTAINERS,
     MAX_STRINGS,
@@ -55,8 +56,10 @@ async def save(
     store: ResponseStore, response: dict[str, Any], items: Sequence[InputItem], seconds: float
 ) -> bool:
     """Whether it was kept. The caller is owed its answer either way."""
-    encoded, history = await offload(lambda: (encode(response), _history(items, response)), seconds)
     try:
+        encoded, history = await offload(
+            lambda: (encode(response), _history(items, response)), seconds
+        )
         hold_results(len(encoded) + len(history))
         await store.put(current_tenant.get(), response["id"], encoded, history)
     except RequestError as error:
@@ -66,9 +69,11 @@ async def save(
 
 
 def _history(items: Sequence[InputItem], response: dict[str, Any]) -> bytes:
-    array = JsonArray()
-    for item in items:
-        array.append(_declared(item))
+    array, characters = JsonArray(), 0
+    for item in map(_declared, items):
+        characters += count_characters(item)
+        check_stored_size(characters)  # first, since encoding a large image would hold the GIL
+        array.append(item)
     for output in response["output"]:
         array.append(output)
     return encode({"items": array.encoded()})
