@@ -75,7 +75,7 @@ async def _serve(
     async with serve_entrypoints(dispatcher, model, settings, siblings, prepare) as engine:
         gc.freeze()  # a full collection would otherwise pause every stream to walk the imports
         start_heartbeats()
-        await first_to_end(follow(), drain(engine))
+        await first_to_end(follow(), dispatcher.responses.keep_copies(), drain(engine))
 
 
 def _expected(model: ServedModel, settings: ModelSettings) -> Expected:

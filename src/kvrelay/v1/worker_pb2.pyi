@@ -757,14 +757,16 @@ class StoredKey(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., response_id: _Optional[str] = ...) -> None: ...
 
 class PutStoredRequest(_message.Message):
-    __slots__ = ("key", "response", "history")
+    __slots__ = ("key", "response", "history", "holders")
     KEY_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
     key: StoredKey
     response: bytes
     history: bytes
-    def __init__(self, key: _Optional[_Union[StoredKey, _Mapping]] = ..., response: _Optional[bytes] = ..., history: _Optional[bytes] = ...) -> None: ...
+    holders: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, key: _Optional[_Union[StoredKey, _Mapping]] = ..., response: _Optional[bytes] = ..., history: _Optional[bytes] = ..., holders: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PutStoredResponse(_message.Message):
     __slots__ = ()
@@ -795,3 +797,38 @@ class DeleteStoredResponse(_message.Message):
     WAS_STORED_FIELD_NUMBER: _ClassVar[int]
     was_stored: bool
     def __init__(self, was_stored: bool = ...) -> None: ...
+
+class RepairStoredRequest(_message.Message):
+    __slots__ = ("addresses",)
+    class AddressesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.ScalarMap[str, str]
+    def __init__(self, addresses: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class RepairStoredResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StoredCopy(_message.Message):
+    __slots__ = ("stored", "seconds_left")
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    stored: PutStoredRequest
+    seconds_left: float
+    def __init__(self, stored: _Optional[_Union[PutStoredRequest, _Mapping]] = ..., seconds_left: _Optional[float] = ...) -> None: ...
+
+class CopyStoredRequest(_message.Message):
+    __slots__ = ("copies",)
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    copies: _containers.RepeatedCompositeFieldContainer[StoredCopy]
+    def __init__(self, copies: _Optional[_Iterable[_Union[StoredCopy, _Mapping]]] = ...) -> None: ...
+
+class CopyStoredResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

@@ -831,6 +831,16 @@ class ResponseStoreStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.DeleteStoredRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.DeleteStoredResponse.FromString,
                 )
+        self.RepairStored = channel.unary_unary(
+                '/kvrelay.v1.ResponseStore/RepairStored',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.RepairStoredRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.RepairStoredResponse.FromString,
+                )
+        self.CopyStored = channel.unary_unary(
+                '/kvrelay.v1.ResponseStore/CopyStored',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.CopyStoredRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.CopyStoredResponse.FromString,
+                )
 
 
 class ResponseStoreServicer(object):
@@ -858,6 +868,20 @@ class ResponseStoreServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RepairStored(self, request, context):
+        """From a router, when the fleet has changed: starts to replace the copies that are missing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CopyStored(self, request, context):
+        """From another worker, which is doing that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ResponseStoreServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -875,6 +899,16 @@ def add_ResponseStoreServicer_to_server(servicer, server):
                     servicer.DeleteStored,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.DeleteStoredRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.DeleteStoredResponse.SerializeToString,
+            ),
+            'RepairStored': grpc.unary_unary_rpc_method_handler(
+                    servicer.RepairStored,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.RepairStoredRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.RepairStoredResponse.SerializeToString,
+            ),
+            'CopyStored': grpc.unary_unary_rpc_method_handler(
+                    servicer.CopyStored,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.CopyStoredRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.CopyStoredResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -935,5 +969,39 @@ class ResponseStore(object):
         return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.ResponseStore/DeleteStored',
             kvrelay_dot_v1_dot_worker__pb2.DeleteStoredRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.DeleteStoredResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RepairStored(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.ResponseStore/RepairStored',
+            kvrelay_dot_v1_dot_worker__pb2.RepairStoredRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.RepairStoredResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CopyStored(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvrelay.v1.ResponseStore/CopyStored',
+            kvrelay_dot_v1_dot_worker__pb2.CopyStoredRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.CopyStoredResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -76,15 +76,24 @@ async def assembled_worker(
             cache_bytes = settings.vision_cache_mb << 20
             encoder = EncoderRunner(engine.loop, engine.decoder, status.uploads.fetch, cache_bytes)
             engine.loop.before_planning = encoder.supply
+        responses = ResponseStoreService(worker_id)
         worker = WorkerContext(
-            description, address, engine, leases, puller, reconciler, status, encoder=encoder
+            description,
+            address,
+            engine,
+            leases,
+            puller,
+            reconciler,
+            status,
+            responses.copier,
+            encoder=encoder,
         )
         stubs.add_MediaUploadServicer_to_server(status.uploads, server)
         stubs.add_WorkerServicer_to_server(WorkerService(worker), server)
         stubs.add_KvTransferServicer_to_server(worker.leases, server)
         stubs.add_PrefixCacheServicer_to_server(PrefixCacheService(worker), server)
         stubs.add_ScorerServicer_to_server(ScorerService(worker), server)
-        stubs.add_ResponseStoreServicer_to_server(ResponseStoreService(), server)
+        stubs.add_ResponseStoreServicer_to_server(responses, server)
         role.register(worker, server)
         yield worker
 

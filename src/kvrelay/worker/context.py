@@ -21,6 +21,7 @@ from kvrelay.scheduler.sequence import Phase, Sequence
 from kvrelay.telemetry.spans import tracer
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.worker.reconciler import Reconciler
+from kvrelay.worker.response_copier import ResponseCopier
 from kvrelay.worker.status import StatusPublisher
 from kvrelay.worker.timeline import StageDurations, Timeline, no_durations
 
@@ -72,13 +73,16 @@ class WorkerContext:
     puller: Puller
     reconciler: Reconciler
     status: StatusPublisher
+    response_copier: ResponseCopier
     stage_durations: StageDurations = field(default_factory=no_durations)
     encoder: EncoderRunner | None = None  # if the model has a vision encoder
     throttle: LoopThrottle = field(default_factory=LoopThrottle)
 
     async def run(self) -> None:
         """Until cancelled, or until a step or a change of weights fails."""
-        await first_to_end(self.engine.loop.run(), self.reconciler.run())
+        await first_to_end(
+            self.engine.loop.run(), self.reconciler.run(), self.response_copier.run()
+        )
 
     def bind(self, sequence: Sequence, cache_salt: str, context: pb.RunContext) -> None:
         """Gives `sequence` its root hash, adapter, media and priority.

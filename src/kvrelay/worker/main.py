@@ -128,13 +128,16 @@ async def listening_worker(
 
 
 async def drain(worker: WorkerContext) -> None:
-    """Has the routers migrate its streams. Those with nowhere to go finish here."""
+    """Has the routers migrate its streams. Those with nowhere to go finish here.
+
+    It also waits until its stored responses have been copied.
+    """
     log.info("Draining.")
     worker.status.announce_drain()
     last_busy = time.monotonic()
     while worker.status.is_watched and time.monotonic() - last_busy < _LINGER_SECONDS:
         await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        if not worker.engine.loop.scheduler.is_idle:
+        if worker.response_copier.is_busy or not worker.engine.loop.scheduler.is_idle:
             last_busy = time.monotonic()
 
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import grpc
 
@@ -10,61 +9,60 @@ from kvrelay.rpc.convert import Context
 from kvrelay.rpc.protocol import MAX_STORED_RESPONSE_BYTES
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import ResponseStoreServicer
-
-if TYPE_CHECKING:
-    from cachetools import TTLCache
+from kvrelay.worker.response_cache import Entry, ResponseCache
+from kvrelay.worker.response_copier import ResponseCopier
 
 MAX_BYTES = 256 * 2**20
 KEPT_SECONDS = 24 * 3600.0
-_OVERHEAD_BYTES = 1024  # of an entry's key and links
-
-_Parts = tuple[bytes, bytes]  # the response and its history
+_IN_TRANSIT_SECONDS = 60.0  # far longer than a copy can be on its way
 
 
 class ResponseStoreService(ResponseStoreServicer):
     def __init__(
-        self, max_bytes: int = MAX_BYTES, now: Callable[[], float] = time.monotonic
+        self, worker_id: str, max_bytes: int = MAX_BYTES, now: Callable[[], float] = time.monotonic
     ) -> None:
-        self._max_bytes = max_bytes
-        self._now = now
-        self._tenants: dict[str, TTLCache[str, _Parts]] = {}
+        self._cache = ResponseCache(max_bytes, now)
+        self.copier = ResponseCopier(worker_id, self._cache)
 
     async def PutStored(
         self, request: pb.PutStoredRequest, context: Context
     ) -> pb.PutStoredResponse:
-        from cachetools import TTLCache  # here, so that `make gpu-check` runs without it
-
-        parts = request.response, request.history
-        if _size(parts) > min(self._max_bytes, MAX_STORED_RESPONSE_BYTES + _OVERHEAD_BYTES):
+        if len(request.response) + len(request.history) > MAX_STORED_RESPONSE_BYTES:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the response is too large")
-        self._make_room(_size(parts))
-        if request.key.tenant not in self._tenants:
-            self._tenants[request.key.tenant] = TTLCache(
-                self._max_bytes, KEPT_SECONDS, self._now, _size
-            )
-        self._tenants[request.key.tenant][request.key.response_id] = parts
+        self._keep(request, KEPT_SECONDS)
         return pb.PutStoredResponse()
 
     async def GetStored(self, request: pb.GetStoredRequest, _: Context) -> pb.GetStoredResponse:
-        own = self._tenants.get(request.key.tenant)
-        parts = own.get(request.key.response_id) if own else None
-        return pb.GetStoredResponse(data=parts[request.wants_history] if parts else b"")
+        if not (entry := self._cache.get(request.key.tenant, request.key.response_id)):
+            return pb.GetStoredResponse()
+        return pb.GetStoredResponse(data=entry.history if request.wants_history else entry.response)
 
     async def DeleteStored(
         self, request: pb.DeleteStoredRequest, _: Context
     ) -> pb.DeleteStoredResponse:
-        own = self._tenants.get(request.key.tenant)
-        parts = own.pop(request.key.response_id, None) if own else None
-        return pb.DeleteStoredResponse(was_stored=parts is not None)
+        entry = self._cache.get(request.key.tenant, request.key.response_id)
+        was_stored = bool(entry and entry.response)
+        self._keep(pb.PutStoredRequest(key=request.key), _IN_TRANSIT_SECONDS)
+        return pb.DeleteStoredResponse(was_stored=was_stored)
 
-    def _make_room(self, size: int) -> None:
-        """At the cost of the tenant that holds the most, so that none can push the others out."""
-        # Reading a cache's size also frees its expired entries.
-        self._tenants = {name: cache for name, cache in self._tenants.items() if cache.currsize}
-        caches = self._tenants.values()
-        while sum(cache.currsize for cache in caches) + size > self._max_bytes:
-            max(caches, key=lambda cache: cache.currsize).popitem()
+    async def RepairStored(
+        self, request: pb.RepairStoredRequest, _: Context
+    ) -> pb.RepairStoredResponse:
+        self.copier.repair(dict(request.addresses))
+        return pb.RepairStoredResponse()
 
+    async def CopyStored(self, request: pb.CopyStoredRequest, _: Context) -> pb.CopyStoredResponse:
+        for copy in request.copies:
+            self._keep(copy.stored, copy.seconds_left)
+        return pb.CopyStoredResponse()
 
-def _size(parts: _Parts) -> int:
-    return sum(map(len, parts)) + _OVERHEAD_BYTES
+    def _keep(self, stored: pb.PutStoredRequest, seconds: float) -> None:
+        """What is already here keeps its expiry, and a tombstone wins over any copy."""
+        tenant, response_id = stored.key.tenant, stored.key.response_id
+        if (entry := self._cache.get(tenant, response_id)) is None:
+            parts, expiry = (stored.response, stored.history), self._cache.now() + seconds
+            self._cache.add(Entry(tenant, response_id, *parts, expiry, set(stored.holders)))
+        elif not stored.response:
+            self._cache.erase(entry)
+        else:
+            entry.holders.update(stored.holders)
