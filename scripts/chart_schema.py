@@ -19,7 +19,7 @@ from kvrelay_router.entrypoints.http import auth as guard
 from kvrelay_router.entrypoints.http.app import PROBE_PATHS
 from kvrelay_router.multimodal.fetch import addresses
 from kvrelay_router.multimodal.limits import MIB, MediaLimits
-from kvrelay_router.parsers import reasoning_parser, tool_call_parser
+from kvrelay_router.parsers import formats, reasoning_parser, tool_call_parser
 
 CHART = Path(__file__).parents[1] / "deploy/helm/kvrelay"
 
@@ -42,7 +42,9 @@ def _spellings(names: Iterable[str]) -> list[str]:
 # Flags that are declared as text, and checked as a service starts.
 CHOICES = {
     "tool_call_parser": _spellings(tool_call_parser.CALL_FORMATS),
-    "reasoning_parser": _spellings(reasoning_parser.REASONING_PARSERS),
+    "reasoning_parser": _spellings(
+        [*reasoning_parser.REASONING_PARSERS, *formats.TEMPLATE_PARSERS]
+    ),
 }
 _MEDIA_HOST = rf" *({addresses._HOST_NAME.pattern}|[0-9a-f:.]+(/[0-9.]+)?) *"
 ITEM_PATTERNS = {

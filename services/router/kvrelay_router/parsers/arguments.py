@@ -171,7 +171,7 @@ class ArgumentsReader:
             return (yield from self._read_raw_string(closer, self._emit, missing))
         held: list[str] = []
         is_whole = yield from self._read_through(closer, held.append, missing)
-        self._emit(_typed("".join(held), types) if is_whole else "".join(held))
+        self._emit(typed_json("".join(held), types) if is_whole else "".join(held))
         return is_whole
 
     def _read_raw_string(
@@ -215,7 +215,9 @@ class ArgumentsReader:
         self._cursor.take()
         text = "".join(held)
         if is_whole:
-            text = _typed(json.loads(text) if quote else text, types, fallback=text * bool(quote))
+            text = typed_json(
+                json.loads(text) if quote else text, types, fallback=text * bool(quote)
+            )
         self._emit(text)
         return is_whole
 
@@ -233,7 +235,7 @@ class ArgumentsReader:
                     held.append(text)
                     return True
                 if text:
-                    held.append(_json(text) if mark == ":" else _typed(text, frozenset()))
+                    held.append(_json(text) if mark == ":" else typed_json(text, frozenset()))
                 elif mark in "]}" and held[-1] == ",":
                     held.pop()
                 depth += (mark in "[{") - (mark in "]}")
@@ -296,7 +298,7 @@ class ArgumentsReader:
         return letter if letter == "'" else f"\\{letter}"
 
 
-def _typed(text: str, types: frozenset[str], fallback: str = "") -> str:
+def typed_json(text: str, types: frozenset[str], fallback: str = "") -> str:
     """As JSON: the value that `text` spells, unless the schema wants a string in its place."""
     word = text.strip()
     may_be_text = not types or "string" in types

@@ -10,6 +10,9 @@ from typing import Any, Literal
 ID = "\0"  # in a format's text, where the model writes an id or a number for the call
 END = "\1"  # the end of the reply
 
+# vLLM's and SGLang's names for the parsers that follow a checkpoint's `response_template`.
+TEMPLATE_PARSERS = ("hf", "response_template")
+
 # What may be a token of its own. DeepSeek's is only a part of each tag.
 MARKER = re.compile(r"(｜DSML｜|<(?!/?｜DSML)[^<>\s]+>|\[[A-Z_]+\])")  # noqa: RUF001
 _WORD = re.compile(rf"{MARKER.pattern}|[][{{}}{ID}]|[^][{{}}<\s{ID}]+|<")

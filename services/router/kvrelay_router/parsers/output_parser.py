@@ -14,6 +14,8 @@ from kvrelay_router.parsers.reasoning_parser import (
     ReasoningMode,
     ReasoningParser,
 )
+from kvrelay_router.parsers.response_template import ResponseTemplate
+from kvrelay_router.parsers.template_parser import TemplateParser
 from kvrelay_router.parsers.tool_call_parser import ToolCallDelta, ToolCallParser, join_tool_calls
 
 
@@ -29,9 +31,16 @@ class OutputFormat:
     separate_reasoning: bool = True
     stream_reasoning: bool = True
     reasoning_format: ReasoningFormat = THINK
+    # If set, it reads all that follows the reasoning, in place of `call_format`.
+    response_template: ResponseTemplate | None = None
+    prompt_end: str = ""  # for that template
     # These follow from the fields above and the vocabulary: see `Tokenizer.output_format`.
     grammar: Grammar | None = None  # for the whole output
     marker_ids: frozenset[int] = frozenset()
+
+    @property
+    def needs_parser(self) -> bool:
+        return bool(self.markers or self.response_template)
 
     @property
     def may_omit_opener(self) -> bool:
@@ -130,7 +139,28 @@ class OutputParser:
             streams=self._format.stream_reasoning,
         )
         yield from reasoning.read(self._format.reasoning_mode)
-        yield from self._read_content_and_calls()
+        if template := self._format.response_template:
+            yield from self._read_by_template(template)
+        else:
+            yield from self._read_content_and_calls()
+
+    def _read_by_template(self, template: ResponseTemplate) -> Reading[None]:
+        def add_call(name: str, arguments: str, is_whole: bool) -> None:
+            self._calls.add_call(name, arguments, is_whole)
+            self._place_calls()
+
+        form = self._format
+        parser = TemplateParser(
+            template,
+            form.tool_use.callable,
+            self._content,
+            self._reasoning if form.separate_reasoning else self._content,
+            add_call,
+            streams_reasoning=form.stream_reasoning,
+        )
+        # Reasoning that the prompt opened has been closed by now.
+        prompt_end = "" if form.reasoning_mode is ReasoningMode.OPENED else form.prompt_end
+        yield from parser.read(self._cursor, prompt_end, lambda: self._calls.has_all_calls)
 
     def _read_content_and_calls(self) -> Reading[None]:
         cursor, framing = self._cursor, self._format.reasoning_format.framing

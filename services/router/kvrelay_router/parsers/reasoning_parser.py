@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvrelay.errors import SetupError
 from kvrelay_router.core.chat import Chat
 from kvrelay_router.parsers.cursor import WHITESPACE, Cursor, Reading
-from kvrelay_router.parsers.formats import MARKER
+from kvrelay_router.parsers.formats import MARKER, TEMPLATE_PARSERS
 from kvrelay_router.parsers.tool_call_parser import ToolCallParser, TrailingCalls
 
 _NEWLINE = frozenset("\n")
@@ -117,11 +117,11 @@ def detect_reasoning(template: str) -> Reasoning:
 def choose_reasoning(name: str | None, detected: Reasoning) -> Reasoning | None:
     if name is None:
         return None
-    chosen = detected if name == "auto" else REASONING_PARSERS.get(name.replace("_", "-"))
+    follows_templates = name.replace("-", "_") in ("auto", *TEMPLATE_PARSERS)
+    chosen = detected if follows_templates else REASONING_PARSERS.get(name.replace("_", "-"))
     if chosen is None:
-        raise SetupError(
-            f"--reasoning-parser must be one of {', '.join(REASONING_PARSERS)}, auto, not {name!r}."
-        )
+        names = ", ".join([*REASONING_PARSERS, *TEMPLATE_PARSERS])
+        raise SetupError(f"--reasoning-parser must be one of {names}, auto, not {name!r}.")
     return chosen
 
 

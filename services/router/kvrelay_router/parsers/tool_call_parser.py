@@ -66,17 +66,18 @@ CALL_FORMATS: dict[str, tuple[ToolCallFormat, ...]] = {
     **dict.fromkeys(["pythonic", "llama4_pythonic"], (formats.PYTHONIC,)),
     **dict.fromkeys(["qwen3_coder", "qwen3_xml", "mimo", "step3p5"], (formats.QWEN3_CODER,)),
     "seed_oss": (formats.SEED_OSS,),
+    **dict.fromkeys(formats.TEMPLATE_PARSERS, ()),
 }
 
 
 def choose_tool_call_format(name: str, sample: str) -> ToolCallFormat | None:
-    """`sample` is the chat template's rendering of a call. None if `auto` does not know it."""
+    """`sample` is the chat template's rendering of a call. None if no format here applies."""
     family = formats.FORMATS if name == "auto" else CALL_FORMATS.get(name.replace("-", "_"))
     if family is None:
         raise SetupError(
             f"--tool-call-parser must be one of auto, {', '.join(CALL_FORMATS)}, not {name!r}."
         )
-    default = None if name == "auto" else family[-1]
+    default = family[-1] if family and name != "auto" else None
     return next((each for each in family if re.search(each.signature, sample)), default)
 
 
@@ -138,6 +139,13 @@ class ToolCallParser:
         self._deltas = list(other.take_deltas()[: None if self._allows_several else 1])
         self.call_count = len(self._deltas)
         self.has_broken_call = other.has_broken_call
+
+    def add_call(self, name: str, arguments: str, is_whole: bool) -> None:
+        """One that another parser has read."""
+        if not self.has_all_calls:
+            self._begin_call(name)
+            self._add_arguments(arguments)
+            self.has_broken_call |= not is_whole
 
     def read_group(self, may_omit_opener: bool = False) -> Reading[bool]:
         """The calls that begin here, if any. If true, nothing but whitespace is left pending."""

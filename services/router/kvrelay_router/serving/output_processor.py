@@ -114,8 +114,11 @@ class OutputProcessor:
             marker_ids,
         )
         self._parser = (
-            OutputParser(output_format) if output_format and output_format.markers else None
+            OutputParser(output_format) if output_format and output_format.needs_parser else None
         )
+        # A response template's last delimiter may be the end of the sequence.
+        has_template = output_format and output_format.response_template
+        self._parsed_stop_ids = marker_ids if has_template else ()
         self._stops = StopStrings(request.stop, keep_match=request.keep_stop)
         self._prompt_tokens = len(prompt.token_ids)
         self._completion_tokens = 0
@@ -137,7 +140,7 @@ class OutputProcessor:
             offsets.append(self._characters)
             if update.finish == "stop" and count == len(update.tokens):
                 finish = Finish("stop", token.id)
-                if self._request.keep_stop:
+                if self._request.keep_stop or token.id in self._parsed_stop_ids:
                     ending = self._detokenizer.add(token.id)
                 break
             piece = self._detokenizer.add(token.id)

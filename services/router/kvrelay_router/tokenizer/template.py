@@ -1,6 +1,7 @@
 """Renders a chat template, with plain text for tools that it cannot show, and within limits."""
 
 import inspect
+import logging
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,8 @@ from kvrelay.errors import InvalidRequest, SetupError
 from kvrelay_router.core.chat import Chat, ChatTurn, EarlierToolCall, Tool
 from kvrelay_router.core.media import Modality
 from kvrelay_router.parsers.formats import HERMES
-from kvrelay_router.parsers.reasoning_parser import detect_reasoning
+from kvrelay_router.parsers.reasoning_parser import NO_REASONING, detect_reasoning
+from kvrelay_router.parsers.response_template import ResponseTemplate
 from kvrelay_router.parsers.tool_call_parser import choose_tool_call_format
 from kvrelay_router.tokenizer import history
 from kvrelay_router.tokenizer.content_format import ContentFormat
@@ -20,6 +22,8 @@ from kvrelay_router.tokenizer.history import CallShape, Turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
 
 _MAX_QUOTED_CHARACTERS = 300
 
@@ -78,6 +82,17 @@ class ChatTemplate:
         self._shows_results = self._shows_tools and "probe-result" in sample
         # None if the template teaches the model a format that no parser here reads.
         self.call_format = choose_tool_call_format(tool_call_parser, listing + sample)
+        self.response_template = described = _response_template(tokenizer)
+        self.has_described_calls = (
+            self.call_format is None
+            and self._shows_tools
+            and bool(described and described.has_calls)
+        )
+        if self.call_format is None and tool_call_parser != "auto" and not self.has_described_calls:
+            raise SetupError(
+                f"--tool-call-parser {tool_call_parser} needs a tokenizer whose response_template "
+                "has tool_calls, and a chat template that lists tools: name another parser."
+            )
         if self.call_format is None and not self._shows_tools:
             # The router describes the tools, so earlier calls must be in the format that it shows.
             self.call_format, self._call_shapes[True] = HERMES, None
@@ -87,6 +102,8 @@ class ChatTemplate:
         )
         self._reasoning_key = self._find_reasoning_key(shape)
         self.reasoning = detect_reasoning(self._source or str(tokenizer.chat_template))
+        if described and self.reasoning is NO_REASONING:
+            self.reasoning = described.reasoning
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's reply. It already holds its special tokens."""
@@ -139,7 +156,7 @@ class ChatTemplate:
             raise InvalidRequest(
                 f"chat_template_kwargs may not set {min(reserved)}.", "chat_template_kwargs"
             )
-        if chat.tool_use.shown and self.call_format is None:
+        if chat.tool_use.shown and not (self.call_format or self.has_described_calls):
             raise InvalidRequest(
                 "tools cannot be used: this model's chat template writes calls in an unknown "
                 "format. Serve it with --tool-call-parser or --chat-template.",
@@ -210,6 +227,17 @@ class ChatTemplate:
                 f"--chat-template {file} leaves the user's message out of the prompt: pass a "
                 "Jinja template that writes each of `messages`."
             )
+
+
+def _response_template(tokenizer: "PreTrainedTokenizerBase") -> ResponseTemplate | None:
+    if (spec := getattr(tokenizer, "response_template", None)) is None:
+        return None
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    try:
+        return ResponseTemplate(spec, {*special, *tokenizer.all_special_tokens})
+    except Exception as error:  # transformers checks only some of its types
+        log.warning("The tokenizer's response_template is ignored: %.300s", error)
+        return None
 
 
 def _read_template(file: str) -> str:

@@ -11,7 +11,7 @@ from kvrelay.config.hf_config import ConfigFields, read_config, read_json, read_
 from kvrelay.config.model_files import without_byte_order_marks
 from kvrelay.core.sampling_params import Grammar
 from kvrelay.errors import InvalidRequest, SetupError
-from kvrelay_router.core.chat import Chat
+from kvrelay_router.core.chat import Chat, ToolUse
 from kvrelay_router.multimodal.registry import MediaSupport
 from kvrelay_router.parsers.formats import HERMES
 from kvrelay_router.parsers.grammar import output_grammar
@@ -23,6 +23,7 @@ from kvrelay_router.parsers.reasoning_parser import (
     choose_reasoning,
     reasoning_mode_after,
 )
+from kvrelay_router.parsers.response_template import ResponseTemplate
 from kvrelay_router.tokenizer.template import ChatTemplate
 from kvrelay_router.tokenizer.vocabulary import Vocabulary
 from kvrelay_router.tokenizer.windows import WINDOW_BYTES, encode_in_windows
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 _MAX_QUOTED_CHARACTERS = 300
 # Enough for a think tag and the newlines after it, even at a byte for each token.
 _PROMPT_END_TOKENS = 32
+# Back to the start of the assistant's turn: a new one, and one that is continued.
+_NEW_TURN_TOKENS, _CONTINUED_TURN_TOKENS = 128, 8192
 
 
 def keep_torch_out() -> None:
@@ -178,8 +181,7 @@ class Tokenizer:
         reasoning = self._reasoning_of(chat)
         mode = reasoning.mode
         if mode is not ReasoningMode.NEVER:
-            prompt_end = b"".join(map(self.vocabulary.bytes_of, prompt[-_PROMPT_END_TOKENS:]))
-            mode = reasoning_mode_after(chat, prompt_end, reasoning)
+            mode = reasoning_mode_after(chat, self._end_of(prompt, _PROMPT_END_TOKENS), reasoning)
         output = OutputFormat(
             reasoning_mode=mode,
             tool_use=chat.tool_use,
@@ -189,6 +191,14 @@ class Tokenizer:
             stream_reasoning=chat.stream_reasoning,
             reasoning_format=reasoning.format,
         )
+        if template := self._response_template_of(chat, content):
+            count = _CONTINUED_TURN_TOKENS if chat.continue_final_message else _NEW_TURN_TOKENS
+            return replace(
+                output,
+                response_template=template,
+                prompt_end=self._end_of(prompt, count).decode(errors="replace"),
+                marker_ids=self.vocabulary.special_ids,  # its patterns may match any of them
+            )
         added = self.added_ids
         return replace(
             output,
@@ -204,9 +214,27 @@ class Tokenizer:
     def _reasoning_of(self, chat: Chat) -> Reasoning:
         detected = self.template.reasoning
         # Where content has tags too, as in Harmony, calls can be found only by reading them all.
-        frames_calls = bool(detected.format.content_tags and chat.tool_use.shown)
-        is_wanted = frames_calls or (chat.detects_reasoning and chat.separate_reasoning)
+        frames_calls = detected.format.content_tags or self.template.has_described_calls
+        is_wanted = (frames_calls and chat.tool_use.shown) or _asks_for_reasoning(chat)
         return self._chosen_reasoning or (detected if is_wanted else NO_REASONING)
+
+    def _response_template_of(self, chat: Chat, content: Grammar | None) -> ResponseTemplate | None:
+        """The checkpoint's, if the reply may hold calls or reasoning that only it describes."""
+        template = self.template.response_template
+        if chat.tool_use.shown:
+            if not self.template.has_described_calls:
+                return None
+            _check_needs_no_grammar(chat.tool_use, content)
+            return template
+        if not (template and template.has_reasoning) or content:
+            return None
+        if not (self._chosen_reasoning or _asks_for_reasoning(chat)):
+            return None
+        # Its own tags may not be all: the content can have some too.
+        return template if self._reasoning_of(chat) is template.reasoning else None
+
+    def _end_of(self, prompt: Sequence[int], tokens: int) -> bytes:
+        return b"".join(map(self.vocabulary.bytes_of, prompt[-tokens:]))
 
     def _encoding(self, text: str, add_special_tokens: bool = False) -> "Encoding":
         batch = self._inner(
@@ -218,6 +246,19 @@ class Tokenizer:
     def _shared(self, token_ids: list[int]) -> list[int]:
         """With one object for each id of the vocabulary, a token takes 8 bytes and not 40."""
         return list(map(self._ids.setdefault, token_ids, token_ids))
+
+
+def _asks_for_reasoning(chat: Chat) -> bool:
+    return chat.detects_reasoning and chat.separate_reasoning
+
+
+def _check_needs_no_grammar(use: ToolUse, content: Grammar | None) -> None:
+    if use.mode == "required" or content or any(tool.strict for tool in use.shown):
+        raise InvalidRequest(
+            "This model's calls are read by its response_template, which gives no grammar. With "
+            'tools, set tool_choice to "auto" and strict to false, and ask for no output format.',
+            "tool_choice" if use.mode == "required" else "tools",
+        )
 
 
 def _decodes_as_its_backend(inner: Any) -> bool:
