@@ -150,6 +150,8 @@ def test_the_line_overrides_the_file_and_the_file_the_environment(config, monkey
     [
         (f'port: 1\napi-key: "{SECRET}" x', "not valid YAML at line 2"),
         (f"api-key: *{SECRET}", "not valid YAML"),
+        ("model: M\nport:\xa01\nhost: h", "Line 2 has a no-break space"),
+        ("```yaml\nport: 1\n```", "Markdown fence on line 1"),
         ("", "sets no flag"),
         ("port: 1\napi-key:", "leaves --api-key empty"),
         ("- port", "one `flag: value`"),

@@ -14,6 +14,7 @@ _NULL = "tag:yaml.org,2002:null"
 
 def read_config(path: Path) -> list[tuple[str, list[str]]]:
     """Each flag that the file sets, with its values as they would be typed."""
+    text = ""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_CHARACTERS + 1)
@@ -27,9 +28,17 @@ def read_config(path: Path) -> list[tuple[str, list[str]]]:
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise SetupError(
-            f"--config {path} is not valid YAML{where}. Check its quotes, and indent with spaces."
-        ) from None
+        raise SetupError(f"--config {path} is not valid YAML{where}. {_advice(text)}") from None
+
+
+def _advice(text: str) -> str:
+    """Text from a web page or a chat brings characters with it that are hard to spot."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.startswith("```"):
+            return f"Remove the Markdown fence on line {number}."
+        if "\N{NO-BREAK SPACE}" in line:
+            return f"Line {number} has a no-break space: replace it with a plain one."
+    return "Check its quotes, and indent with spaces."
 
 
 def _flags(path: Path, root: yaml.Node | None) -> list[tuple[str, list[str]]]:
