@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from kvrelay.errors import InvalidRequest, NotFound
 
+CONTEXT_EXCEEDED = "context_length_exceeded"
+
 
 def invalid(field: str, complaint: str) -> InvalidRequest:
     return InvalidRequest(f"{field} {complaint}.", field)
@@ -13,7 +15,7 @@ def invalid(field: str, complaint: str) -> InvalidRequest:
 def too_long(field: str, complaint: str, max_length: int) -> InvalidRequest:
     """In the words that LiteLLM and LangChain look for, to shorten a conversation and try again."""
     return InvalidRequest(
-        f"This model's maximum context length is {max_length} tokens (context_length_exceeded): "
+        f"This model's maximum context length is {max_length} tokens ({CONTEXT_EXCEEDED}): "
         f"{field} {complaint}.",
         field,
     )

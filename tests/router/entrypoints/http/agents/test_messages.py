@@ -211,3 +211,10 @@ async def test_failures_have_anthropics_types(client, router):
     with pytest.raises(anthropic.APIStatusError) as failure:
         _ = [event async for event in stream]
     assert failure.value.body["error"] == {"type": "overloaded_error", "message": "Gone."}
+
+
+async def test_a_prompt_past_the_context_is_refused_in_anthropics_words(router):
+    body = {"messages": [{"role": "user", "content": "word " * 600}], "max_tokens": 1}
+    response = await router.http.post("/v1/messages", json=body)
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith("prompt is too long: ")

@@ -6,6 +6,7 @@ import orjson
 from pydantic_core import from_json, to_json
 
 from kvrelay.errors import RequestError
+from kvrelay_router.core.field_checks import CONTEXT_EXCEEDED
 from kvrelay_router.entrypoints.http.blocks.replies import Block, BlockReply
 from kvrelay_router.entrypoints.http.errors import HttpError
 from kvrelay_router.entrypoints.http.serialization import EventTemplate, sse_event
@@ -34,7 +35,9 @@ _SIGNATURE = "unsigned"
 def anthropic_error_body(error: HttpError) -> _Json:
     default = "invalid_request_error" if error.status < 500 else "api_error"
     kind = _ERROR_TYPES.get(error.status, default)
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    # Anthropic's words, which its clients look for.
+    prefix = "prompt is too long: " if CONTEXT_EXCEEDED in error.message else ""
+    return {"type": "error", "error": {"type": kind, "message": prefix + error.message}}
 
 
 class MessageReply(BlockReply):
