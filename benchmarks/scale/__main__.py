@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from benchmarks.scale import growth, placement, relay
+from benchmarks.scale import fronts, growth, placement, relay
 from benchmarks.servers import describe_machine
 from kvrelay_router.tokenizer.tokenizer import keep_torch_out
 
@@ -17,6 +17,8 @@ Row = dict[str, float]
 
 _STREAMS, _WORKERS, _PAGES, _PROMPT_TOKENS = 1000, 256, 10**6, 8000
 _PACES_MS, _SECONDS = (100, 50, 20), 5
+# Slow enough that no tokens merge, which would hide what each costs.
+_FRONT_STREAMS, _FRONT_STEP_SECONDS, _FRONT_TOKENS, _FRONT_ROUNDS = 200, 0.025, 256, 5
 _PLACEMENTS = 100
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 
@@ -32,6 +34,14 @@ PARTS = {
         f"{_STREAMS} streams through one router; at least {relay.TARGET} tokens a CPU second",
         lambda: uvloop.run(relay.measure(_STREAMS, _PACES_MS, _SECONDS)),
         relay.is_met,
+    ),
+    "fronts": Part(
+        f"{_FRONT_STREAMS} streams of {_FRONT_TOKENS} tokens; "
+        f"at most {fronts.TARGET_RATIO:g} times chat's CPU time",
+        lambda: uvloop.run(
+            fronts.measure(_FRONT_STREAMS, _FRONT_STEP_SECONDS, _FRONT_TOKENS, _FRONT_ROUNDS)
+        ),
+        lambda row: row["ratio_to_chat"] <= fronts.TARGET_RATIO,
     ),
     "placement": Part(
         f"{_WORKERS} workers, {_PAGES} known pages, {_PROMPT_TOKENS} tokens; "
@@ -57,7 +67,7 @@ def _show(part: Part, figures: dict[str, Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.scale", description=__doc__)
-    parser.add_argument("part", nargs="?", choices=PARTS, help="Default: all three.")
+    parser.add_argument("part", nargs="?", choices=PARTS, help="Default: all of them.")
     parser.add_argument("--json", type=Path, help="Also save the figures here.")
     options = parser.parse_args()
 

@@ -94,7 +94,7 @@ async def measure_one(rig: Rig, api: str, streams: int, step_seconds: float, tok
             ask = functools.partial(over_grpc, channel)
         else:
             port = int(rig.router.url.rpartition(":")[2])
-            ask = functools.partial(over_http, port, api == "chat")
+            ask = functools.partial(over_http, port, api)
         _, before, _ = rig.clocks()
         answers = asyncio.gather(*(ask(_PROMPT.format(n), tokens) for n in range(streams)))
         await first_to_end(rig.until_holding(streams), _raise_if_ended(answers))

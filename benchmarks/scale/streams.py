@@ -34,32 +34,69 @@ class _Collector(asyncio.Protocol):
         self.closed.set()
 
 
-async def over_http(port: int, is_chat: bool, prompt: str, tokens: int) -> Reading:
-    asked = {"messages": [{"role": "user", "content": prompt}]} if is_chat else {"prompt": prompt}
-    options = {"max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}}
-    body = json.dumps(asked | options)
+async def over_http(port: int, api: str, prompt: str, tokens: int) -> Reading:
+    path, read = _HTTP_APIS[api]
+    body = json.dumps(_body(api, prompt, tokens) | {"stream": True})
     head = (
-        f"POST /v1/{'chat/' * is_chat}completions HTTP/1.1\r\nhost: localhost\r\n"
+        f"POST /v1/{path} HTTP/1.1\r\nhost: localhost\r\n"
         f"connection: close\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n"
     )
     loop = asyncio.get_running_loop()
     transport, collector = await loop.create_connection(_Collector, "127.0.0.1", port)
     transport.write(f"{head}\r\n{body}".encode())
     await collector.closed.wait()
-    return lambda: _read_events(b"".join(collector.chunks), is_chat)
+    return lambda: read(_events(b"".join(collector.chunks)))
 
 
-def _read_events(raw: bytes, is_chat: bool) -> Received:
+def _body(api: str, prompt: str, tokens: int) -> dict[str, Any]:
+    messages = [{"role": "user", "content": prompt}]
+    if api == "responses":
+        return {"input": messages, "max_output_tokens": tokens}
+    if api == "messages":
+        return {"messages": messages, "max_tokens": tokens}
+    asked = {"messages": messages} if api == "chat" else {"prompt": prompt}
+    return {**asked, "max_tokens": tokens, "stream_options": {"include_usage": True}}
+
+
+def _events(raw: bytes) -> list[Any]:
     connection = SimpleNamespace(makefile=lambda _: io.BytesIO(raw))
     response = http.client.HTTPResponse(cast(Any, connection))
     response.begin()
     body = response.read()
-    if response.status != 200 or b'data: {"error"' in body:
+    if response.status != 200 or b'"error":{' in body:
         raise RuntimeError(f"A stream failed: {body[-500:]!r}")
-    *events, usage = map(json.loads, body.split(b"data: ")[1:-1])
-    choices = [event["choices"][0] for event in events[is_chat:]]  # a chat opens with the role
-    text = "".join(each["delta"]["content"] if is_chat else each["text"] for each in choices)
-    return Received(text, usage["usage"]["completion_tokens"], len(choices))
+    return [json.loads(line[6:]) for line in body.splitlines() if line.startswith(b"data: {")]
+
+
+def _read_completion(events: list[Any]) -> Received:
+    texts = [event["choices"][0]["text"] for event in events[:-1]]
+    return Received("".join(texts), events[-1]["usage"]["completion_tokens"], len(texts))
+
+
+def _read_chat(events: list[Any]) -> Received:
+    """It opens with the role."""
+    texts = [event["choices"][0]["delta"]["content"] for event in events[1:-1]]
+    return Received("".join(texts), events[-1]["usage"]["completion_tokens"], len(texts))
+
+
+def _read_response(events: list[Any]) -> Received:
+    texts = [event["delta"] for event in events if event["type"] == "response.output_text.delta"]
+    if not (response := events[-1]["response"])["store"]:
+        raise RuntimeError("A response was not stored.")
+    return Received("".join(texts), response["usage"]["output_tokens"], len(texts))
+
+
+def _read_message(events: list[Any]) -> Received:
+    texts = [event["delta"]["text"] for event in events if event["type"] == "content_block_delta"]
+    return Received("".join(texts), events[-2]["usage"]["output_tokens"], len(texts))
+
+
+_HTTP_APIS = {
+    "completions": ("completions", _read_completion),
+    "chat": ("chat/completions", _read_chat),
+    "responses": ("responses", _read_response),
+    "messages": ("messages", _read_message),
+}
 
 
 async def over_grpc(channel: grpc.aio.Channel, prompt: str, tokens: int) -> Reading:

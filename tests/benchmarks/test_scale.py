@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks.scale import growth, placement, relay
+from benchmarks.scale import fronts, growth, placement, relay
 from kvrelay_router.core.request_state import PromptHashes
 from kvrelay_router.routing.policies import CacheAware
 
@@ -46,6 +46,7 @@ def test_a_prefix_that_all_workers_hold_is_not_searched_on_each():
 
 @pytest.mark.slow
 async def test_every_simulated_stream_arrives_whole():
-    figures = await relay.measure(streams=40, paces_ms=[5], seconds=0.4)
-    assert len(figures) == len(relay.APIS)
+    apis = list(dict.fromkeys([*relay.APIS, *fronts.APIS]))
+    figures = await relay.measure(streams=40, paces_ms=[5], seconds=0.4, apis=apis)
+    assert len(figures) == len(apis)
     assert all(row["tokens_per_message"] >= 1 for row in figures.values())
