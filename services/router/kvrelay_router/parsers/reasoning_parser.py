@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvrelay.errors import SetupError
 from kvrelay_router.core.chat import Chat
 from kvrelay_router.parsers.cursor import WHITESPACE, Cursor, Reading
-from kvrelay_router.parsers.formats import MARKER
+from kvrelay_router.parsers.formats import MARKER, TEMPLATE_PARSERS
 from kvrelay_router.parsers.tool_call_parser import ToolCallParser, TrailingCalls
 
 _NEWLINE = frozenset("\n")
@@ -93,7 +93,7 @@ REASONING_PARSERS = {
     **dict.fromkeys(["minimax-m2-append-think", "olmo3", "step3", "step3p5"], _ALWAYS),
     **dict.fromkeys(["deepseek-v3", "deepseek-v4", "glm45", "glm47", "holo2"], Reasoning()),
     **dict.fromkeys(["interns1", "kimi-k2", "mimo", "nano-v3", "nemotron-3"], Reasoning()),
-    "nemotron-v3": Reasoning(),
+    **dict.fromkeys(["nemotron-v3", "dots", "poolside-v1"], Reasoning()),
     **dict.fromkeys(["gpt-oss", "openai-gptoss"], Reasoning(HARMONY_CHANNELS)),
     **dict.fromkeys(["cohere-command3", "cohere-command4"], Reasoning(_COHERE)),
     "apertus2509": Reasoning(_APERTUS),
@@ -117,11 +117,11 @@ def detect_reasoning(template: str) -> Reasoning:
 def choose_reasoning(name: str | None, detected: Reasoning) -> Reasoning | None:
     if name is None:
         return None
-    chosen = detected if name == "auto" else REASONING_PARSERS.get(name.replace("_", "-"))
+    follows_templates = name.replace("-", "_") in ("auto", *TEMPLATE_PARSERS)
+    chosen = detected if follows_templates else REASONING_PARSERS.get(name.replace("_", "-"))
     if chosen is None:
-        raise SetupError(
-            f"--reasoning-parser must be one of {', '.join(REASONING_PARSERS)}, auto, not {name!r}."
-        )
+        names = ", ".join([*REASONING_PARSERS, *TEMPLATE_PARSERS])
+        raise SetupError(f"--reasoning-parser must be one of {names}, auto, not {name!r}.")
     return chosen
 
 

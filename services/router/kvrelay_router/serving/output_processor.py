@@ -116,8 +116,11 @@ class OutputProcessor:
             marker_ids,
         )
         self._parser = (
-            OutputParser(output_format) if output_format and output_format.markers else None
+            OutputParser(output_format) if output_format and output_format.needs_parser else None
         )
+        # A response template's last delimiter may be the end of the sequence.
+        has_template = output_format and output_format.response_template
+        self._parsed_stop_ids = marker_ids if has_template else ()
         # As in SGLang, a pattern's match is cut from the text only if the pattern is plain text.
         stops = [*request.stop, *filter(is_plain_text, request.stop_regex)]
         self._stops = StopStrings(stops, keep_match=request.keep_stop)
@@ -142,7 +145,7 @@ class OutputProcessor:
             offsets.append(self._characters)
             if update.finish == "stop" and count == len(update.tokens):
                 finish = Finish("stop", token.id)
-                if self._request.keep_stop:
+                if self._request.keep_stop or token.id in self._parsed_stop_ids:
                     ending = self._detokenizer.add(token.id)
                 break
             piece = self._detokenizer.add(token.id)
