@@ -132,13 +132,17 @@ def check_sampling(stage: Stage, dtype: torch.dtype) -> None:
     torch.manual_seed(0)
     filters = [(0, 5, 0.5, 0), *product([0.7], [0, 20], [1, 0.8], [0, 0.05]), (1.5, 0, 1, 0)]
     temperature, top_k, top_p, min_p = torch.tensor(filters).T
-    settings = (temperature, top_k.int(), top_p, min_p, torch.rand(len(filters)))
+    seed, position = torch.randint(-(2**63), 2**63 - 1, top_k.shape), torch.arange(len(filters))
+    settings = (temperature, top_k.int(), top_p, min_p, seed, position.int())
     logits = random_rows(len(filters), stage.workload.config["vocab_size"], dtype, CPU) * 4
     expected = REFERENCE.sample(logits, SamplingBatch(*settings))
 
     kernels = TritonKernels(dtype, stage.device)
     batch = SamplingBatch(*(setting.to(stage.device) for setting in settings))
-    actual = kernels.sample(logits.to(stage.device), batch)
+    static = torch.zeros_like(logits, device=stage.device)
+    replay = kernels.capture(lambda: kernels.sample(static, batch))
+    static.copy_(logits)
+    actual = replay()
     assert actual.tokens.tolist() == expected.tokens.tolist(), "other tokens were drawn"
     assert_close(actual.logprobs.cpu(), expected.logprobs)
     assert_close(actual.log_totals.cpu(), expected.log_totals)

@@ -48,13 +48,14 @@ class AttentionShape:
 
 @dataclass(frozen=True, slots=True)
 class SamplingBatch:
-    """One entry for each row of logits. `top_k` is int32, the rest float32."""
+    """One entry for each row of logits, in float32 unless it says otherwise."""
 
     temperature: Tensor  # 0 is greedy: the first of the largest logits
-    top_k: Tensor  # 0 keeps every token
+    top_k: Tensor  # int32; 0 keeps every token
     top_p: Tensor
     min_p: Tensor
-    uniform: Tensor  # in [0, 1): the draw that picks among the kept tokens, in order of id
+    seed: Tensor  # int64: the bits of the request's seed, which the kernel mixes
+    position: Tensor  # int32: of the token that is drawn
 
 
 class Sampled(NamedTuple):
@@ -200,7 +201,12 @@ class Kernels(ABC, Generic[Weight]):
 
     @abstractmethod
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
-        """Filter by top-k, then top-p, then min-p, keeping every tie, and draw."""
+        """Filter by top-k, then top-p, then min-p, keeping every tie, and draw by Gumbel-max.
+
+        The kept token with the largest probability over its noise wins, and the lowest id on a
+        tie. The noise follows from the seed, the position and the token's id alone, as in
+        reference/noise.py. `capture` can record this, if the caller keeps `batch` alive.
+        """
 
     @abstractmethod
     def nucleus(self, logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ _LogprobsByRow = dict[int, tuple[Tensor, Tensor]]  # token ids, and their logpro
 
 _GREEDY = Draw(SamplingParams(1), 0)  # the cheapest way to a row's total
 _TINY = 1e-30  # keeps a temperature from 0 and from infinity in float32
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,37 +143,22 @@ def _draw(kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw]) -> Sampl
     params = [draw.sampling for draw in draws]
     if not any(each.temperature for each in params):
         return kernels.sample(logits, _greedy_batch(len(draws), kernels.device))
-    columns = np.zeros((4, len(draws)), dtype=np.float32)
-    columns[0] = [each.temperature for each in params]
-    columns[1] = [each.top_p for each in params]
-    columns[2] = [each.min_p for each in params]
-    columns[3] = _uniforms([each.seed for each in params], [draw.position for draw in draws])
-    counts = np.array([each.top_k for each in params], dtype=np.int32)
-    temperature, top_p, min_p, uniform = uploaded(torch.from_numpy(columns), kernels.device)
-    top_k = uploaded(torch.from_numpy(counts), kernels.device)
-    return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, uniform))
-
-
-def _uniforms(seeds: Sequence[int], positions: Sequence[int]) -> np.ndarray:
-    """float32 values in [0, 1): output `position` of SplitMix64, started from the mixed seed.
-
-    There is no generator state, so any worker can sample any token of any sequence.
-    """
-    steps = (np.array(positions, dtype=np.uint64) + 1) * _GOLDEN_GAMMA
-    top_bits = _mix(_mix(np.array(seeds, dtype=np.uint64)) + steps) >> 40
-    return np.asarray(top_bits / (1 << 24), dtype=np.float32)
-
-
-def _mix(words: np.ndarray) -> np.ndarray:
-    words = (words ^ words >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ words >> 27) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(words ^ words >> 31)
+    floats = np.zeros((3, len(draws)), dtype=np.float32)
+    floats[0] = [each.temperature for each in params]
+    floats[1] = [each.top_p for each in params]
+    floats[2] = [each.min_p for each in params]
+    ints = np.array([[each.top_k for each in params], [draw.position for draw in draws]], np.int32)
+    seeds = np.array([each.seed for each in params], np.uint64).view(np.int64)
+    (temperature, top_p, min_p), (top_k, position), seed = (
+        uploaded(torch.from_numpy(each), kernels.device) for each in (floats, ints, seeds)
+    )
+    return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, seed, position))
 
 
 @lru_cache(256)
 def _greedy_batch(rows: int, device: torch.device) -> SamplingBatch:
     zeros = torch.zeros(rows, device=device)
-    return SamplingBatch(zeros, zeros.int(), zeros + 1, zeros, zeros)
+    return SamplingBatch(zeros, zeros.int(), zeros + 1, zeros, zeros.long(), zeros.int())
 
 
 def _scaled_logprobs(kernels: Kernels[Any], logits: Tensor, scales: list[LogprobScale]) -> Tensor:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -230,12 +231,23 @@ def test_sampling(cpu, reference):
     temperature, top_k, top_p, min_p = torch.tensor(list(filters) * 3).T.contiguous()
     logits = (torch.randn(len(top_k), 1003) * 12).round() / 4  # with ties
     logits[:, 5] = -torch.inf
-    uniform = torch.rand(len(top_k))
-    uniform[::7], uniform[3::7] = 0, 1 - 2**-24
-    batch = SamplingBatch(temperature, top_k.int(), top_p, min_p, uniform)
+    seed, position = (torch.randint(-(2**n), 2**n - 1, top_k.shape) for n in (63, 31))
+    batch = SamplingBatch(temperature, top_k.int(), top_p, min_p, seed, position.int())
     ours, theirs = cpu.sample(logits, batch), reference.sample(logits, batch)
     assert ours.tokens.tolist() == theirs.tokens.tolist()
     assert_close(ours[1:], theirs[1:])
+
+
+def test_a_replay_samples_from_new_inputs_and_writes_only_memory_that_it_keeps(cpu):
+    logits, ones, position = torch.zeros(5, 99), torch.ones(5), ints(range(5))
+    batch = SamplingBatch(ones, ints([0] * 5), ones, ones * 0, ones.long(), position)
+    replay = cpu.capture(lambda: cpu.sample(logits, batch).tokens)
+    bystanders = [np.zeros(5, np.float32) for _ in range(20)]  # would reuse what was dropped
+    for _ in range(2):
+        logits.normal_()
+        position += 7
+        assert torch.equal(replay(), cpu.sample(logits, batch).tokens)
+    assert not np.any(bystanders)
 
 
 def test_masking(cpu, reference):
@@ -254,7 +266,7 @@ def test_broken_logits_give_a_nan_logprob_and_a_valid_token(cpu):
     ones = torch.ones(4)
     for temperature in (ones, ones * 0):
         sampled = cpu.sample(
-            logits, SamplingBatch(temperature, ints([0] * 4), ones, ones, ones / 2)
+            logits, SamplingBatch(temperature, ints([0] * 4), ones, ones, ones.long(), ones.int())
         )
         assert sampled.logprobs.isnan().tolist() == [True, True, True, False]
         assert all(0 <= token < 50 for token in sampled.tokens)

@@ -96,7 +96,8 @@ def run_model(kernels, step):
     x = kernels.linear(x, weight(HIDDEN, FEED_FORWARD))
     logits = kernels.linear(x[: step.sequences], weight(VOCAB, HIDDEN))
     floats, ints = step.vector(step.sequences, torch.float32), step.vector(step.sequences)
-    kernels.sample(logits, SamplingBatch(floats, ints, floats, floats, floats))
+    seeds = step.vector(step.sequences, torch.int64)
+    kernels.sample(logits, SamplingBatch(floats, ints, floats, floats, seeds, ints))
     kernels.nucleus(logits, floats, floats)
 
     values = torch.empty(8, 1 << 27, dtype=x.dtype, device=META)

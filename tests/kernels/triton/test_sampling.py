@@ -4,16 +4,24 @@ import pytest
 import torch
 
 from kvrelay.kernels.interface import SamplingBatch
+from kvrelay.kernels.reference.noise import exponential_noise
 from kvrelay.kernels.triton.backend import TritonKernels
 from tests.kernels.triton.steps import assert_close, random_rows
 
-LAST_DRAW = 1 - 2**-24
-
 
 def make_settings(rows, device):
-    """From rows of (temperature, top_k, top_p, min_p, uniform)."""
-    temperature, top_k, top_p, min_p, uniform = torch.tensor(rows, dtype=torch.float32).to(device).T
-    return SamplingBatch(temperature, top_k.int(), top_p, min_p, uniform)
+    """From rows of (temperature, top_k, top_p, min_p, seed)."""
+    *filters, seeds = zip(*rows, strict=True)
+    temperature, top_k, top_p, min_p = torch.tensor(filters, dtype=torch.float32, device=device)
+    seed = torch.tensor(seeds, device=device)
+    return SamplingBatch(temperature, top_k.int(), top_p, min_p, seed, (seed % 1000).int())
+
+
+def seeds_that_favour(tokens, vocab):
+    """For each token, one under which it has by far the least noise of these tokens."""
+    seeds = torch.arange(2**22 // max(vocab, 512))
+    noise = exponential_noise(seeds, seeds % 1000, vocab)[:, tokens]
+    return (noise / noise.topk(2, largest=False).values[:, 1:]).argmin(dim=0).tolist()
 
 
 def check(kernels, reference, logits, rows):
@@ -32,7 +40,7 @@ def test_every_combination_of_filters(kernels, reference, dtype, device, vocab):
         *product([0.7], [0, 20], [1, 0.8], [0, 0.05]),
         (1.5, vocab + 9, 1, 0),
     ]
-    rows = [(*each, torch.rand(()).item()) for each in filters]
+    rows = [(*each, torch.randint(-(2**63), 2**63 - 1, ()).item()) for each in filters]
     check(kernels, reference, random_rows(len(rows), vocab, dtype, device) * 2, rows)
 
 
@@ -52,27 +60,40 @@ def test_every_combination_of_filters(kernels, reference, dtype, device, vocab):
         (0, 1, 1, [3]),
     ],
 )
-def test_the_first_and_last_draws_find_the_ends_of_the_kept_tokens(
-    reference, device, top_k, top_p, min_p, kept
-):
-    logits = torch.tensor([[0.01, 0.09, 0.2, 0.4, 0.2, 0.09, 0.01]] * 2, device=device).log()
-    rows = [(1, top_k, top_p, min_p, uniform) for uniform in (0, LAST_DRAW)]
+def test_the_kept_tokens_are_drawn_and_no_others(reference, device, top_k, top_p, min_p, kept):
+    logits = torch.tensor([[0.01, 0.09, 0.2, 0.4, 0.2, 0.09, 0.01]] * 7, device=device).log()
+    rows = [(1, top_k, top_p, min_p, seed) for seed in seeds_that_favour(range(7), 7)]
     tokens = check(TritonKernels(torch.float32, device), reference, logits, rows)
-    assert tokens == [kept[0], kept[-1]]
+    assert [token for token in range(7) if tokens[token] == token] == kept
 
 
 def test_ties_banned_tokens_and_extreme_temperatures(kernels, reference, dtype, device):
     logits = torch.full((6, 9001), -torch.inf, dtype=dtype, device=device)
     logits[:, [4100, 4200, 8200, 8300]] = torch.tensor([1, 2, 2, 1], dtype=dtype, device=device)
+    first, _, third, last, banned = seeds_that_favour([4100, 4200, 8200, 8300, 7], 9001)
     rows = [
-        (0, 0, 1, 0, 0.9),
-        (1, 0, 1, 0, 0),
-        (1, 0, 1, 0, LAST_DRAW),
-        (1, 100, 1, 0, LAST_DRAW),
-        (1e-40, 0, 1, 0, 0.9),
-        (1e30, 0, 0.9, 0, 0.1),
+        (0, 0, 1, 0, third),
+        (1, 0, 1, 0, first),
+        (1, 100, 1, 0, last),
+        (1e-40, 0, 1, 0, third),
+        (1e30, 0, 0.9, 0, first),
+        (1e30, 0, 1, 0, banned),
     ]
-    assert check(kernels, reference, logits, rows) == [4200, 4100, 8300, 8300, 8200, 4100]
+    *tokens, other = check(kernels, reference, logits, rows)
+    assert tokens == [4200, 4100, 8300, 8200, 4100]
+    assert logits[0, other].isfinite()
+
+
+def test_rare_tokens_are_ranked_by_the_exact_small_end_of_the_noise(reference, device):
+    """Each row's luckiest token gets just more, or just less, weight than it needs to win."""
+    seeds = torch.arange(4).repeat(2)
+    noise = exponential_noise(seeds, seeds, 50_000)
+    least, luckiest = noise.min(dim=1)
+    logits, margins = torch.full_like(noise, -torch.inf), torch.tensor([1e-5] * 4 + [-1e-5] * 4)
+    logits[:, 0], logits[range(8), luckiest] = 0, (least / noise[:, 0]).log() + margins
+    rows = [(1, 0, 1, 0, seed) for seed in seeds.tolist()]
+    tokens = check(TritonKernels(torch.float32, device), reference, logits.to(device), rows)
+    assert tokens == luckiest[:4].tolist() + [0] * 4
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
@@ -80,14 +101,14 @@ def test_ties_banned_tokens_and_extreme_temperatures(kernels, reference, dtype, 
 def test_broken_logits_give_nan_in_their_own_row(kernels, dtype, device, temperature):
     logits = random_rows(5, 100, dtype, device)
     logits[0, 7], logits[1, 99], logits[2], logits[3] = torch.nan, torch.inf, torch.nan, -torch.inf
-    sampled = kernels.sample(logits, make_settings([(temperature, 5, 0.9, 0, 0.5)] * 5, device))
+    sampled = kernels.sample(logits, make_settings([(temperature, 5, 0.9, 0, 5)] * 5, device))
     assert sampled.logprobs.isnan().tolist() == [True, True, True, True, False]
     assert all(0 <= token < 100 for token in sampled.tokens.tolist())
 
 
 def test_a_row_does_not_depend_on_the_batch(kernels, dtype, device):
     logits = random_rows(3, 5000, dtype, device)
-    rows = [(0, 0, 1, 0, 0), (0.8, 50, 0.9, 0, 0.3), (1, 0, 1, 0.01, 0.7)]
+    rows = [(0, 0, 1, 0, 0), (0.8, 50, 0.9, 0, 3), (1, 0, 1, 0.01, 7)]
     together = kernels.sample(logits, make_settings(rows, device))
     for index, row in enumerate(rows):
         alone = kernels.sample(logits[index : index + 1], make_settings([row], device))

@@ -166,10 +166,15 @@ class CpuKernels(Kernels[PackedWeight]):
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         rows, vocab = logits.shape
-        kinds = (np.int32, np.float32, np.float32)  # numpy allocates in a fraction of the time
-        out = Sampled(*(torch.from_numpy(np.empty(rows, kind)) for kind in kinds))
+        if self._recording is None:  # numpy allocates in a fraction of the time
+            kinds = (np.int32, np.float32, np.float32)
+            out = Sampled(*(torch.from_numpy(np.empty(rows, kind)) for kind in kinds))
+        else:  # a replay writes all three, even those that its step has dropped
+            tokens, logprobs, log_totals = self.empty(3, rows)
+            out = Sampled(tokens.view(torch.int32), logprobs, log_totals)
         filters = (batch.temperature, batch.top_k, batch.top_p, batch.min_p)
-        self.call(self.library.sample, *out, logits, *filters, batch.uniform, rows, vocab)
+        inputs = (logits, *filters, batch.seed, batch.position)
+        self.call(self.library.sample, *out, *inputs, rows, vocab)
         return out
 
     def nucleus(self, logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:

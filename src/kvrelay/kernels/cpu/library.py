@@ -41,7 +41,7 @@ _ARGUMENT_COUNTS = {
     "rotate_and_store": (6, 3, 0),
     "attention": (10, 4, 2),
     "mask_logits": (2, 2, 0),
-    "sample": (9, 2, 0),
+    "sample": (10, 2, 0),
     "nucleus": (4, 2, 0),
     "replay": (1, 1, 0),
 }

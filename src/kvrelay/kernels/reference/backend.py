@@ -12,6 +12,7 @@ from kvrelay.core.step_arrays import NO_SLOT
 from kvrelay.kernels.batch import NO_ADAPTER, ForwardBatch
 from kvrelay.kernels.interface import Kernels, LowRank, Sampled, SamplingBatch
 from kvrelay.kernels.quantized import Matrix, dense
+from kvrelay.kernels.reference.noise import exponential_noise
 
 
 def _clamped_swish(x: Tensor) -> Tensor:
@@ -213,8 +214,8 @@ class ReferenceKernels(Kernels[DenseWeight]):
         temperature = batch.temperature.masked_fill(greedy, 1)[:, None]
         weights = ((logits - peak) / temperature).exp().nan_to_num(0)
 
-        cumulative = (weights * (weights >= _least_kept(weights, batch))).double().cumsum(dim=-1)
-        drawn = (cumulative > batch.uniform[:, None] * cumulative[:, -1:]).byte().argmax(dim=-1)
+        kept = weights * (weights >= _least_kept(weights, batch.top_k, batch.top_p, batch.min_p))
+        drawn = (kept / exponential_noise(batch.seed, batch.position, kept.shape[1])).argmax(dim=-1)
         tokens = torch.where(greedy, logits.argmax(dim=-1), drawn)
 
         log_totals = peak[:, 0] + (logits - peak).exp().sum(dim=-1).log()
@@ -224,7 +225,7 @@ class ReferenceKernels(Kernels[DenseWeight]):
     def nucleus(self, logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
         scaled = (logits.float() - logits.amax(dim=-1, keepdim=True)) / temperature[:, None]
         weights, off = scaled.exp(), torch.zeros_like(top_p)
-        least = _least_kept(weights, SamplingBatch(temperature, off.int(), top_p, off, off))
+        least = _least_kept(weights, off.int(), top_p, off)
         return scaled.masked_fill((weights < least) & (top_p[:, None] < 1), -torch.inf)
 
 
@@ -233,14 +234,14 @@ def _normed(x: Tensor, eps: float, centered: bool) -> Tensor:
     return norm(x.float(), x.shape[-1:], eps=eps)
 
 
-def _least_kept(weights: Tensor, batch: SamplingBatch) -> Tensor:
+def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """The smallest weight that passes each row's filters, given that its largest is 1."""
     vocab = weights.shape[1]
     ranked = weights.sort(dim=-1, descending=True).values
-    top_k = batch.top_k.masked_fill(batch.top_k == 0, vocab).clamp(max=vocab).long()
+    top_k = top_k.masked_fill(top_k == 0, vocab).clamp(max=vocab).long()
     by_count = ranked.gather(1, top_k[:, None] - 1)
 
     mass = (ranked * (ranked >= by_count)).double().cumsum(dim=-1)
-    enough = (mass >= batch.top_p[:, None] * mass[:, -1:]).byte().argmax(dim=-1, keepdim=True)
+    enough = (mass >= top_p[:, None] * mass[:, -1:]).byte().argmax(dim=-1, keepdim=True)
     by_mass = ranked.gather(1, enough)
-    return torch.maximum(torch.maximum(by_count, by_mass), batch.min_p[:, None])
+    return torch.maximum(torch.maximum(by_count, by_mass), min_p[:, None])

@@ -3,6 +3,7 @@
 A token's weight is `exp((logit - peak) / temperature)`, so the largest is 1. One program serves
 one row, which makes it batch-invariant, and pays only for the filters that its row asks for.
 Weights are recomputed on each pass: 16-bit logits stay in L2, where stored weights would not.
+The draw is by Gumbel-max, with the noise of reference/noise.py.
 """
 
 import torch
@@ -26,10 +27,10 @@ def sample(logits: Tensor, batch: SamplingBatch) -> Sampled:
         log_totals=logits.new_empty(rows, dtype=torch.float32),
     )
     block = min(triton.next_power_of_2(vocab), _LARGEST_BLOCK)
-    settings = (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.uniform)
+    filters = (batch.temperature, batch.top_k, batch.top_p, batch.min_p)
     _sample[(rows,)](
         logits.contiguous(),
-        *(setting.contiguous() for setting in settings),
+        *(setting.contiguous() for setting in (*filters, batch.seed, batch.position)),
         *sampled,
         VOCAB=vocab,
         BLOCK=block,
@@ -79,14 +80,15 @@ def _nucleus(
         tl.store(scaled + token, kept, token < VOCAB)
 
 
-@triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps", "uniforms"])
+@triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps", "seeds", "positions"])
 def _sample(
     logits: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
-    uniforms: tl.tensor,
+    seeds: tl.tensor,
+    positions: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
     log_totals: tl.tensor,
@@ -109,7 +111,9 @@ def _sample(
             mass = (top_p * _kept_mass(logits, peak, sharpness, least, VOCAB, BLOCK)).to(tl.float32)
             least = _bisect(logits, peak, sharpness, least, mass, VOCAB, BLOCK, BY_COUNT=False)
         least = tl.maximum(least, tl.load(min_ps + row))
-        token = _draw(logits, peak, sharpness, least, tl.load(uniforms + row), VOCAB, BLOCK)
+        steps = (tl.load(positions + row).to(tl.uint64) + 1) * 0x9E3779B97F4A7C15
+        key = _mix64(_mix64(tl.load(seeds + row).to(tl.uint64, bitcast=True)) + steps)
+        token = _draw(logits, peak, sharpness, least, key, VOCAB, BLOCK)
 
     token = tl.minimum(tl.maximum(token, 0), VOCAB - 1)
     tl.store(tokens + row, token)
@@ -185,9 +189,8 @@ def _bisect(
 def _kept_weights(
     block: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, least: tl.tensor
 ) -> tl.tensor:
-    """In float64, where a running sum over the whole vocabulary still notices each token."""
     weights = tl.exp((block - peak) * sharpness)
-    return tl.where(weights >= least, weights, 0.0).to(tl.float64)
+    return tl.where(weights >= least, weights, 0.0)
 
 
 @triton.jit
@@ -199,9 +202,11 @@ def _kept_mass(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
+    """In float64, where a sum over the whole vocabulary still notices each token."""
     sums = tl.zeros((BLOCK,), tl.float64)
     for start in range(0, VOCAB, BLOCK):
-        sums += _kept_weights(_load_block(logits, start, VOCAB, BLOCK), peak, sharpness, least)
+        block = _load_block(logits, start, VOCAB, BLOCK)
+        sums += _kept_weights(block, peak, sharpness, least).to(tl.float64)
     return tl.sum(sums, axis=0)
 
 
@@ -211,25 +216,45 @@ def _draw(
     peak: tl.tensor,
     sharpness: tl.tensor,
     least: tl.tensor,
-    uniform: tl.tensor,
+    key: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The first kept token at which the running mass exceeds `uniform` of the whole."""
-    remaining = uniform * _kept_mass(logits, peak, sharpness, least, VOCAB, BLOCK)
-    chosen_start = tl.zeros((), tl.int32)
-    within = remaining
+    """The first kept token with the largest weight over its noise."""
+    low, high = key.to(tl.uint32), (key >> 32).to(tl.uint32)
+    best = tl.full((), 1 / 32, tl.float32)  # the largest weight is 1, and no noise reaches 17
+    winner = tl.zeros((), tl.int32)
     for start in range(0, VOCAB, BLOCK):
-        block = _load_block(logits, start, VOCAB, BLOCK)
-        mass = tl.sum(_kept_weights(block, peak, sharpness, least), axis=0)
-        if (remaining >= 0) & (mass > 0):
-            chosen_start = tl.full((), start, tl.int32)
-            within = remaining
-        remaining -= mass
+        token = start + tl.arange(0, BLOCK)
+        weights = _kept_weights(_load_block(logits, start, VOCAB, BLOCK), peak, sharpness, least)
+        bits = _mix32(_mix32(token.to(tl.uint32) ^ low) ^ high)
+        uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+        # The noise is at least its uniform, so most blocks need no logarithms.
+        if tl.max(weights - best * uniform, axis=0) >= 0:
+            scores = weights / _exponential(uniform)
+            score = tl.max(scores, axis=0)
+            first = tl.min(tl.where(scores == score, token, VOCAB), axis=0)
+            winner = tl.where(score > best, first, winner)
+            best = tl.maximum(best, score)
+    return winner
 
-    weights = _kept_weights(_load_block(logits, chosen_start, VOCAB, BLOCK), peak, sharpness, least)
-    index = tl.arange(0, BLOCK)
-    # The scan rounds otherwise than the sum did, and could fall just short of `within`.
-    last_kept = tl.max(tl.where(weights > 0, index, 0), axis=0)
-    crossed = (weights > 0) & (tl.cumsum(weights, axis=0) > within)
-    return chosen_start + tl.min(tl.where(crossed, index, last_kept), axis=0)
+
+@triton.jit
+def _mix64(word: tl.tensor) -> tl.tensor:
+    word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9
+    word = (word ^ (word >> 27)) * 0x94D049BB133111EB
+    return word ^ (word >> 31)
+
+
+@triton.jit
+def _mix32(words: tl.tensor) -> tl.tensor:
+    words = (words ^ (words >> 16)) * 0x85EBCA6B
+    words = (words ^ (words >> 13)) * 0xC2B2AE35
+    return words ^ (words >> 16)
+
+
+@triton.jit
+def _exponential(v: tl.tensor) -> tl.tensor:
+    """-log(1 - v). The subtraction would round a small v away, so that takes the series."""
+    series = v * (1 + v * (1 / 2 + v * (1 / 3 + v * (1 / 4 + v * (1 / 5)))))
+    return tl.where(v < 1 / 16, series, -tl.log(1 - v))

@@ -1,4 +1,5 @@
 // Sampling without sorting: each filter is a threshold on the tokens' weights, found by bisection.
+// The draw is by Gumbel-max, with the noise of reference/noise.py.
 #include <stdbool.h>
 
 #include "simd.h"
@@ -9,7 +10,9 @@ struct sampling {
     float *logprobs, *log_totals;
     const float *logits, *temperature;
     const int32_t *top_k;
-    const float *top_p, *min_p, *uniform;
+    const float *top_p, *min_p;
+    const uint64_t *seed;
+    const int32_t *position;
     int vocab;
 };
 
@@ -45,6 +48,40 @@ INLINE float threshold(const float *weights, int vocab, float least, float goal,
     return low.x;
 }
 
+INLINE uint64_t mix64(uint64_t word) {
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9u;
+    word = (word ^ word >> 27) * 0x94D049BB133111EBu;
+    return word ^ word >> 31;
+}
+
+INLINE uvec mix32(uvec words) {
+    words = (words ^ words >> 16) * 0x85EBCA6Bu;
+    words = (words ^ words >> 13) * 0xC2B2AE35u;
+    return words ^ words >> 16;
+}
+
+INLINE vec uniforms(uint64_t key, uvec tokens) {
+    const uvec bits = mix32(mix32(tokens ^ (uint32_t)key) ^ (uint32_t)(key >> 32));
+    return lesser((__builtin_convertvector(bits, vec) + 0.5f) * 0x1p-32f, splat(1 - 0x1p-24f));
+}
+
+// The first token, of those whose weight reaches `least`, with the largest weight over its noise.
+static int race(const float *weights, int vocab, float least, uint64_t key) {
+    float best = 1.0f / 32;  // the largest weight is 1, and no noise reaches 17
+    int winner = 0;
+    for (int i = 0; i < vocab; i += LANES) {
+        const vec weight = load(weights + i), uniform = uniforms(key, (uvec)(lane_numbers() + i));
+        // The noise is at least its uniform, so only a few tokens need the logarithm.
+        const ivec may_lead = (weight >= least) & (weight >= best * uniform);
+        if (!any_lane(may_lead)) continue;
+        for (int lane = 0; lane < LANES; lane++) {
+            const float score = may_lead[lane] ? weight[lane] / -log1pf(-uniform[lane]) : 0;
+            if (score > best) best = score, winner = i + lane;
+        }
+    }
+    return winner;
+}
+
 static int draw(const struct sampling *s, int row, const float *weights) {
     const int vocab = s->vocab;
     float least = 0;
@@ -54,16 +91,8 @@ static int draw(const struct sampling *s, int row, const float *weights) {
         float goal = s->top_p[row] * measure(weights, vocab, least, true);
         least = threshold(weights, vocab, least, goal, true);
     }
-    least = MAX(least, s->min_p[row]);
-
-    double total = 0, passed = 0;
-    for (int i = 0; i < vocab; i++) total += weights[i] >= least ? weights[i] : 0;
-    int token = 0;
-    for (; token < vocab - 1; token++) {
-        passed += weights[token] >= least ? weights[token] : 0;
-        if (passed > s->uniform[row] * total) break;
-    }
-    return token;
+    const uint64_t steps = ((uint64_t)s->position[row] + 1) * 0x9E3779B97F4A7C15u;
+    return race(weights, vocab, MAX(least, s->min_p[row]), mix64(mix64(s->seed[row]) + steps));
 }
 
 static void sample_rows(const void *job, int begin, int end) {
@@ -91,9 +120,9 @@ static void sample_rows(const void *job, int begin, int end) {
 
 void sample(int32_t *tokens, float *logprobs, float *log_totals, const float *logits,
             const float *temperature, const int32_t *top_k, const float *top_p, const float *min_p,
-            const float *uniform, int rows, int vocab) {
-    struct sampling job = {tokens, logprobs, log_totals, logits,  temperature,
-                           top_k,  top_p,    min_p,      uniform, vocab};
+            const uint64_t *seed, const int32_t *position, int rows, int vocab) {
+    struct sampling job = {tokens, logprobs, log_totals, logits,   temperature, top_k,
+                           top_p,  min_p,    seed,       position, vocab};
     run_tasks(sample_rows, &job, rows);
 }
 

@@ -110,6 +110,20 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
+INLINE int any_lane(ivec mask) {
+#if defined(ISA_AVX512)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+#elif defined(ISA_AVX2)
+    return _mm256_movemask_ps((__m256)mask) != 0;
+#elif defined(ISA_NEON)
+    return vmaxvq_u32((uint32x4_t)mask) != 0;
+#else
+    int any = 0;
+    UNROLL for (int lane = 0; lane < LANES; lane++) any |= mask[lane];
+    return any != 0;
+#endif
+}
+
 // `b` where either is NaN.
 INLINE vec greater(vec a, vec b) {
 #if defined(ISA_AVX512)
