@@ -17,8 +17,9 @@ HEADS, DIM, PAGE_SIZE, TOP_K, LONGEST = 19, 10, 5, 70, 1100
 SEQUENCES = [(2, LONGEST), (1, 0), (3, 71)]  # rows and length. The second is padding.
 
 
+@pytest.mark.parametrize(("first_key", "kept"), [(0, [69, 70, 70]), (1, [68, 69, 70])])
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
-def test_the_best_tokens_are_kept_and_ties_go_to_the_earlier(backend, monkeypatch):
+def test_the_best_tokens_are_kept_and_ties_go_to_the_earlier(backend, first_key, kept, monkeypatch):
     monkeypatch.setattr(triton_indexer, "_MAX_SCORES", 4 * LONGEST)  # so it takes two launches
     torch.manual_seed(0)
     device = torch.device("cpu" if backend == "cpu" or triton.knobs.runtime.interpret else "cuda")
@@ -37,10 +38,12 @@ def test_the_best_tokens_are_kept_and_ties_go_to_the_earlier(backend, monkeypatc
     pages = torch.randperm(int(page_starts[-1]), device=device).int()
     unused, kv_lengths = pages[:1], starts(lengths).diff()
     batch = ForwardBatch(unused, unused, unused, starts(rows), kv_lengths, page_starts, pages, 3)
+    batch.first_key = first_key
     queries, weights = integers(sum(rows), HEADS * DIM), integers(sum(rows), HEADS)
     inputs = queries, weights, integers(len(pages), 1, 1, PAGE_SIZE, DIM), batch, TOP_K, LONGEST
 
     with np.errstate(all="ignore"):
         slots = kernels.extension(indexer_kernels).select(*inputs)
     assert torch.equal(slots, ReferenceIndexer().select(*inputs))
-    assert (slots != NO_SLOT).sum(1).tolist() == [70, 70, 0, 69, 70, 70]
+    assert (slots != NO_SLOT).sum(1).tolist() == [70, 70, 0, *kept]
+    assert (slots[3:] == pages[page_starts[2]] * PAGE_SIZE).any() == (first_key == 0)

@@ -1,6 +1,6 @@
 """The tensors that describe a step to a back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -37,6 +37,9 @@ class ForwardBatch(StepArrays[Tensor]):
     """One step's inputs as tensors. `StepArrays` declares and explains the index arrays."""
 
     max_rows: int  # of any one sequence
+    # No row attends to its sequence's tokens before this one. EAGLE and MTP heads store row i in
+    # slot i + 1, so theirs is 1. The skipped slots must be finite, and a real row must see a key.
+    first_key: int = field(default=0, kw_only=True)
     adapters: Tensor | None = None  # [rows] each row's adapter or `NO_ADAPTER`, if any has one
     embeds: Embeds | None = None
     # [rows] how many later rows are of the same image, if it attends both ways. Only with `embeds`.

@@ -33,5 +33,5 @@ class IndexerKernels(ABC):
         """Int32 `[rows, top_k]`: the slots of each row's best tokens, in order, then `NO_SLOT`.
 
         A token scores the sum, over heads, of weight * relu(query . key). Ties go to the earlier
-        one. No sequence is longer than `longest`.
+        one. Those before `batch.first_key` are never kept. No sequence is longer than `longest`.
         """

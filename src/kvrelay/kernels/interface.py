@@ -158,6 +158,7 @@ class Kernels(ABC, Generic[Weight]):
         If `is_chunked`, a row sees only the tokens since the last multiple of `window`.
         With `lookahead` (int32, one for each row; never with `slopes`), a row also sees so many of
         the rows after it. The last token that a sequence's rows see never falls from row to row.
+        No row sees the tokens before `batch.first_key`.
 
         A sequence's page n is `pages[page_starts[sequence] + n]`. Pages that none of its rows see
         may have been released, so their entries are never read, and the start may be negative.

@@ -53,7 +53,8 @@ class LatentKernels(ABC, Generic[Stacked]):
     ) -> Tensor:
         """Causal. Queries are `absorbed` and `rotated` end to end, and values are the latents.
 
-        If there is a `batch.selected`, a row attends only to those slots.
+        If there is a `batch.selected`, a row attends only to those slots. Otherwise it attends
+        to the tokens from `batch.first_key` on.
         """
 
 

@@ -1,5 +1,7 @@
 """What FlashInfer is handed gives the reference's attention, in a pool of stale NaN."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -52,6 +54,19 @@ def test_prefill_mixed_with_decode(stream, shape, kv_dtype, options):
 
     expected = attend(REFERENCE, queries, pool, host, layer)
     assert_close(attend(kernels, queries, pool, batch, layer), expected)
+
+
+def test_triton_serves_a_step_that_skips_its_first_key(stream):
+    kernels, layer = FlashInferKernels(HALF, CPU), attention_shape(SMALL)
+    pool, planned = make_step(SMALL, [(2, 3), (20, 21)], HALF, CPU)
+    batch, queries = (
+        replace(planned, first_key=1),
+        random_rows(2, SMALL.heads * SMALL.dim, HALF, CPU),
+    )
+    kernels.plan_attention(batch, batch, [layer], replayed=False)
+    expected = attend(REFERENCE, queries, pool, batch, layer)
+    assert_close(attend(kernels, queries, pool, batch, layer), expected)
+    assert not stream.launched
 
 
 @each_case

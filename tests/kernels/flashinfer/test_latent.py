@@ -1,5 +1,7 @@
 """FlashInfer's MLA wrapper, over a stand-in for its compiled module."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -60,6 +62,18 @@ def test_a_recorded_launch_follows_plans_that_are_queued_ahead_of_it(stream):
 def test_triton_serves_what_it_cannot(stream, monkeypatch, sizes, kv_dtype, work_items):
     monkeypatch.setattr(latent, "MAX_WORK_ITEMS", work_items)
     latent_checks.check_attention(FlashInferKernels(torch.float16, CPU, kv_dtype), sizes, 34)
+    assert not stream.launched
+
+
+@pytest.mark.parametrize("change", [{"first_key": 1}, {"is_planned": False}], ids=str)
+def test_triton_serves_a_batch_that_the_plan_does_not_describe(stream, change):
+    kernels, shape = FlashInferKernels(torch.float16, CPU), SIZES.shape
+    pool, planned = latent_step(SIZES, [(2, 3), (20, 21)], torch.float16)
+    kernels.plan_attention(planned, planned, [shape], replayed=False)
+    queries = [torch.randn(2, SIZES.heads * width).half() for width in (512, 64)]
+    step = pool.kv, replace(planned, **change), shape.scale
+    expected = REFERENCE.extension(latent_kernels).attention(*(x.float() for x in queries), *step)
+    assert_close(kernels.extension(latent_kernels).attention(*queries, *step), expected)
     assert not stream.launched
 
 

@@ -131,7 +131,8 @@ class CpuKernels(Kernels[PackedWeight]):
         tables = (batch.row_starts, batch.kv_lengths, batch.page_starts, batch.pages)
         sizes = (len(batch.kv_lengths), queries.shape[1] // kv.shape[-1], window or 0)
         inputs = (queries, describe(kv), *tables, slopes, sinks, lookahead)
-        self.call(self.library.attention, out, *inputs, *sizes, is_chunked, scale, soft_cap or 0)
+        options = (is_chunked, batch.first_key, scale, soft_cap or 0)
+        self.call(self.library.attention, out, *inputs, *sizes, *options)
         return out
 
     def gated_activation(self, gate_up: Tensor, kind: Activation = "silu") -> Tensor:

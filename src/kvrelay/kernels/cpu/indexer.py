@@ -8,7 +8,7 @@ from kvrelay.kernels.cpu.backend import CpuKernels, describe
 from kvrelay.kernels.cpu.library import declare
 from kvrelay.kernels.indexer import IndexerKernels
 
-_ARGUMENT_COUNTS = {"store_index_keys": (6, 3, 0), "select_tokens": (8, 3, 0)}
+_ARGUMENT_COUNTS = {"store_index_keys": (6, 3, 0), "select_tokens": (8, 4, 0)}
 
 
 class CpuIndexer(IndexerKernels):
@@ -36,5 +36,5 @@ class CpuIndexer(IndexerKernels):
         slots = self._kernels.empty(len(queries), top_k).view(torch.int32)
         tables = (batch.row_starts, batch.kv_lengths, batch.page_starts, batch.pages)
         pointers = (slots, queries, weights, describe(cache), *tables)
-        self._kernels.call(self._c.select_tokens, *pointers, *weights.shape, top_k)
+        self._kernels.call(self._c.select_tokens, *pointers, *weights.shape, top_k, batch.first_key)
         return slots

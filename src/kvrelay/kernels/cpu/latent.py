@@ -11,7 +11,7 @@ from kvrelay.kernels.latent import Compression, LatentKernels, latent_sizes
 _ARGUMENT_COUNTS = {
     "per_head_linear": (3, 3, 0),
     "store_latents": (8, 5, 1),
-    "latent_attention": (9, 4, 1),
+    "latent_attention": (9, 5, 1),
 }
 
 
@@ -70,6 +70,7 @@ class CpuLatent(LatentKernels[PackedStack]):
             0 if batch.selected is None else batch.selected.shape[1],
             len(batch.kv_lengths),
             *latent_sizes(absorbed, rotated, kv),
+            batch.first_key,
             scale,
         )
         return out

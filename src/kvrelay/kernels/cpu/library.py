@@ -39,7 +39,7 @@ _ARGUMENT_COUNTS = {
     "scale_by_position": (3, 2, 0),
     "scale_columns": (2, 2, 0),
     "rotate_and_store": (6, 3, 0),
-    "attention": (10, 4, 2),
+    "attention": (10, 5, 2),
     "mask_logits": (2, 2, 0),
     "sample": (10, 2, 0),
     "nucleus": (4, 2, 0),

@@ -36,7 +36,7 @@ class ActivationPool:
 
 
 class _PackedCall(ctypes.Structure):
-    _fields_ = (("kernel", c_void_p), ("words", c_int64 * 14), ("floats", c_float * 4))
+    _fields_ = (("kernel", c_void_p), ("words", c_int64 * 15), ("floats", c_float * 4))
 
 
 def fused(calls: list[Call], replay: Callable[..., None]) -> list[Call]:

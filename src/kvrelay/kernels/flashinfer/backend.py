@@ -75,7 +75,7 @@ class FlashInferKernels(TritonKernels):
         # FlashInfer derives its own slopes from a rank's heads, not the model's, and these
         # wrappers have no sinks, no chunks, and no heads as wide as Gemma 4's global ones.
         is_lacking = slopes is not None or sinks is not None or is_chunked or dim > max(HEAD_SIZES)
-        if is_lacking or lookahead is not None or not batch.is_planned:
+        if is_lacking or lookahead is not None or batch.first_key or not batch.is_planned:
             options = (scale, window, soft_cap, slopes, sinks, is_chunked, lookahead)
             return super().attention(queries, kv, batch, *options)
         heads = queries.shape[1] // dim

@@ -58,7 +58,7 @@ class FlashInferLatent(TritonLatent):
         self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: ForwardBatch, scale: float
     ) -> Tensor:
         """It takes the pool's strides, with 64-bit offsets, and loads nothing past a length."""
-        if not self._planned:
+        if not self._planned or batch.first_key or not batch.is_planned:
             return super().attention(absorbed, rotated, kv, batch, scale)
         heads, _ = latent_sizes(absorbed, rotated, kv)
         queries = (x.unflatten(1, (heads, -1)) for x in (absorbed, rotated))

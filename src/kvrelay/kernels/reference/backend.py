@@ -155,7 +155,8 @@ class ReferenceKernels(Kernels[DenseWeight]):
             rows = slice(row_starts[index], row_starts[index + 1])
             own = torch.arange(length - (rows.stop - rows.start), length, device=self.device)
             reach = window or length
-            oldest = own // reach * reach if is_chunked else (own + 1 - reach).clamp(min=0)
+            oldest = own // reach * reach if is_chunked else own + 1 - reach
+            oldest = oldest.clamp(min=batch.first_key)
             seen = torch.arange(int(oldest[0]), length, device=self.device)
             pages = batch.pages[page_starts[index] + seen // page_size].long()
             keys, values = kv[pages, :, :, seen % page_size].float().permute(2, 1, 0, 3)

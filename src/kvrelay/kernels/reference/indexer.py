@@ -35,12 +35,12 @@ class ReferenceIndexer(IndexerKernels):
         selected = batch.slots.new_full((len(queries), top_k), NO_SLOT)
         row_starts, page_starts = batch.row_starts.tolist(), batch.page_starts.tolist()
         for index, length in enumerate(batch.kv_lengths.tolist()):
-            tokens = torch.arange(length, device=cache.device)
+            tokens = torch.arange(length, device=cache.device)[batch.first_key :]
             pages = batch.pages[page_starts[index] + tokens // page_size]
             keys = cache[pages, 0, 0, tokens % page_size].float()
             slots = pages * page_size + tokens % page_size
             for row in range(row_starts[index], row_starts[index + 1]):
-                seen = keys[: length - (row_starts[index + 1] - 1 - row)]
+                seen = keys[: len(keys) - (row_starts[index + 1] - 1 - row)]
                 scores = weights[row].float() @ (queries[row].float().view(-1, dim) @ seen.T).relu()
                 best = scores.argsort(descending=True, stable=True)[:top_k].sort().values
                 selected[row, : len(best)] = slots[best]

@@ -50,10 +50,11 @@ class ReferenceLatent(LatentKernels[WeightList[DenseWeight]]):
             entries = kv[pages].float().flatten(0, 3)[:length]
             scores = torch.einsum("rhd,td->hrt", queries[rows].float(), entries) * scale
             token = torch.arange(length, device=kv.device)
-            later = token > token[length - scores.shape[1] :, None]
+            own = token[length - scores.shape[1] :, None]
+            is_hidden = (token > own) | (token < batch.first_key)
             if batch.selected is not None:
                 slots = pages[token // kv.shape[3]] * kv.shape[3] + token % kv.shape[3]
-                later = (slots[:, None] != batch.selected[rows, None]).all(dim=2)
-            weights = scores.masked_fill(later, -torch.inf).softmax(dim=-1)
+                is_hidden = (slots[:, None] != batch.selected[rows, None]).all(dim=2)
+            weights = scores.masked_fill(is_hidden, -torch.inf).softmax(dim=-1)
             output[rows] = torch.einsum("hrt,td->rhd", weights, entries[:, :rank]).flatten(1)
         return output

@@ -145,6 +145,7 @@ class PagedAttention:
             SCALE=self.scale,
             WINDOW=self.window,
             IS_CHUNKED=self.is_chunked,
+            FIRST_KEY=self.batch.first_key,
             SOFT_CAP=self.soft_cap,
             KV_HEADS=kv_heads,
             GROUP=group,

@@ -41,6 +41,7 @@ def attend(
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     IS_CHUNKED: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -88,9 +89,9 @@ def attend(
     if lookahead is not None:
         last_seen += tl.load(lookahead + row, lane_row < tile_rows, other=0)
         key_end += tl.load(lookahead + row_start + rows_before + tile_rows - 1)
-    key_start = (
-        0 if WINDOW is None else tl.maximum(_first_seen(first_position, WINDOW, IS_CHUNKED), 0)
-    )
+    key_start = FIRST_KEY
+    if WINDOW is not None:
+        key_start = tl.maximum(_first_seen(first_position, WINDOW, IS_CHUNKED), FIRST_KEY)
     first_block = key_start // BLOCK_KEYS
     first_block += (split + splits - first_block % splits) % splits
     pages += tl.load(page_starts + sequence)
@@ -111,7 +112,7 @@ def attend(
         start = (first_block + turn * splits) * BLOCK_KEYS
         key = start + in_block
         wanted = key < key_end
-        if WINDOW is not None:
+        if WINDOW is not None or FIRST_KEY > 0:
             wanted &= key >= key_start
         key = key.to(tl.uint32)  # divides by a shift, with no fix for the sign
         page = tl.load(pages + key // PAGE_SIZE, wanted, other=0).to(tl.int64)
@@ -129,11 +130,15 @@ def attend(
         at_an_edge = (start + BLOCK_KEYS - 1 > first_position) | ALWAYS_MASK
         if WINDOW is not None:
             at_an_edge |= start < _first_seen(key_end - 1, WINDOW, IS_CHUNKED)
+        if FIRST_KEY > 0:
+            at_an_edge |= start < FIRST_KEY
         if at_an_edge:
             visible = in_block[None, :] <= (first_position + last_seen - start)[:, None]
             if WINDOW is not None:
                 oldest = _first_seen(first_position + lane_row, WINDOW, IS_CHUNKED) - start
                 visible &= in_block[None, :] >= oldest[:, None]
+            if FIRST_KEY > 0:
+                visible &= in_block[None, :] >= FIRST_KEY - start
             scores = tl.where(visible, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * TO_BASE_2)

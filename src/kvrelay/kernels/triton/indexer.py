@@ -69,6 +69,7 @@ class TritonIndexer(IndexerKernels):
         ranks = slots.new_empty(at_once, longest)
         tables = batch.row_starts, batch.kv_lengths, batch.page_starts, batch.pages
         sizes = {"TOP_K": top_k, "LONGEST": longest, "PAGE_SIZE": page_size}
+        sizes["FIRST_KEY"] = batch.first_key
         for first in range(0, rows, at_once):
             count, where = min(at_once, rows - first), (first, batch.kv_lengths.shape[0], *tables)
             splits = min(triton.cdiv(_SCORING_PROGRAMS, count), triton.cdiv(longest, 1024))
@@ -142,8 +143,9 @@ def _tokens_of(
     row_starts: tl.tensor,
     kv_lengths: tl.tensor,
     page_starts: tl.tensor,
+    FIRST_KEY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """How many tokens a row sees, and where their page table starts."""
+    """How many tokens a row sees, from `FIRST_KEY` on, and where their page table starts."""
     ended = tl.zeros((_SEARCH_WIDTH,), tl.int32)
     for start in range(0, sequences, _SEARCH_WIDTH):
         index = start + tl.arange(0, _SEARCH_WIDTH)
@@ -151,7 +153,7 @@ def _tokens_of(
         ended += ((index < sequences) & (stop <= row)).to(tl.int32)
     sequence = tl.sum(ended, axis=0)
     later_rows = tl.load(row_starts + sequence + 1) - 1 - row
-    return tl.load(kv_lengths + sequence) - later_rows, tl.load(page_starts + sequence)
+    return tl.load(kv_lengths + sequence) - later_rows - FIRST_KEY, tl.load(page_starts + sequence)
 
 
 @triton.jit(do_not_specialize=_TABLES)
@@ -169,6 +171,7 @@ def _score_tokens(
     TOP_K: tl.constexpr,
     LONGEST: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -177,7 +180,7 @@ def _score_tokens(
 ) -> None:
     """`ranks` get integers that are ordered as the scores are."""
     row = first_row + tl.program_id(0)
-    length, table = _tokens_of(row, sequences, row_starts, kv_lengths, page_starts)
+    length, table = _tokens_of(row, sequences, row_starts, kv_lengths, page_starts, FIRST_KEY)
     if length <= TOP_K:
         return
     head, dim = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
@@ -187,8 +190,9 @@ def _score_tokens(
     ranks += tl.program_id(0).to(tl.int64) * LONGEST
     for start in range(tl.program_id(1) * _BLOCK_KEYS, length, tl.num_programs(1) * _BLOCK_KEYS):
         token = start + tl.arange(0, _BLOCK_KEYS)
-        page = tl.load(pages + table + token // PAGE_SIZE, token < length, other=0).to(tl.int64)
-        entries = cache + (page * PAGE_STRIDE + token % PAGE_SIZE * DIM)[:, None] + dim
+        at = FIRST_KEY + token
+        page = tl.load(pages + table + at // PAGE_SIZE, token < length, other=0).to(tl.int64)
+        entries = cache + (page * PAGE_STRIDE + at % PAGE_SIZE * DIM)[:, None] + dim
         keys = load_entries(entries, (token[:, None] < length) & (dim < DIM), query.dtype)
         products = tl.dot(query, tl.trans(keys), input_precision="ieee")
         bits = tl.sum(tl.maximum(products, 0.0) * weight, axis=0).to(tl.int32, bitcast=True)
@@ -218,9 +222,10 @@ def _keep_best(
     TOP_K: tl.constexpr,
     LONGEST: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
 ) -> None:
     row = first_row + tl.program_id(0)
-    length, table = _tokens_of(row, sequences, row_starts, kv_lengths, page_starts)
+    length, table = _tokens_of(row, sequences, row_starts, kv_lengths, page_starts, FIRST_KEY)
     ranks += tl.program_id(0).to(tl.int64) * LONGEST
     # Bisect for the rank of the last token that is kept. A short row keeps all, and has no ranks.
     scored = tl.where(length > TOP_K, length, 0)
@@ -235,7 +240,8 @@ def _keep_best(
         is_tied = ((rank == cut) & (token < length)).to(tl.int32)
         keeps = (rank > cut) | ((is_tied == 1) & (tl.cumsum(is_tied, axis=0) <= ties))
         place = kept + tl.cumsum(keeps.to(tl.int32), axis=0) - 1
-        slot = tl.load(pages + table + token // PAGE_SIZE, keeps) * PAGE_SIZE + token % PAGE_SIZE
+        at = FIRST_KEY + token
+        slot = tl.load(pages + table + at // PAGE_SIZE, keeps) * PAGE_SIZE + at % PAGE_SIZE
         tl.store(slots + row.to(tl.int64) * TOP_K + place, slot, keeps)
         ties -= tl.sum(is_tied, axis=0)
         kept += tl.sum(keeps.to(tl.int32), axis=0)

@@ -85,6 +85,7 @@ class TritonLatent(LatentKernels[DeviceStack]):
             batch.selected,
             TOP_K=0 if batch.selected is None else batch.selected.shape[1],
             ONE_ROW_EACH=one_row_each,
+            FIRST_KEY=batch.first_key,
             SCALE=scale,
             HEADS=heads,
             RANK=rank,

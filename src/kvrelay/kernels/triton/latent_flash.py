@@ -32,6 +32,7 @@ def attend_latents(
     selected: tl.tensor,
     TOP_K: tl.constexpr,
     ONE_ROW_EACH: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
@@ -83,6 +84,8 @@ def attend_latents(
             wanted, token = key < key_end, key.to(tl.uint32)
             page = tl.load(pages + token // PAGE_SIZE, wanted, other=0).to(tl.int64)
             is_seen = key[None, :] <= position[:, None]
+            if FIRST_KEY > 0:
+                is_seen &= key[None, :] >= FIRST_KEY
         else:
             slot = tl.load(selected + row_start.to(tl.int64) * TOP_K + key, key < TOP_K, other=-1)
             wanted, token = slot >= 0, slot.to(tl.uint32)

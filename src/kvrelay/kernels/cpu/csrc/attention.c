@@ -17,7 +17,7 @@ struct attention {
     const int32_t *row_starts, *kv_lengths, *page_starts, *pages;
     const float *slopes, *sinks;
     const int32_t *lookahead;
-    int sequences, heads, window, is_chunked;
+    int sequences, heads, window, is_chunked, first_key;
     float scale, soft_cap;
 };
 
@@ -117,7 +117,7 @@ static void attend(const struct attention *a, const struct block *b) {
 
 INLINE int first_seen(const struct attention *a, int position) {
     if (!a->window) return 0;
-    return a->is_chunked ? position - position % a->window : MAX(0, position + 1 - a->window);
+    return a->is_chunked ? position - position % a->window : position + 1 - a->window;
 }
 
 // There is a task for each KV head of each row. The first of a run of rows does the whole run.
@@ -144,7 +144,7 @@ static void attend_rows(const void *job, int begin, int end) {
             const int q = block.count++;
             block.offset[q] = offset;
             const int position = length - (end_row - own_row);
-            block.first[q] = first_seen(a, position);
+            block.first[q] = MAX(first_seen(a, position), a->first_key);
             block.stop[q] = position + 1 + (a->lookahead ? a->lookahead[own_row] : 0);
             if (block.count == BLOCK || query == queries - 1) {
                 attend(a, &block);
@@ -159,9 +159,9 @@ void attention(float *out, const float *queries, const struct kv_layer *kv,
                const int32_t *row_starts, const int32_t *kv_lengths, const int32_t *page_starts,
                const int32_t *pages, const float *slopes, const float *sinks,
                const int32_t *lookahead, int sequences, int heads, int window, int is_chunked,
-               float scale, float soft_cap) {
-    struct attention job = {out,    queries,    kv,    row_starts, kv_lengths, page_starts,
-                            pages,  slopes,     sinks, lookahead,  sequences,  heads,
-                            window, is_chunked, scale, soft_cap};
+               int first_key, float scale, float soft_cap) {
+    struct attention job = {out,    queries,    kv,        row_starts, kv_lengths, page_starts,
+                            pages,  slopes,     sinks,     lookahead,  sequences,  heads,
+                            window, is_chunked, first_key, scale,      soft_cap};
     run_tasks(attend_rows, &job, kv->kv_heads * row_starts[sequences]);
 }

@@ -51,9 +51,10 @@ struct selection {
     const float *queries, *weights;
     const struct kv_layer *cache;
     const int32_t *row_starts, *kv_lengths, *page_starts, *pages;
-    int heads, top_k;
+    int heads, top_k, first_key;
 };
 
+// Its `ranks` and `length` count from `first_key`.
 struct row {
     const struct selection *s;
     const int32_t *pages;
@@ -73,7 +74,7 @@ static void score_strip(const struct row *r, int start) {
     const int dim = cache->dim, size = cache->page_size, count = MIN(STRIP, r->length - start);
     float keys[STRIP][dim];
     for (int t = 0; t < STRIP; t++) {
-        const int token = start + MIN(t, count - 1);
+        const int token = r->s->first_key + start + MIN(t, count - 1);
         const kv_item *key = keys_of(cache, r->pages[token / size], 0) + token % size * dim;
         widen_kv(keys[t], key, key, dim);
     }
@@ -103,7 +104,8 @@ static int count_from(const uint32_t *ranks, int length, uint32_t least) {
 
 static void select_row(const struct selection *s, int sequence, int64_t row) {
     const int dim = s->cache->dim, size = s->cache->page_size;
-    const int length = s->kv_lengths[sequence] - (s->row_starts[sequence + 1] - 1 - row);
+    const int stop = s->kv_lengths[sequence] - (s->row_starts[sequence + 1] - 1 - row);
+    const int length = MAX(0, stop - s->first_key);
     const size_t item_bytes = CEIL_DIV(s->heads, LANES) * (dim + 1) * sizeof(vec);
     vec *items = scratch(item_bytes + length * sizeof(uint32_t));
     struct row r = {s, s->pages + s->page_starts[sequence], items, (void *)((char *)items + item_bytes), length};
@@ -126,8 +128,8 @@ static void select_row(const struct selection *s, int sequence, int64_t row) {
         ties = s->top_k - (cut == UINT32_MAX ? 0 : count_from(r.ranks, length, cut + 1));
     }
     int32_t *out = s->out + row * s->top_k, kept = 0;
-    for (int token = 0; token < length; token++)
-        if (r.ranks[token] > cut || (r.ranks[token] == cut && ties-- > 0))
+    for (int i = 0, token = s->first_key; i < length; i++, token++)
+        if (r.ranks[i] > cut || (r.ranks[i] == cut && ties-- > 0))
             out[kept++] = r.pages[token / size] * size + token % size;
     while (kept < s->top_k) out[kept++] = -1;
 }
@@ -143,9 +145,9 @@ static void select_rows(const void *job, int begin, int end) {
 void select_tokens(int32_t *out, const float *queries, const float *weights,
                    const struct kv_layer *cache, const int32_t *row_starts,
                    const int32_t *kv_lengths, const int32_t *page_starts, const int32_t *pages,
-                   int rows, int heads, int top_k) {
+                   int rows, int heads, int top_k, int first_key) {
     struct selection job = {out,        queries,     weights, cache, row_starts,
-                            kv_lengths, page_starts, pages,   heads, top_k};
+                            kv_lengths, page_starts, pages,   heads, top_k, first_key};
     if (rows <= FEW_ROWS) select_rows(&job, 0, rows);
     else run_tasks(select_rows, &job, rows);
 }

@@ -16,7 +16,7 @@ struct latent_attention {
     const float *absorbed, *rotated;
     const struct kv_layer *kv;
     const int32_t *row_starts, *kv_lengths, *page_starts, *pages, *selected;
-    int top_k, heads, rank;
+    int top_k, heads, rank, first_key;
     float scale;
 };
 
@@ -24,7 +24,7 @@ struct sums {
     vec peak, total, weighted[];  // as many as the rank
 };
 
-// LANES heads of one row.
+// LANES heads of one row. Its tokens count from `first_key`.
 struct query {
     const struct latent_attention *a;
     const int32_t *pages;
@@ -43,7 +43,8 @@ INLINE void clear(struct sums *s, int rank) {
 
 INLINE const kv_item *entry(const struct query *q, int token) {
     const struct kv_layer *kv = q->a->kv;
-    const int at = q->slots ? q->slots[token] : token, block = at / kv->page_size;
+    const int at = q->slots ? q->slots[token] : token + q->a->first_key;
+    const int block = at / kv->page_size;
     return keys_of(kv, q->slots ? block : q->pages[block], 0) + at % kv->page_size * kv->dim;
 }
 
@@ -101,6 +102,7 @@ static void attend_heads(const struct latent_attention *a, int sequence, int row
     struct sums *all = (struct sums *)(items + dim);
     struct query q = {a, a->pages + a->page_starts[sequence], items, (char *)all + sums_bytes(rank),
                       a->kv_lengths[sequence] - (a->row_starts[sequence + 1] - 1 - row)};
+    q.length = MAX(0, q.length - a->first_key);
     if (a->selected) {
         q.slots = a->selected + (int64_t)row * a->top_k;
         q.length = MIN(q.length, a->top_k);
@@ -139,9 +141,9 @@ void latent_attention(float *out, const float *absorbed, const float *rotated,
                       const struct kv_layer *kv, const int32_t *row_starts,
                       const int32_t *kv_lengths, const int32_t *page_starts, const int32_t *pages,
                       const int32_t *selected, int top_k, int sequences, int heads, int rank,
-                      float scale) {
+                      int first_key, float scale) {
     struct latent_attention job = {out,   absorbed, rotated, kv,    row_starts, kv_lengths, page_starts,
-                                   pages, selected, top_k,   heads, rank,       scale};
+                                   pages, selected, top_k,   heads, rank,       first_key,  scale};
     const int rows = row_starts[sequences], tasks = rows * CEIL_DIV(heads, LANES);
     if (rows <= FEW_ROWS && page_starts[sequences] * kv->page_size > tasks * SPAN)
         attend_rows(&job, 0, tasks);

@@ -10,8 +10,8 @@ typedef int64_t word;
 // Mirrored in recording.py.
 struct call {
     void (*kernel)(word, word, word, word, word, word, word, word, word, word, word, word, word,
-                   word, float, float, float, float);
-    word words[14];
+                   word, word, float, float, float, float);
+    word words[15];
     float floats[4];
 };
 
@@ -20,6 +20,6 @@ void replay(const struct call *calls, int count) {
         const word *w = call->words;
         const float *f = call->floats;
         call->kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11],
-                     w[12], w[13], f[0], f[1], f[2], f[3]);
+                     w[12], w[13], w[14], f[0], f[1], f[2], f[3]);
     }
 }
