@@ -178,15 +178,17 @@ def check_store(stage: Stage, dtype: torch.dtype, case: Case) -> None:
 
 @torch.inference_mode()
 def check_attention(stage: Stage, dtype: torch.dtype, case: Case, backend: str) -> None:
-    """A mixed step, then a padded decode step through a capture that has seen only padding."""
+    """A mixed and a verify step, then a padded decode step, replayed after a capture of padding."""
     torch.manual_seed(0)
     kernels = _attention_kernels(backend, dtype, stage.device, case.kv_dtype)
     shape, layer, longest = case.shape(stage), case.attention_shape(stage), stage.longest
     options = (layer.scale, layer.window, layer.soft_cap)
     chunks = [(0, longest // 4), (longest - longest // 6, longest)]
     decodes = [(0, 1), (64, 65), (longest - 1, longest)]
+    verifies = [(longest - 5, longest), (0, 1)]
+    steps = [(chunks + decodes, False), (verifies, False), ([*decodes, (0, 0)], True)]
 
-    for extents, replayed in ((chunks + decodes, False), ([*decodes, (0, 0)], True)):
+    for extents, replayed in steps:
         pool, host = make_step(shape, extents, kernels.kv_dtype, CPU)
         queries = random_rows(len(host.slots), shape.heads * shape.dim, dtype, CPU)
         expected = REFERENCE.attention(queries.float(), pool.kv, host, *options)

@@ -94,10 +94,11 @@ def check_store(kernels: Kernels[Any], sizes: Sizes, interleaved: bool) -> None:
 
 @torch.inference_mode()
 def check_attention(kernels: Kernels[Any], sizes: Sizes, longest: int) -> None:
-    """A mixed step, then a padded decode step through a capture that has seen only padding."""
+    """A mixed and a verify step, then a padded decode step, replayed after a capture of padding."""
     torch.manual_seed(0)
-    chunks, decodes = [(0, 7), (longest - 3, longest)], [(0, 1), (32, 33), (longest - 1, longest)]
-    for extents, replayed in ((chunks + decodes, False), ([*decodes, (0, 0)], True)):
+    chunks, decodes = [(0, 17), (longest - 3, longest)], [(0, 1), (32, 33), (longest - 1, longest)]
+    steps = [(chunks + decodes, False), ([chunks[1], (0, 1)], False), ([*decodes, (0, 0)], True)]
+    for extents, replayed in steps:
         pool, host = latent_step(sizes, extents, kernels.kv_dtype)
         queries = _queries(sizes, len(host.slots))
         expected = _attend(REFERENCE, sizes, queries, pool, host)

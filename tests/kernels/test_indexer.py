@@ -14,7 +14,8 @@ from kvrelay.kernels.triton import indexer as triton_indexer
 from kvrelay.kernels.triton.backend import TritonKernels
 
 HEADS, DIM, PAGE_SIZE, TOP_K, LONGEST = 19, 10, 5, 70, 1100
-SEQUENCES = [(2, LONGEST), (1, 0), (3, 71)]  # rows and length. The second is padding.
+# Rows and length. The second is padding, and so are the last two, which have no rows.
+SEQUENCES = [(2, LONGEST), (1, 0), (3, 71), (0, 0), (0, 0)]
 
 
 @pytest.mark.parametrize(("first_key", "kept"), [(0, [69, 70, 70]), (1, [68, 69, 70])])
@@ -34,10 +35,10 @@ def test_the_best_tokens_are_kept_and_ties_go_to_the_earlier(backend, first_key,
         return torch.tensor([0, *counts], device=device).cumsum(0).int()
 
     rows, lengths = zip(*SEQUENCES, strict=True)
-    page_starts = starts(-(-length // PAGE_SIZE) for length in lengths)
+    page_starts = starts(length and length // PAGE_SIZE + 2 for length in lengths)  # some spare
     pages = torch.randperm(int(page_starts[-1]), device=device).int()
     unused, kv_lengths = pages[:1], starts(lengths).diff()
-    batch = ForwardBatch(unused, unused, unused, starts(rows), kv_lengths, page_starts, pages, 3)
+    batch = ForwardBatch(unused, unused, unused, starts(rows), kv_lengths, page_starts, pages, 4)
     batch.first_key = first_key
     queries, weights = integers(sum(rows), HEADS * DIM), integers(sum(rows), HEADS)
     inputs = queries, weights, integers(len(pages), 1, 1, PAGE_SIZE, DIM), batch, TOP_K, LONGEST

@@ -121,3 +121,12 @@ def test_rows_follow_the_recurrence_however_they_are_cut_into_steps(case, kernel
     torch.testing.assert_close(batch[2:], whole[1:3], **exact)
     torch.testing.assert_close(case.run((x[1:3], StateMove(3, 3, 2))), whole[1:3], **exact)
     torch.testing.assert_close(case.run((x[3:5], StateMove(0, 0, 2))), whole[3:5], **exact)
+
+
+def test_padding_with_no_rows_changes_no_result_and_no_state(case):
+    real, padding = (case.x[:3], StateMove(NO_STATE, 1, 2)), (case.x[:1], StateMove())
+    expected, memory = case.run(real, padding), case.state.memory.clone()
+    case.state.memory.fill_(math.nan)
+    actual = case.run(real, padding, *[(case.x[:0], StateMove())] * 2)
+    exact = {"rtol": 0, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close((actual, case.state.memory), (expected, memory), **exact)

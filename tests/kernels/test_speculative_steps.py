@@ -1,6 +1,7 @@
 """What draft and verify steps ask of attention, against a plain sum for each row."""
 
 from dataclasses import replace
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 import pytest
@@ -15,9 +16,9 @@ from tests.kernels.triton.steps import Shape, assert_close, make_step
 SHAPE, SIZES, SCALE = Shape(4, 1, 16, 8), Sizes(heads=3, rank=10, rotated=6, page_size=8), 0.3
 # Each begins with a row that has one key if the first is skipped, and ends with padding.
 STEPS = {
-    "decode": [(1, 2), (70, 71), (0, 0)],
-    "verify": [(1, 4), (70, 71), (60, 69), (0, 0)],
-    "prefill": [(1, 40), (70, 71), (0, 0)],
+    "decode": [(1, 2), (33, 34), (0, 0)],
+    "verify": [(1, 3), (9, 10), (30, 34), (0, 0)],
+    "prefill": [(1, 35), (33, 34), (0, 0)],
 }
 
 
@@ -69,6 +70,20 @@ def check_latent_attention(kernels, pool, batch, seen):
     assert_close(replay().cpu(), expected.flatten(1))
 
 
+def as_replayed(batch, max_rows):
+    """With room to spare: two sequences of no rows, a page of NaN after each table, more rows."""
+    starts = batch.page_starts.tolist()
+    tables = [[*batch.pages[a:b].tolist(), 0] if b > a else [] for a, b in pairwise(starts)]
+    arrays = {
+        "row_starts": [*batch.row_starts.tolist(), *[len(batch.slots)] * 2],
+        "kv_lengths": [*batch.kv_lengths.tolist(), 0, 0],
+        "page_starts": [*accumulate(map(len, [*tables, [], []]), initial=0)],
+        "pages": [*chain(*tables), 2**30],
+    }
+    tensors = {name: torch.tensor(values, dtype=torch.int32) for name, values in arrays.items()}
+    return replace(batch, **tensors, max_rows=max_rows)
+
+
 def selection(seen, top_k):
     return torch.tensor([(own + [NO_SLOT] * top_k)[:top_k] for own in seen], dtype=torch.int32)
 
@@ -91,4 +106,29 @@ def test_a_sparse_row_has_one_token_fewer_without_the_first(kernels):
     pool, batch = latent_step(SIZES, STEPS["verify"], torch.float32)
     seen = [own[-5:] for own in slots_seen(pool, STEPS["verify"], 1)]
     batch = replace(batch, first_key=1, selected=selection(seen, 5))
+    check_latent_attention(kernels, pool, batch, seen)
+
+
+each_replay = pytest.mark.parametrize(
+    ("step", "max_rows"), [("decode", 1), ("decode", 4), ("verify", 16), ("verify", 17)]
+)
+
+
+@each_replay
+def test_attention_accepts_a_step_with_room_to_spare(kernels, step, max_rows):
+    pool, batch = make_step(SHAPE, STEPS[step], torch.float32, CPU)
+    check_attention(kernels, pool, as_replayed(batch, max_rows), slots_seen(pool, STEPS[step], 0))
+
+
+@each_replay
+def test_latent_attention_accepts_a_step_with_room_to_spare(kernels, step, max_rows):
+    pool, batch = latent_step(SIZES, STEPS[step], torch.float32)
+    seen = slots_seen(pool, STEPS[step], 0)
+    check_latent_attention(kernels, pool, as_replayed(batch, max_rows), seen)
+
+
+def test_sparse_attention_accepts_a_step_with_room_to_spare(kernels):
+    pool, batch = latent_step(SIZES, STEPS["verify"], torch.float32)
+    seen = [own[-5:] for own in slots_seen(pool, STEPS["verify"], 0)]
+    batch = replace(as_replayed(batch, 16), selected=selection(seen, 5))
     check_latent_attention(kernels, pool, batch, seen)

@@ -34,7 +34,14 @@ class StateBatch(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class ForwardBatch(StepArrays[Tensor]):
-    """One step's inputs as tensors. `StepArrays` declares and explains the index arrays."""
+    """One step's inputs as tensors. `StepArrays` declares and explains the index arrays.
+
+    So that one graph can replay any ragged step of a number of rows, kernels also accept:
+    - sequences with no rows and no KV, after all the others;
+    - page tables that list more pages than `kv_lengths` needs;
+    - a `max_rows` that is more than any sequence has.
+    FlashInfer's plans do not, so such a batch is never `is_planned`.
+    """
 
     max_rows: int  # of any one sequence
     # No row attends to its sequence's tokens before this one. EAGLE and MTP heads store row i in

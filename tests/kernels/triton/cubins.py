@@ -53,6 +53,8 @@ class Step:
     rows: int
     sequences: int
     skew: int = 0  # where index tensors begin in their buffers, which decides their alignment
+    max_rows: int | None = None
+    first_key: int = 0
 
     def vector(self, length, dtype=torch.int32):
         return torch.empty(self.skew + length, dtype=dtype, device=META)[self.skew :]
@@ -60,7 +62,8 @@ class Step:
     def batch(self):
         rows, sequences = self.rows, self.sequences
         lengths = [rows, rows, rows, sequences + 1, sequences, sequences + 1, 300 * sequences]
-        return ForwardBatch(*map(self.vector, lengths), max_rows=rows - sequences + 1)
+        max_rows = self.max_rows or rows - sequences + 1
+        return ForwardBatch(*map(self.vector, lengths), max_rows, first_key=self.first_key)
 
 
 def attend(
@@ -153,6 +156,13 @@ def run_fp4_experts(kernels, step):
     experts.mix(x, routes, Experts(gate_up, down, 0, "silu"))
 
 
+def run_speculation(kernels, step):
+    attend(kernels, step)
+    attend(kernels, step, heads=8)
+    run_deepseek(kernels, step)
+    run_hybrids(kernels, step)
+
+
 def run_scenarios(capability):
     """Yields the name of each scenario once it has run."""
     fast, invariant = (TritonKernels(torch.bfloat16, META, flag) for flag in (False, True))
@@ -192,6 +202,15 @@ def run_scenarios(capability):
     for step in (Step(64, 64, skew=1), Step(77, 3, skew=3)):
         run_hybrids(fast, step)
     yield "other steps of hybrids"
+    run_speculation(fast, Step(32, 8, max_rows=4))
+    yield "verify"
+    for step in (Step(2, 1), Step(64, 64, skew=1, max_rows=16)):
+        run_speculation(fast, step)
+    yield "other verify steps"
+    for step in (Step(4096, 16, first_key=1), Step(32, 8, max_rows=4, first_key=1)):
+        run_speculation(fast, step)
+    attend(fast, Step(8, 8, first_key=1), window=4096)
+    yield "first key"
 
 
 def describe(kernel):

@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kvrelay.kernels.triton import flash
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.kernels.triton.flash import locate
 from tests.kernels.triton.steps import (
@@ -111,6 +112,23 @@ def test_a_captured_decode_step_with_its_oversized_page_buffer(half, device, ref
     unused = batch.pages.new_full((5000,), 2**30)
     batch = dataclasses.replace(batch, pages=torch.cat([batch.pages, unused]))
     check(TritonKernels(half, device), reference, SMALL, pool.kv, batch)
+
+
+@pytest.mark.parametrize("heads", [1, 7], ids=["one short tile", "several taller tiles"])
+def test_a_verify_step_splits_its_keys_in_one_launch(half, device, reference, monkeypatch, heads):
+    launches, run = [], flash.attend.run
+
+    def note(*arguments, grid, **options):
+        launches.append((grid[1], options["LANES"]))
+        return run(*arguments, grid=grid, **options)
+
+    monkeypatch.setattr(flash.attend, "run", note)
+    shape = SMALL._replace(heads=heads)
+    pool, batch = make_step(shape, [(250, 266), (5, 6), (0, 0)], half, device)
+    check(TritonKernels(half, device), reference, shape, pool.kv, batch, window=200)
+    [(splits, lanes)] = launches
+    assert splits == 5  # one for each block of keys
+    assert lanes == (16 if heads == 1 else 64)
 
 
 @triton.jit

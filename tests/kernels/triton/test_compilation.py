@@ -73,10 +73,11 @@ def test_every_matrix_product_prefetches(kernels):
 def test_no_kernel_of_llama_spills_registers(reports, capability):
     kernels = reports[capability]["llama"] + reports[capability]["deterministic"]
     kernels += reports[capability]["quantized"]
+    kernels += [each for each in reports[capability]["verify"] if each["name"] == "attend"]
     assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
 
 
 def test_steps_of_other_sizes_and_alignments_compile_nothing_new(reports, capability):
     """A compilation would stall a stream, and could change a deterministic row's bits."""
-    for scenario in ("other steps", "other steps of deepseek", "other steps of hybrids"):
-        assert reports[capability][scenario] == []
+    for scenario in ("steps", "steps of deepseek", "steps of hybrids", "verify steps"):
+        assert reports[capability][f"other {scenario}"] == []

@@ -15,6 +15,8 @@ from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.triton import flash
 from kvrelay.kernels.triton.kv_format import readable
 
+FEW_ROWS = 16  # in each sequence, as in a verify step: too few tiles to fill the GPU unsplit
+_USUAL_FEW_ROWS = 8
 _SMALLEST_DOT = 16
 _DECODE_PROGRAMS = 1024  # a few waves on 108 to 132 multiprocessors
 _FEWEST_DECODE_SPLITS = 2  # even in a full batch, a long sequence would finish last by far
@@ -66,14 +68,20 @@ class PagedAttention:
     lookahead: Tensor | None = None
 
     def fastest(self) -> Tensor:
-        """Tall tiles for prompt chunks, and many splits of the keys for decode rows."""
+        """Tall tiles for prompt chunks, and many splits of the keys for decode and verify rows."""
         output = torch.empty_like(self.queries)
-        if self.batch.max_rows > 1:
-            self._attend(flash.SEVERAL_ROWS, self._tiles.prefill, output, None)
-        tile = self._tiles.decode
-        self._split_and_merge(
-            flash.ONE_ROW, tile, self._decode_splits(tile), _MAX_DECODE_SPLITS, output
-        )
+        rows, max_rows = output.shape[0], self.batch.max_rows
+        # `fewest_tiles` leaves out sequences with no rows, which only the device can count.
+        if 1 < max_rows <= FEW_ROWS:
+            serves, tile = flash.ANY_ROWS, self._verify_tile
+            fewest_tiles = triton.cdiv(rows, min(max_rows, self._lanes(tile) // self._group))
+        else:
+            if max_rows > 1:
+                self._attend(flash.SEVERAL_ROWS, self._tiles.prefill, output, None)
+            serves, tile = flash.ONE_ROW, self._tiles.decode
+            fewest_tiles = min(rows, self._sequences)
+        splits = self._decode_splits(tile, fewest_tiles)
+        self._split_and_merge(serves, tile, splits, _MAX_DECODE_SPLITS, output)
         return output
 
     def invariant(self) -> Tensor:
@@ -84,9 +92,9 @@ class PagedAttention:
         )
         return output
 
-    def _decode_splits(self, tile: _Tile) -> int:
+    def _decode_splits(self, tile: _Tile, tiles: int) -> int:
         _, kv_heads, _, page_size, _ = self.kv.shape
-        to_fill_the_gpu = _DECODE_PROGRAMS // (self._sequences * kv_heads)
+        to_fill_the_gpu = _DECODE_PROGRAMS // (tiles * kv_heads)
         max_blocks = triton.cdiv(self.batch.pages.shape[0] * page_size, tile.keys)
         splits: int = min(to_fill_the_gpu, max_blocks, _MAX_DECODE_SPLITS)
         return max(splits, _FEWEST_DECODE_SPLITS)
@@ -121,9 +129,7 @@ class PagedAttention:
         self, serves: tl.constexpr, tile: _Tile, results: Tensor, log_totals: Tensor | None
     ) -> None:
         _, kv_heads, _, page_size, dim = self.kv.shape
-        rows, width = self.queries.shape
-        group = width // (kv_heads * dim)
-        lanes = max(tile.lanes, triton.next_power_of_2(group))
+        rows, group, lanes = self.queries.shape[0], self._group, self._lanes(tile)
         tiles = self._sequences
         if serves is not flash.ONE_ROW:
             tiles += rows // (lanes // group)
@@ -162,6 +168,22 @@ class PagedAttention:
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
+
+    def _lanes(self, tile: _Tile) -> int:
+        padded_group: int = triton.next_power_of_2(self._group)
+        return max(tile.lanes, padded_group)
+
+    @property
+    def _verify_tile(self) -> _Tile:
+        """By the group and not by `max_rows`, so that every draft length has the same kernel."""
+        tiles = self._tiles
+        fits = _USUAL_FEW_ROWS * self._group <= tiles.decode.lanes
+        return tiles.decode if fits else tiles.invariant
+
+    @property
+    def _group(self) -> int:
+        _, kv_heads, _, _, dim = self.kv.shape
+        return self.queries.shape[1] // (kv_heads * dim)
 
     @property
     def _tiles(self) -> _Tiles:

@@ -9,6 +9,7 @@ from torch import Tensor
 from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.latent import Compression, LatentKernels, latent_sizes
 from kvrelay.kernels.triton import flash
+from kvrelay.kernels.triton.attention import FEW_ROWS
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.kernels.triton.experts import DeviceStack
 from kvrelay.kernels.triton.kv_format import readable
@@ -49,25 +50,32 @@ class TritonLatent(LatentKernels[DeviceStack]):
     def attention(
         self, absorbed: Tensor, rotated: Tensor, kv: Tensor, batch: ForwardBatch, scale: float
     ) -> Tensor:
-        """Only decode steps split their keys: a prompt's partial sums would take gigabytes.
+        """Only decode and verify steps split their keys: a prompt's partial sums take gigabytes.
 
         So with `deterministic` none does, and every row goes through one compiled kernel.
         """
         heads, rank = latent_sizes(absorbed, rotated, kv)
         rows, sequences, page_size = absorbed.shape[0], batch.kv_lengths.shape[0], kv.shape[3]
-        splitting = batch.max_rows == 1 and not self._kernels.deterministic
-        tile = _FEW_HEADS if splitting and heads <= _FEW_HEADS.lanes else _MANY_LANES
+        may_split = batch.max_rows <= FEW_ROWS and not self._kernels.deterministic
+        one_row_each = (may_split and batch.max_rows == 1) or batch.selected is not None
+        has_few_lanes = may_split and one_row_each and heads <= _FEW_HEADS.lanes
+        tile = _FEW_HEADS if has_few_lanes else _MANY_LANES
         if absorbed.dtype == torch.float32:
             tile = _FLOAT32
 
-        results = output = torch.empty_like(absorbed)
-        tiles, splits, log_totals = rows * heads // tile.lanes + sequences, 1, None
-        one_row_each = splitting or batch.selected is not None
+        tiles = rows * heads // tile.lanes + sequences
+        fewest_tiles = triton.cdiv(rows * heads, tile.lanes)  # that have any row
         if one_row_each:
-            tiles = rows * triton.cdiv(heads, tile.lanes)
+            tiles = fewest_tiles = rows * triton.cdiv(heads, tile.lanes)
+        to_fill_the_gpu = _DECODE_PROGRAMS // fewest_tiles
+        # A verify step that fills the GPU unsplit has as many rows as a prompt.
+        splitting = may_split and (batch.max_rows == 1 or to_fill_the_gpu > 1)
+
+        results = output = torch.empty_like(absorbed)
+        splits, log_totals = 1, None
         if splitting:
             blocks = triton.cdiv(batch.pages.shape[0] * page_size, tile.keys)
-            splits = max(2, min(_DECODE_PROGRAMS // tiles, blocks, _MAX_SPLITS))
+            splits = max(2, min(to_fill_the_gpu, blocks, _MAX_SPLITS))
             results = output.new_empty(rows, heads, splits, rank, dtype=torch.float32)
             log_totals = results.new_empty(rows, heads, splits)
 
