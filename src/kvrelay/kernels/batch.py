@@ -1,6 +1,6 @@
 """The tensors that describe a step to a back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -34,9 +34,19 @@ class StateBatch(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class ForwardBatch(StepArrays[Tensor]):
-    """One step's inputs as tensors. `StepArrays` declares and explains the index arrays."""
+    """One step's inputs as tensors. `StepArrays` declares and explains the index arrays.
+
+    So that one graph can replay any ragged step of a number of rows, kernels also accept:
+    - sequences with no rows and no KV, after all the others;
+    - page tables that list more pages than `kv_lengths` needs;
+    - a `max_rows` that is more than any sequence has.
+    FlashInfer's plans do not, so such a batch is never `is_planned`.
+    """
 
     max_rows: int  # of any one sequence
+    # No row attends to its sequence's tokens before this one. EAGLE and MTP heads store row i in
+    # slot i + 1, so theirs is 1. The skipped slots must be finite, and a real row must see a key.
+    first_key: int = field(default=0, kw_only=True)
     adapters: Tensor | None = None  # [rows] each row's adapter or `NO_ADAPTER`, if any has one
     embeds: Embeds | None = None
     # [rows] how many later rows are of the same image, if it attends both ways. Only with `embeds`.

@@ -59,13 +59,14 @@ class AttentionShape:
 
 @dataclass(frozen=True, slots=True)
 class SamplingBatch:
-    """One entry for each row of logits. `top_k` is int32, the rest float32."""
+    """One entry for each row of logits, in float32 unless it says otherwise."""
 
     temperature: Tensor  # 0 is greedy: the first of the largest logits
-    top_k: Tensor  # 0 keeps every token
+    top_k: Tensor  # int32; 0 keeps every token
     top_p: Tensor
     min_p: Tensor
-    uniform: Tensor  # in [0, 1): the draw that picks among the kept tokens, in order of id
+    seed: Tensor  # int64: the bits of the request's seed, which the kernel mixes
+    position: Tensor  # int32: of the token that is drawn
 
 
 class Sampled(NamedTuple):
@@ -178,6 +179,7 @@ class Kernels(ABC, Generic[Weight]):
         If `is_chunked`, a row sees only the tokens since the last multiple of `window`.
         With `lookahead` (int32, one for each row; never with `slopes`), a row also sees so many of
         the rows after it. The last token that a sequence's rows see never falls from row to row.
+        No row sees the tokens before `batch.first_key`.
 
         A sequence's page n is `pages[page_starts[sequence] + n]`. Pages that none of its rows see
         may have been released, so their entries are never read, and the start may be negative.
@@ -221,7 +223,12 @@ class Kernels(ABC, Generic[Weight]):
 
     @abstractmethod
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
-        """Filter by top-k, then top-p, then min-p, keeping every tie, and draw."""
+        """Filter by top-k, then top-p, then min-p, keeping every tie, and draw by Gumbel-max.
+
+        The kept token with the largest probability over its noise wins, and the lowest id on a
+        tie. The noise follows from the seed, the position and the token's id alone, as in
+        reference/noise.py. `capture` can record this, if the caller keeps `batch` alive.
+        """
 
     @abstractmethod
     def nucleus(self, logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
