@@ -74,3 +74,14 @@ def test_sums_and_scales(check, width):
     check("scale_columns", rows(width), torch.randn(width))
     positions = torch.tensor([6, 0, 3, 3], dtype=torch.int32)
     check("scale_by_position", rows(width), torch.randn(7), positions)
+
+
+def test_concat(check, width):
+    check("concat", rows(width), rows(5))
+
+
+def test_concat_is_replayed_on_the_columns_of_a_wider_activation(width):
+    kernels, x = CpuKernels(torch.float32), torch.zeros(4, width + 3)
+    replay = kernels.capture(lambda: kernels.concat(x[:, 3:], x[:, :2]))
+    x.normal_()
+    assert torch.equal(replay(), torch.cat([x[:, 3:], x[:, :2]], dim=1))

@@ -206,6 +206,10 @@ class Kernels(ABC, Generic[Weight]):
     def nucleus(self, logits: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
         """Float32 (logit - largest) / temperature, and -inf where `sample`'s top-p would cut."""
 
+    def concat(self, left: Tensor, right: Tensor) -> Tensor:
+        """Side by side, in a new activation. Either may be some columns of a wider one."""
+        return torch.cat([left, right], dim=1)
+
     def extension(self, make: Callable[["Kernels[Any]"], Extension]) -> Extension:
         """Kernels that only some models need (see extensions.py), made once for this back end."""
         if make not in self._extensions:

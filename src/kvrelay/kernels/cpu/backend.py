@@ -150,6 +150,12 @@ class CpuKernels(Kernels[PackedWeight]):
         self.call(self.library.activation, out, x, values, *out.shape, *strides, _ACTIVATIONS[kind])
         return out
 
+    def concat(self, left: Tensor, right: Tensor) -> Tensor:
+        widths, strides = (left.shape[1], right.shape[1]), (left.stride(0), right.stride(0))
+        out = self.empty(len(left), sum(widths))
+        self.call(self.library.concat, out, left, right, len(out), *widths, *strides)
+        return out
+
     def add(self, x: Tensor, other: Tensor) -> None:
         self.call(self.library.add_in_place, x, other, *x.shape)
 

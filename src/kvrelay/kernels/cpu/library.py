@@ -34,6 +34,7 @@ _ARGUMENT_COUNTS = {
     "add_norm": (5, 3, 1),
     "norm_spans": (2, 6, 1),
     "activation": (3, 5, 0),
+    "concat": (3, 5, 0),
     "add_in_place": (2, 2, 0),
     "rescale": (1, 2, 3),
     "scale_by_position": (3, 2, 0),

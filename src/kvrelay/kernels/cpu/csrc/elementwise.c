@@ -27,6 +27,28 @@ void activation(float *out, const float *in, const float *values, int rows, int 
     run_tasks(activate_rows, &job, rows);
 }
 
+struct concatenation {
+    float *out;
+    const float *left, *right;
+    int left_width, right_width, left_stride, right_stride;
+};
+
+static void concat_rows(const void *job, int begin, int end) {
+    const struct concatenation c = *(const struct concatenation *)job;
+    for (int64_t row = begin; row < end; row++) {
+        float *out = c.out + row * (c.left_width + c.right_width);
+        memcpy(out, c.left + row * c.left_stride, c.left_width * sizeof(float));
+        memcpy(out + c.left_width, c.right + row * c.right_stride, c.right_width * sizeof(float));
+    }
+}
+
+void concat(float *out, const float *left, const float *right, int rows, int left_width,
+            int right_width, int left_stride, int right_stride) {
+    struct concatenation job = {out, left, right, left_width, right_width, left_stride,
+                                right_stride};
+    run_tasks(concat_rows, &job, rows);
+}
+
 struct addition {
     float *x;
     const float *other;
