@@ -71,6 +71,7 @@ class SelfAttentionSpec:
     gates_output: bool = False  # q_proj also gives each head a sigmoid gate
     kv_heads: int | None = None  # if not the decoder's
     head_dim: int | None = None  # likewise
+    input_size: int | None = None  # if not the decoder's `hidden_size`
     values_from_keys: bool = False  # k_proj gives the values too
     norms_values: bool = False  # head by head, with no gains, along with the `qk_norm`
     kv_source: int | None = None  # it has only queries, and reads this earlier layer's KV

@@ -53,16 +53,16 @@ class SelfAttention:
         block: SelfAttentionSpec, spec: DecoderSpec, shard: Shard, layer: int
     ) -> list[Projection]:
         hidden, prefix = Axis.whole(spec.hidden_size), f"layers.{layer}.self_attn"
-        kv = spec.kv_shape(layer)
+        kv, inputs = spec.kv_shape(layer), Axis.whole(block.input_size or spec.hidden_size)
         queries = Axis.of_heads(spec.heads, shard.part(spec.heads), kv.dim)
         qkv = {f"{prefix}.q_proj": queries}
         if block.kv_source is None:
             keys = Axis.of_heads(kv.heads, shard.kv_heads(kv.heads), kv.dim)
             values = VALUES_FROM_KEYS if block.values_from_keys else "v_proj"
             qkv |= {f"{prefix}.k_proj": keys, f"{prefix}.{values}": keys}
-        gate = Projection(hidden, {f"{prefix}.{OUTPUT_GATE}": queries}, spec.qkv_bias)
+        gate = Projection(inputs, {f"{prefix}.{OUTPUT_GATE}": queries}, spec.qkv_bias)
         return [
-            Projection(hidden, qkv, spec.qkv_bias),
+            Projection(inputs, qkv, spec.qkv_bias),
             Projection(queries, {f"{prefix}.o_proj": hidden}, spec.output_bias),
             *([gate] if block.gates_output else []),
         ]

@@ -8,8 +8,8 @@ from kvrelay.loader.weight_loader import WeightLoader
 
 
 class Norm:
-    def __init__(self, loader: WeightLoader, module: str) -> None:
-        spec, size = loader.spec, loader.spec.hidden_size
+    def __init__(self, loader: WeightLoader, module: str, size: int = 0) -> None:
+        spec, size = loader.spec, size or loader.spec.hidden_size
         self._kernels = loader.kernels
         self._eps, self._centered = spec.norm_eps, spec.norm.centered
         self._gain = loader.floats(lambda reader: read_gain(reader, spec, module, size))
