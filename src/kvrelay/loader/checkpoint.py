@@ -36,6 +36,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path, finite_in: torch.dtype | None = None) -> None:
         """With `finite_in`, a tensor that is not finite in that type is refused too."""
+        self.folder = folder
         self._finite_in = finite_in
         self._files = _open_files(folder)
         self._file_of = {name: file for file in self._files for name in file.tensors}

@@ -21,7 +21,7 @@ from kvrelay.errors import SetupError
 # By their names in safetensors. `CODES` are the types of quantized values.
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 CODES = {"I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
-_DTYPES = FLOATS | CODES
+_DTYPES = FLOATS | CODES | {"I64": torch.int64}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _BLOCK_BYTES = 1 << 20
 
@@ -47,7 +47,7 @@ class WeightFile(ABC):
         return self._stamp == _file_stamp(self._name)
 
     def read(self, name: str, stored_as: str | None = None) -> Tensor:
-        """Floats, unless `stored_as` names one of `CODES`."""
+        """Floats, unless `stored_as` names one of `CODES`, or I64."""
         dtype, shape = self.tensors[name]
         if dtype not in ((stored_as,) if stored_as else FLOATS):
             raise SetupError(
