@@ -118,6 +118,8 @@ class DecoderSpec:
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
     score: ScoreSpec | None = None
+    # How the family stores a layer for multi-token prediction. A checkpoint may have none.
+    mtp_layout: Literal["deepseek", "qwen"] | None = None
     pooling: str = "lasttoken"  # as sentence-transformers names it
 
     # Images and video

@@ -101,7 +101,7 @@ def with_local_rope(
 
 
 def skipping_mtp(spec: DecoderSpec, count: int) -> DecoderSpec:
-    """The layers after the last are for multi-token prediction (MTP), and are not loaded."""
+    """The layers after the last are for multi-token prediction (MTP): only a head loads them."""
     unused = tuple(rf"\blayers\.{at}\." for at in range(spec.layers, spec.layers + count))
     return replace(spec, naming=replace(spec.naming, unused=unused))
 

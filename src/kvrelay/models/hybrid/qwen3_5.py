@@ -39,6 +39,7 @@ def _hybrid(config: ConfigFields, fusions: _Fusions) -> DecoderSpec:
         qk_norm="shared",
         qkv_bias=bias,
         output_bias=bias,
+        mtp_layout="qwen",
         naming=Naming(
             fusions=(gated_queries, *fusions(linear)),
             unused=(r"^mtp\.", r"^model\.visual\."),

@@ -32,7 +32,7 @@ def deepseek_v3(config: ConfigFields) -> DecoderSpec:
     )
     spec = with_deepseek_experts(llama(config), config, scales_normalized=True)
     spec = with_latent_attention(spec, config, config.switch("rope_interleave", True))
-    return skipping_mtp(spec, mtp_layers(config))
+    return skipping_mtp(replace(spec, mtp_layout="deepseek"), mtp_layers(config))
 
 
 def with_listed_mlps(config: ConfigFields) -> DecoderSpec:

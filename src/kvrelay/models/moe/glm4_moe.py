@@ -28,7 +28,7 @@ def glm4_moe(config: ConfigFields) -> DecoderSpec:
         qk_norm="shared" if config.switch("use_qk_norm") else None,
     )
     spec = with_deepseek_experts(spec, config, scales_normalized=True)
-    return skipping_mtp(spec, mtp_layers(config))
+    return skipping_mtp(replace(spec, mtp_layout="deepseek"), mtp_layers(config))
 
 
 def glm4_moe_lite(config: ConfigFields) -> DecoderSpec:
