@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kvrelay.config.hf_config import read_config, read_json
+from kvrelay.config.hf_config import read_config
+from kvrelay.config.tokenizer_files import token_names
 from kvrelay.errors import SetupError
 from kvrelay.v1 import worker_pb2 as pb
 
@@ -69,16 +70,8 @@ def flags_in_words(flags: pb.ModelFlags) -> str:
 
 
 def tokenizer_id(folder: Path) -> str:
-    """A hash of which token each id is, however the file is laid out. Empty without a tokenizer."""
-    try:
-        tokenizer = read_json(folder / "tokenizer.json")
-        vocabulary = tokenizer["model"]["vocab"]
-        if isinstance(vocabulary, list):  # Unigram: (token, score) in the order of their ids
-            tokens = {index: entry[0] for index, entry in enumerate(vocabulary)}
-        else:
-            tokens = {index: token for token, index in vocabulary.items()}
-        tokens |= {each["id"]: each["content"] for each in tokenizer.get("added_tokens", ())}
-    except (SetupError, KeyError, TypeError, AttributeError):  # whoever loads it reports that
+    """A hash of which token each id is. Empty without a tokenizer."""
+    if not (tokens := token_names(folder)):
         return ""
     return hashlib.sha256(json.dumps(sorted(tokens.items())).encode()).hexdigest()[:16]
 
