@@ -19,6 +19,8 @@ from kvrelay.loader.weight_loader import CheckingLoader, WeightLoader
 from kvrelay.models.vision.encoders.base import VisionEncoder
 from kvrelay.models.weights import DecoderWeights, head_is_tied
 
+FINAL_STATES = -1  # in place of a layer: the states after the final norm
+
 
 class Decoder(Generic[Weight]):
     """One rank's part of the model. `collectives` is None if there is only one rank."""
@@ -46,6 +48,9 @@ class Decoder(Generic[Weight]):
             for layer, block in enumerate(spec.attentions)
             if block and spec.kv_shape(layer).source is None
         )
+        # For a draft head. Each tap is shown the residual that goes into its layer, for all rows.
+        self.taps: list[tuple[int, Callable[[Tensor], None]]] = []
+        self.on_overwrite: Callable[[TensorSource], None] = lambda source: None
         self.load(source)
 
     def load(self, source: TensorSource) -> None:
@@ -74,6 +79,7 @@ class Decoder(Generic[Weight]):
         try:
             for reload in self.weights.reloads:
                 reload(reader)
+            self.on_overwrite(source)
         finally:
             source.release()
 
@@ -94,6 +100,8 @@ class Decoder(Generic[Weight]):
         """
         weights = self.weights
         kv_only = rows is not None and len(rows) == 0
+        tapped = [layer % (self.spec.layers + 1) for layer, _ in self.taps]
+        last_layer = max(self._last_storing_layer, *tapped, 0) if kv_only else None
         residual, update = self._embedded(batch)
         per_layer = weights.per_layer_inputs
         inputs = per_layer.embed(residual, batch) if per_layer else None
@@ -101,7 +109,8 @@ class Decoder(Generic[Weight]):
             on_layer()
             own = batch.of_layer(index)
             stored: Any = layer.store(residual, update, kv, own)
-            if kv_only and index == self._last_storing_layer:
+            self._show(index, residual)
+            if index == last_layer:
                 return None
             update = layer.finish(residual, stored, kv, own)
             if batch.embeds and index < self.spec.deepstack_layers and update is not None:
@@ -116,7 +125,9 @@ class Decoder(Generic[Weight]):
                 update = None
 
         x = weights.final_norm(residual, update)
-        return x if rows is None else x[rows]
+        self._show(self.spec.layers, residual)
+        self._show(FINAL_STATES, x)
+        return x if rows is None else None if kv_only else x[rows]
 
     def store_cross_prefix(self, batch: ForwardBatch, kv_layers: Sequence[Tensor]) -> None:
         """The rows of `batch.embeds` become keys and values of the cross-attention layers."""
@@ -137,6 +148,11 @@ class Decoder(Generic[Weight]):
         if spec.logit_scale != 1 or spec.logit_soft_cap:
             self.kernels.rescale(logits, spec.logit_scale, spec.logit_soft_cap)
         return logits
+
+    def _show(self, layer: int, x: Tensor) -> None:
+        for tapped, tap in self.taps:
+            if tapped == layer:
+                self.kernels.apply_in_place(tap, x)
 
     def _embedded(self, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
         """The tokens, and any learned positions."""

@@ -17,9 +17,9 @@ from kvrelay.layers.norm import Norm, read_gain
 from kvrelay.loader.checkpoint import Checkpoint
 from kvrelay.loader.reader import TensorSource, WeightReader
 from kvrelay.loader.weight_loader import WeightLoader
+from kvrelay.models.decoder import FINAL_STATES
 from kvrelay.models.draft_heads.checkpoint import HeadCheckpoint, check_same_size
 from kvrelay.models.draft_heads.eagle_layer import find_layer, is_speculators, layer_spec
-from kvrelay.models.draft_heads.head import FINAL_STATES
 from kvrelay.models.draft_heads.one_layer import LAYER, OneLayerHead, load_fc
 from kvrelay.models.draft_heads.tables import TargetTables
 

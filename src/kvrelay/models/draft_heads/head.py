@@ -9,8 +9,6 @@ from kvrelay.kernels.batch import ForwardBatch
 from kvrelay.kernels.interface import AttentionShape
 from kvrelay.loader.reader import TensorSource
 
-FINAL_STATES = -1  # in `target_layers`: the states after the final norm
-
 
 class DraftHead(ABC):
     """It runs whole on one rank. A row is a token, and the `hidden` state of the token before it.

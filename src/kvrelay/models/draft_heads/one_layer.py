@@ -15,8 +15,9 @@ from kvrelay.layers.norm import Norm
 from kvrelay.loader.projection import Axis, Projection
 from kvrelay.loader.reader import TensorSource, WeightReader
 from kvrelay.loader.weight_loader import Reload, WeightLoader
+from kvrelay.models.decoder import FINAL_STATES
 from kvrelay.models.draft_heads.checkpoint import HeadCheckpoint
-from kvrelay.models.draft_heads.head import FINAL_STATES, DraftHead
+from kvrelay.models.draft_heads.head import DraftHead
 from kvrelay.models.draft_heads.tables import TargetTables, whole_loader
 
 LAYER = "layers.0"
