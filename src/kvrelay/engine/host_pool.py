@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.engine.memory_pool import KvPool
+from kvrelay.engine.memory_pool import PageMemory
 from kvrelay.errors import SetupError
 from kvrelay.kernels.devices import beside_steps, fence, use_device
 from kvrelay.kernels.memory import mapped_bytes
 
 
 class HostPool:
-    def __init__(self, pool: KvPool, slots: int) -> None:
+    def __init__(self, pool: PageMemory, slots: int) -> None:
         self._pages = pool.raw.view(pool.pages, -1)
         try:
             self._slots = mapped_bytes(slots * pool.page_bytes).view(slots, -1)

@@ -1,17 +1,27 @@
 """The memory of one rank's pages, and each layer's view of it."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from kvrelay.config.cache_layout import Cells, KvPlace, StatePlace, cache_layout
 from kvrelay.config.recurrent_specs import StateShape
-from kvrelay.kernels.devices import fence
-from kvrelay.kernels.memory import mapped_bytes
+from kvrelay.kernels.memory import zeroed_bytes
 from kvrelay.kernels.recurrent import LayerState, StateCells
 from kvrelay.models.decoder import Decoder
+
+
+class PageMemory(Protocol):
+    """What transfers and the host tier need of a pool."""
+
+    draft_id: str  # empty, unless it holds a proposer's KV
+    raw: Tensor  # bytes, as `[page, head, bytes]`
+    pages: int
+    heads: range
+    head_bytes: int
+    page_bytes: int
 
 
 class KvPool:
@@ -21,6 +31,8 @@ class KvPool:
     heads, and each holds `[layer, k/v, token, dim]`.
     """
 
+    draft_id = ""
+
     def __init__(self, decoder: Decoder[Any], pages: int, page_size: int) -> None:
         spec, shard, kernels = decoder.spec, decoder.shard, decoder.kernels
         self.layout = cache_layout(spec, page_size, kernels.kv_dtype.itemsize, shard.ranks)
@@ -29,11 +41,7 @@ class KvPool:
         self.heads = shard.kv_heads(self.layout.slices)
         self.head_bytes = self.layout.slice_bytes
         self.page_bytes = self.head_bytes * len(self.heads)
-        if kernels.device.type == "cpu":
-            memory = mapped_bytes(pages * self.page_bytes)
-        else:
-            memory = torch.zeros(pages * self.page_bytes, dtype=torch.uint8, device=kernels.device)
-            fence(kernels.device)()  # RDMA is not ordered with the stream, and must not race them
+        memory = zeroed_bytes(pages * self.page_bytes, kernels.device)
         self.raw = memory.view(pages, len(self.heads), self.head_bytes)
         # A view of KV, a `LayerState`, or None for a layer that keeps nothing.
         self.layers: list[Any] = []

@@ -1,4 +1,4 @@
-"""Large, long-lived tensors in host memory."""
+"""Large, long-lived tensors."""
 
 import contextlib
 import math
@@ -6,6 +6,8 @@ import mmap
 
 import torch
 from torch import Tensor
+
+from kvrelay.kernels.devices import fence
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
@@ -18,6 +20,15 @@ def mapped_bytes(size: int) -> Tensor:
         memory.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(memory, dtype=torch.uint8)
     return whole[-whole.data_ptr() % _HUGE_PAGE :][:size]
+
+
+def zeroed_bytes(size: int, device: torch.device) -> Tensor:
+    """For a pool that peers will write to."""
+    if device.type == "cpu":
+        return mapped_bytes(size)
+    memory = torch.zeros(size, dtype=torch.uint8, device=device)
+    fence(device)()  # RDMA is not ordered with the stream, and must not race the zeros
+    return memory
 
 
 class Slabs:

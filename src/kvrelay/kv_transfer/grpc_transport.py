@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.engine.memory_pool import KvPool
+from kvrelay.engine.memory_pool import PageMemory
 from kvrelay.kernels.devices import beside_steps
 from kvrelay.kv_transfer.transport import HeadSpan, PullFailed, as_pull_failure
 from kvrelay.rpc.channels import open_channel, read_response
@@ -19,7 +19,7 @@ _PIECE_BYTES = 1 << 20
 _CALL_SECONDS = 30
 
 
-async def page_bytes(pool: KvPool, request: pb.ReadPagesRequest) -> AsyncIterator[bytes]:
+async def page_bytes(pool: PageMemory, request: pb.ReadPagesRequest) -> AsyncIterator[bytes]:
     """The holder's side. Copies block, so they leave the event loop."""
     for piece in _pieces(pool, request.pages, request.first_head, request.heads):
         yield await asyncio.to_thread(_copy_out, piece)
@@ -28,7 +28,7 @@ async def page_bytes(pool: KvPool, request: pb.ReadPagesRequest) -> AsyncIterato
 class GrpcReader:
     transport = "grpc"
 
-    def __init__(self, address: str, pool: KvPool, span: HeadSpan) -> None:
+    def __init__(self, address: str, pool: PageMemory, span: HeadSpan) -> None:
         self._channel = open_channel(address)
         self._leases = KvTransferStub(self._channel)
         self._pool = pool
@@ -55,7 +55,7 @@ class GrpcReader:
         """Nothing to do: the channel closes when it is collected."""
 
 
-def _pieces(pool: KvPool, pages: Iterable[int], first_head: int, heads: int) -> list[Tensor]:
+def _pieces(pool: PageMemory, pages: Iterable[int], first_head: int, heads: int) -> list[Tensor]:
     ranges = (pool.raw[page, first_head : first_head + heads].view(-1) for page in pages)
     return [piece for each in ranges for piece in each.split(_PIECE_BYTES)]
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kvrelay.engine.memory_pool import KvPool
+from kvrelay.engine.memory_pool import PageMemory
 from kvrelay.errors import SetupError
 from kvrelay.kernels.devices import use_device
 from kvrelay.kv_transfer.transport import HeadSpan, PullFailed
@@ -28,7 +28,7 @@ _SLOWEST_POLL_SECONDS = 0.1
 class NixlAgent:
     """This worker's pool, registered with NIXL."""
 
-    def __init__(self, name: str, pool: KvPool, network: UcxNetwork) -> None:
+    def __init__(self, name: str, pool: PageMemory, network: UcxNetwork) -> None:
         try:
             # The high-level API fixes the progress thread's delay at 0, which spins a whole core.
             from nixl import _bindings as nixl
@@ -126,7 +126,9 @@ class NixlReader:
         self.agent.forget(self.peer)
 
 
-def start_nixl(transport: str, name: str, pool: KvPool, network: UcxNetwork) -> NixlAgent | None:
+def start_nixl(
+    transport: str, name: str, pool: PageMemory, network: UcxNetwork
+) -> NixlAgent | None:
     """The agent that --transport asks for, or None for gRPC."""
     if transport == "grpc":
         return None
