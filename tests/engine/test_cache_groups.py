@@ -26,6 +26,7 @@ from tests.support.in_process import (
     until,
 )
 from tests.support.routing import InProcessCluster
+from tests.support.speculation import draft_lengths
 from tests.support.tiny_models import random_tokens
 
 CASES = EXPERT_CASES | HYBRID_CASES
@@ -115,7 +116,8 @@ async def test_from_the_host_tier(model):
     assert scheduler(cluster.decode).kv_manager.hit_tokens == {"pool": 0, "host": 144}
 
 
-async def test_with_drafts_that_are_taken_and_rejected(model, tmp_path):
+async def test_with_drafts_that_are_taken_and_rejected(model, tmp_path, monkeypatch):
+    draft_lengths(monkeypatch, 0, 1, 2, 5)
     case = CASES[model.name]  # with four tokens, every n-gram has come before
     folder = replace(case, config=case.config | {"vocab_size": 4}).save(tmp_path)
     prompts = [random_tokens(60, seed, vocab=4) for seed in range(3)]

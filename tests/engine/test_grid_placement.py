@@ -8,11 +8,11 @@ import torch
 
 from kvrelay.errors import InvalidRequest
 from kvrelay.kv_cache.page_hash import extend_hashes
-from kvrelay.speculative.ngram import NgramDrafter
 from tests.support.fleets import begun, site_of
 from tests.support.gates import StepGate, decoded_together
 from tests.support.grid_families import GridModel, generate
 from tests.support.in_process import in_process_cluster
+from tests.support.speculation import script_ngrams
 from tests.support.vision_models import picture
 
 FLAGS = {"max_running_requests": 4}
@@ -65,12 +65,8 @@ async def test_drafts_and_prompts_among_decode_rows(model, monkeypatch):
     pairs = zip(prompts, model.expected, strict=True)
     wholes = [prompt + [token.id for token in output] for prompt, output in pairs]
 
-    def two_right_and_one_wrong(self, tokens, limit):
-        whole = next(each for each in wholes if each[: len(tokens)] == tokens)
-        return [*whole[len(tokens) : len(tokens) + 2], 1][:limit]
-
-    monkeypatch.setattr(NgramDrafter, "propose", two_right_and_one_wrong)
-    flags = {"speculative_algorithm": "NGRAM", "chunked_prefill_size": 37}
+    script_ngrams(monkeypatch, wholes, length=3, wrong_every=7)
+    flags = {"speculative_algorithm": "ngram", "chunked_prefill_size": 37}
     async with in_process_cluster(model.folder, colocated=True, **flags | FLAGS) as cluster:
         answers = await asyncio.gather(*requests(cluster, model))
     assert [answer.tokens for answer in answers] == model.expected

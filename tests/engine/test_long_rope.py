@@ -21,6 +21,7 @@ from tests.support.families import EVEN, IDS, LONGROPE, Case, rope
 from tests.support.fleets import begun, reported, site_of
 from tests.support.gates import StepGate, decoded_together
 from tests.support.in_process import counters, in_process_cluster, until
+from tests.support.speculation import draft_lengths, script_ngrams
 from tests.support.tiny_models import fresh_transformers_model, random_tokens, save_tiny_model
 
 THRESHOLD = LONGROPE["original_max_position_embeddings"]
@@ -142,17 +143,12 @@ async def test_two_ranks_have_transformers_logprobs(llama):
 
 
 @pytest.mark.parametrize("is_right", [True, False])
-async def test_a_draft_stops_at_the_threshold(llama, plain, is_right):
+async def test_a_draft_stops_at_the_threshold(llama, plain, is_right, monkeypatch):
     prompt, expected = PROMPTS[CROSSING], plain[CROSSING]
     whole = prompt + [token for token, _ in expected]
 
-    class Drafter:
-        def propose(self, tokens, limit):
-            draft = whole[len(tokens) :][:limit]
-            return draft if is_right else [*draft[:1], *(token ^ 1 for token in draft[1:])]
-
-    async with running_engine(llama) as engine:
-        engine.sampling.processor_and_drafter = lambda *arguments: (None, Drafter())
+    script_ngrams(monkeypatch, [whole], length=12, wrong_every=None if is_right else 3)
+    async with running_engine(llama, speculative_algorithm="ngram") as engine:
         assert bare(await generate(engine, prompt, NEW_TOKENS, **SAMPLED)) == expected
     assert engine.loop.counters.accepted_draft_tokens >= 4
 
@@ -167,11 +163,12 @@ async def test_forced_tokens_jump_across_the_threshold(real_model, tmp_path):
     assert max(case.errors(tmp_path, PROMPTS[CROSSING], tokens)) < TOLERANCE
 
 
-async def test_ngram_drafts_change_no_bit(tmp_path):
+async def test_ngram_drafts_change_no_bit(tmp_path, monkeypatch):
     """With so few kinds of token, the last three have nearly always been seen before."""
     folder = save_tiny_model(tmp_path, **CASES["llama"].config, vocab_size=3)
     prompts = [random_tokens(THRESHOLD - less, seed=less, vocab=3) for less in range(6)]
     answers = []
+    draft_lengths(monkeypatch, 1, 2, 5)
     for flags in (PLAIN, {"speculative_algorithm": "ngram"}):
         async with running_engine(folder, **flags) as engine:
             answers.append(await asyncio.gather(*(generate(engine, p, **SAMPLED) for p in prompts)))

@@ -1,20 +1,27 @@
 """To queue a step never waits for the device, or overlap would have nothing to overlap."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+from kvrelay.config.settings import EngineSettings
 from kvrelay.core.sampling_params import LogprobScale, SamplingParams
 from kvrelay.engine import input_buffers
+from kvrelay.engine.draft_models import build_proposer, load_draft
 from kvrelay.engine.memory_pool import KvPool
 from kvrelay.engine.model_runner import ModelRunner
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.kv_cache.page_cache import PageCache
+from kvrelay.loader.dummy import DummyCheckpoint
 from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Kind, Sequence
 from tests.support.meta_device import META, intercept_launches, meta_decoder, never_waiting
+from tests.support.speculation import draft_lengths, flags_of
+from tests.support.tiny_models import TINY_SHAPE
 
 CONFIG = SchedulerConfig(
     page_size=16, max_running=8, chunk_rows=64, mixed_chunk_rows=32, hidden_size=72
@@ -29,14 +36,20 @@ def launches(monkeypatch):
 
 
 class Engine:
-    def __init__(self, launches, replayed=False, deterministic=False, **config):
+    def __init__(self, launches, replayed=False, deterministic=False, speculation=None, **config):
         decoder = meta_decoder(deterministic, adapter_slots=2, **config)
         decoder.adapters.slot_of["adapter"] = 1
-        self.scheduler = Scheduler(CONFIG, PageCache(PAGES))
-        self._model_runner = ModelRunner(decoder, KvPool(decoder, PAGES, CONFIG.page_size), CONFIG)
+        settings = EngineSettings(**speculation or {})
+        draft = load_draft(settings, decoder, DummyCheckpoint(torch.float16), Path)
+        proposer = build_proposer(settings, decoder, draft, CONFIG, PAGES)
+        pool = KvPool(decoder, PAGES, CONFIG.page_size)
+        self.scheduler = Scheduler(CONFIG, PageCache(PAGES), proposer)
+        self._model_runner = ModelRunner(decoder, pool, CONFIG, proposer)
         self._launches = launches
         if replayed:
             self._model_runner.capture_decode_graphs()
+            if proposer:
+                self._model_runner.capture_speculative_graphs()
 
     def submit(self, length, sampling, kind=Kind.GENERATE, **fields):
         root = len(self.scheduler.waiting).to_bytes(16)
@@ -100,6 +113,41 @@ def test_experts_and_latent_attention(launches, deterministic):
 def test_the_odd_features_of_other_families(launches, architecture):
     Engine(launches, replayed=True, architectures=[architecture]).enqueue_decode_step()
     assert rows_of(launches, "attend") == [4, 4]
+
+
+_LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **TINY_SHAPE}
+_HEAD = _LLAMA | {"num_hidden_layers": 1}
+_EAGLE3 = {"draft_vocab_size": 100, "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}}
+_EXPERTS = {"architectures": ["DeepseekV3ForCausalLM"], "first_k_dense_replace": 1}
+_EXPERTS |= {"n_routed_experts": 16, "moe_intermediate_size": 8, "q_lora_rank": 8}
+
+
+@pytest.mark.parametrize("replayed", [False, True], ids=["eager", "padded"])
+@pytest.mark.parametrize(
+    ("algorithm", "draft", "target"),
+    [
+        ("standalone", _LLAMA, {}),
+        ("eagle", _HEAD, {}),
+        ("eagle3", _HEAD | _EAGLE3, {}),
+        ("nextn", None, _EXPERTS),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_drafts_that_follow_drafts_which_are_still_being_verified(
+    launches, algorithm, draft, target, replayed, tmp_path, monkeypatch
+):
+    draft_lengths(monkeypatch, 2)
+    (tmp_path / "config.json").write_text(json.dumps(draft))
+    engine = Engine(
+        launches, replayed, speculation=flags_of(algorithm, draft and tmp_path), **target
+    )
+    first, _ = engine.enqueue_decode_step()
+    step, watch = engine.enqueue()
+    assert first.draft_tokens == step.draft_tokens == 2 * ROWS
+    assert len(step.rewinds) == 2 * ROWS and max(step.tokens) < 0
+    assert rows_of(launches, "_sample") == [4, 4, 3 * ROWS]  # two passes, and the verification
+    assert (16 if replayed else 9) in rows_of(launches, "_add_norm")
+    assert watch.downloads == 3 + 2 * 3 * ROWS
 
 
 def test_a_prompt_chunk(launches):

@@ -12,7 +12,6 @@ from kvrelay.core.sampling_params import LogprobScale
 from kvrelay.errors import InvalidRequest, RequestError
 from kvrelay.rpc.channels import open_channel
 from kvrelay.rpc.convert import encode_scale, read_token
-from kvrelay.speculative.ngram import NgramDrafter
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import ScorerStub
 from kvrelay_prefill.service import PREFILL
@@ -98,12 +97,6 @@ async def test_given_embeddings_with_a_repetition_penalty(tiny_model, model):
     logits = model(inputs_embeds=torch.cat([EMBEDS, following])[None]).logits[0, len(EMBEDS) - 1 :]
     expected = [row[t.id] for row, t in zip(logits.log_softmax(dim=-1), tokens, strict=True)]
     assert_close(torch.tensor([token.logprob for token in tokens]), torch.stack(expected), **CLOSE)
-
-
-def test_placeholders_are_not_used_for_drafts():
-    tokens = [0, 0, 0, 0, 5, 6, 0, 0, 0]
-    assert NgramDrafter(4, tokens, 0).propose(tokens, 4) == [5, 6]
-    assert NgramDrafter(4, tokens, first=4).propose(tokens, 4) == []
 
 
 @pytest.mark.parametrize(

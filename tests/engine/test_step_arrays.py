@@ -52,6 +52,14 @@ def test_a_padding_sequence_has_one_row_and_no_kv():
     assert batch.slots.tolist() == [5, 1, 2, 3, 8, 9, 10, 11, 16, NO_SLOT, NO_SLOT]
 
 
+def test_an_empty_sequence_has_no_row_either():
+    batch = host_batch(mixed_step(), 1, {}, empty=2)
+    assert batch.row_starts.tolist() == [0, 1, 4, 9, 10, 10, 10]
+    assert batch.page_starts.tolist() == [0, 2, 3, 5, 5, 5, 5]
+    assert batch.kv_lengths.tolist() == [6, 4, 5, 0, 0, 0]
+    assert len(batch.tokens) == 10
+
+
 class RecordingRunner:
     def __init__(self):
         self.decoder = SimpleNamespace(kernels=SimpleNamespace(device=CPU), collectives=None)
@@ -73,6 +81,7 @@ async def test_another_rank_gets_every_input_of_each_step_and_updates_in_their_o
     rows = {b"image": memoryview(bytes(range(12)))}
     plain, rich = mixed_step(), mixed_step(adapter="lora", media=media, encoder_outputs=rows)
     rich.pooled_rows = 1
+    rich.rewinds.extend((1, 4))
     assert all(vars(rich.extras).values())
     assert not plain.extras and not Step(4).extras
 
@@ -85,7 +94,15 @@ async def test_another_rank_gets_every_input_of_each_step_and_updates_in_their_o
 
     first, update, second = follower.work
     assert update == "update"
-    for name in (*STEP_ARRAYS, "draw_rows", "max_rows", "pooled_rows", "extras"):
+    for name in (
+        *STEP_ARRAYS,
+        "draw_rows",
+        "max_rows",
+        "pooled_rows",
+        "extras",
+        "rewinds",
+        "draft_tokens",
+    ):
         assert [getattr(first, name), getattr(second, name)] == [
             getattr(rich, name),
             getattr(plain, name),

@@ -5,11 +5,12 @@ checks what it reads, and writes only when it completes. A copy to or from the h
 only when it completes, so a page or a slot that was reused too soon carries the wrong KV.
 
 A window's slot holds the same with its group and column, and each page of a recurrent state holds
-the hash at its length, which a step can only continue.
+the hash at its length, which a step can only continue. A proposer's slots hold the same again.
 """
 
 import random
 from collections import Counter, deque
+from copy import copy as shallow_copy
 
 import pytest
 
@@ -21,8 +22,10 @@ from kvrelay.kv_cache.host_tier import HostTier
 from kvrelay.kv_cache.page_cache import PageCache
 from kvrelay.scheduler import resume_points
 from kvrelay.scheduler.config import SchedulerConfig
+from kvrelay.scheduler.draft_kv import DraftHeadKv, DraftModelKv
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.scheduler.sequence import Kind, Phase, Sequence
+from kvrelay.scheduler.step import PROPOSED
 
 VOCAB = 3  # so that generated pages often collide too
 
@@ -47,15 +50,33 @@ def undisturbed_answer(root, prompt, sampling):
     return tokens
 
 
-class Guesser:
-    """Mostly right, so that drafts are accepted whole, in part and not at all."""
+class Planner:
+    """Drafts of any length. With no model, their tokens are random."""
 
-    def __init__(self, answer, rng):
-        self.answer, self.random = answer, rng
+    def __init__(self, kv, rng):
+        self.kv, self.random = kv, rng
 
-    def propose(self, tokens, limit):
-        draft = self.answer[len(tokens) :][: min(limit, self.random.randint(0, 6))]
-        return [token if self.random.random() < 0.8 else VOCAB - 1 - token for token in draft]
+    def begin(self, sequence):
+        sequence.proposer_state = self.random.choice([0, 2, 6, 6])
+
+    def plan(self, limits, budget, rows):
+        drafts = []
+        for sequence, limit in limits.items():
+            length = min(limit, budget, self.random.randint(0, sequence.proposer_state))
+            budget -= length
+            drafts.append([PROPOSED if self.kv else self.random.randrange(VOCAB)] * length)
+        return drafts
+
+    def record(self, sequence, drafted, accepted):
+        assert 0 <= accepted <= drafted
+
+
+class LateProcessor:
+    def forced_draft(self, first, limit):
+        return []
+
+    def can_verify(self, position):
+        return False
 
 
 def random_groups(rng):
@@ -84,7 +105,11 @@ class World:
         )
         # No sequence is over 40 tokens, and few of them ever need their peak.
         self.cache = PageCache(config.peak_pages(40) + pages // 8 if has_tails else pages)
-        self.scheduler = Scheduler(config, self.cache)
+        kind = rng.choice([None, DraftHeadKv, DraftModelKv])
+        self.draft_kv = kind(config, self.cache.total) if kind and rng.random() < 0.8 else None
+        self.draft_slots = {}
+        planner = Planner(self.draft_kv, rng) if self.draft_kv or rng.random() < 0.5 else None
+        self.scheduler = Scheduler(config, self.cache, planner)
         self.scheduler.on_retract = self.retracted
         self.tails = self.scheduler.kv_manager.tails
         self.host = None
@@ -97,15 +122,15 @@ class World:
         self.admitted = set()
         self.history = []  # earlier sequences, for pins and later turns
         self.is_admitting = False
-        self.depth = rng.choice([1, 2])
+        self.depth = rng.choice([1, 2, 2])
         self.stems = [[rng.randrange(VOCAB) for _ in range(16)] for _ in range(3)]
         self.slots = {}
         self.steps = deque()
         self.last_draws = []
+        self.last_run = {}
         self.reads = []  # (sequence, pages, length); the sequence is None once abandoned
         self.sequences = []
         self.expected = {}
-        self.speculates = rng.random() < 0.4
         self.unscored = {}
         self.parents = {}
         self.seen = Counter()
@@ -136,8 +161,7 @@ class World:
             sequence = Sequence(Kind.GENERATE, prompt, sampling, root=root)
             sequence.pull_threshold = rng.choice([None, 1, 6])
             self.expected[sequence] = undisturbed_answer(root, prompt, sampling)
-            if self.speculates and not processor and rng.random() < 0.7:
-                sequence.drafter = Guesser(self.expected[sequence], rng)
+            sequence.logits_processor = LateProcessor() if processor else None
         sequence.priority, sequence.is_resumed = rng.choice(self.priorities), rng.random() < 0.1
         sequence.batch_id = len(self.history) % 3
         self.history.append(sequence)
@@ -224,26 +248,30 @@ class World:
                 self.host_slots[slot] = [self.slots.get(place) for place in places]
             else:
                 self.slots.update(zip(places, self.host_slots[slot], strict=True))
+                self.draft_slots.update(dict.fromkeys(places, "not saved"))
         self.host.finish(copy)
         self.seen["save" if copy.to_host else "restore"] += 1
 
     def complete(self):
         if not self.steps:
             return
-        step, outputs = self.steps.popleft(), []
+        scheduled, outputs = self.steps.popleft(), []
+        step = self.as_on_the_device(scheduled)
         for index, sequence in enumerate(step.sequences):
             table = step.pages[step.page_starts[index] : step.page_starts[index + 1]]
             rows = range(step.row_starts[index], step.row_starts[index + 1])
-            tokens = sequence.tokens[: step.positions[rows[0]]]
-            tokens += [t if (t := step.tokens[row]) >= 0 else self.last_draws[~t] for row in rows]
-            kv = kv_of(sequence.root, tokens)
+            tokens = self.tokens_before(sequence, step.positions[rows[0]])
+            tokens += [step.tokens[row] for row in rows]
+            self.last_run[sequence], kv = tokens, kv_of(sequence.root, tokens)
             for row in rows:
                 if step.slots[row] == NO_SLOT:
                     self.seen["row for the tail alone"] += 1
                 else:
                     self.slots[step.slots[row]] = kv[step.positions[row]]
+                    if isinstance(self.draft_kv, DraftHeadKv):
+                        self.draft_slots[step.slots[row]] = kv[step.positions[row]]
                 outputs.append(next_token(kv[step.positions[row]]))
-            assert len(table) == -(-len(tokens) // self.size)
+            assert len(table) == -(-scheduled.kv_lengths[index] // self.size)
             assert self.contents(table, step.kv_lengths[index]) == kv
             self.run_windows(step, index, rows, kv)
             if self.groups.state_pages:
@@ -253,21 +281,81 @@ class World:
             if draw.sampling.processor and self.random.random() < 0.3:
                 draws[index] = NO_TOKEN
                 self.seen["late processor"] += 1
+        for draft in step.drafts:
+            for at in range(1, draft.length + 1):
+                is_right = step.tokens[draft.row + at] == draws[draft.draw + at - 1]
+                draws[draft.draw + at] = draws[draft.draw + at] if is_right else NO_TOKEN
+                self.seen["draft taken" if is_right else "draft dropped"] += 1
         self.last_draws = draws or self.last_draws
         config = self.scheduler.config
         assert len(draws) <= config.max_running + config.mixed_chunk_rows
         assert len(step.tokens) <= config.chunk_rows + config.max_running * (
             2 if self.groups.state_pages else 1
         )
-        taken = self.scheduler.commit(step, draws)
+        taken = self.scheduler.commit(scheduled, draws)
         for number, sequence in enumerate(step.sequences):
             for index in range(step.draw_starts[number], step.draw_starts[number + 1]):
                 draw, counts = step.draws[index], index < step.draw_starts[number] + taken[number]
-                assert step.positions[step.draw_rows[index]] == draw.position - 1
+                assert scheduled.positions[step.draw_rows[index]] == draw.position - 1
                 if draw.given is not None and counts:
                     assert self.unscored[sequence].pop(0) == draw.position
-                elif sequence.drafter and step.max_rows > 1:
-                    self.seen["draft taken" if counts else "draft dropped"] += 1
+
+    def tokens_before(self, sequence, position):
+        """A sequence that stops within a draft takes in fewer tokens than the device has."""
+        has_stopped = len(sequence.tokens) < position
+        return (self.last_run[sequence] if has_stopped else sequence.tokens)[:position]
+
+    def as_on_the_device(self, scheduled):
+        """With its future tokens, its rows moved back after rejected drafts, and its own drafts."""
+        step, size = shallow_copy(scheduled), self.size
+        for name in ("tokens", "positions", "slots", "kv_lengths"):
+            setattr(step, name, list(getattr(step, name)))
+        step.tail_arrays = [list(each) for each in step.tail_arrays]
+
+        def last_kept(draw):
+            return next(at for at in range(draw, -1, -1) if self.last_draws[at] != NO_TOKEN)
+
+        for place, draw in zip(step.rewinds[::2], step.rewinds[1::2], strict=True):
+            back = draw - last_kept(draw)
+            self.seen["rewind"] += back > 0
+            step.kv_lengths[place] -= back
+            for row in range(step.row_starts[place], step.row_starts[place + 1]):
+                step.positions[row] = at = step.positions[row] - back
+                step.slots[row] = (
+                    step.pages[step.page_starts[place] + at // size] * size + at % size
+                )
+                for slots in step.tail_arrays[2 : 3 * len(self.groups.windows) : 3]:
+                    slots[row] -= back
+        drafted = {x.row + at for x in step.drafts for at in range(1, x.length + 1)}
+        for row, token in enumerate(step.tokens):
+            if token < 0 and row not in drafted:
+                step.tokens[row] = self.last_draws[last_kept(~token)]
+        for fill in step.draft_fills:
+            kv = kv_of(fill.sequence.root, fill.sequence.tokens[: fill.first] + fill.tokens)
+            self.run_draft_model(fill.pages, kv, fill.first)
+        for draft in step.drafts:
+            if draft.is_proposed:
+                self.propose(step, draft)
+        return step
+
+    def propose(self, step, draft):
+        """Mostly right, so that drafts are accepted whole, in part and not at all."""
+        sequence, position = step.sequences[draft.place], step.positions[draft.row]
+        tokens = [*self.tokens_before(sequence, position), step.tokens[draft.row]]
+        assert draft.previous_token < 0 or draft.previous_token == tokens[-2]
+        for at in range(1, draft.length + 1):
+            token = next_token(kv_of(sequence.root, tokens)[-1])
+            tokens.append(token if self.random.random() < 0.8 else (token + 1) % VOCAB)
+            step.tokens[draft.row + at] = tokens[-1]
+        table = step.pages[step.page_starts[draft.place] :]
+        first = position - (draft.lacks_last_row and isinstance(self.draft_kv, DraftModelKv))
+        self.run_draft_model(table, kv_of(sequence.root, tokens[:-1]), first, draft.context)
+        self.seen["draft after a gap"] += draft.context > 0
+
+    def run_draft_model(self, table, kv, first, context=0):
+        slots = [table[at // self.size] * self.size + at % self.size for at in range(len(kv))]
+        self.draft_slots.update(zip(slots[first:], kv[first:], strict=True))
+        assert [self.draft_slots.get(slot) for slot in slots[context:]] == kv[context:]
 
     def run_windows(self, step, index, rows, kv):
         size = self.size
@@ -352,6 +440,10 @@ class World:
         elif sequence:
             kv = kv_of(sequence.root, sequence.tokens[:length])[sequence.num_stored :]
             self.slots.update(zip(slots, kv, strict=False))
+            self.draft_slots.update(dict.fromkeys(slots, "stale bytes"))
+            if self.draft_kv and self.random.random() < 0.7:  # from a holder with the same proposer
+                self.draft_slots.update(zip(slots, kv, strict=False))
+                self.draft_kv.arrived(pages, range(len(kv), 0, -self.size))
             self.scheduler.record_pull(sequence, length)
 
     def fail_pull(self):
@@ -406,6 +498,10 @@ class World:
                 assert len(sequence.page_hashes) >= sequence.num_computed // self.size
             kv = kv_of(sequence.root, sequence.tokens[: sequence.num_stored])
             assert self.contents(sequence.pages, sequence.num_stored) == kv
+            for at, value in enumerate(kv if self.draft_kv else ()):
+                page = sequence.pages[at // self.size]
+                if at % self.size < self.draft_kv.filled[page]:
+                    assert self.draft_slots[page * self.size + at % self.size] == value
         self.sequences = [s for s in self.sequences if s.phase is not Phase.ENDED or s.pages]
 
 
@@ -466,6 +562,8 @@ def test_no_page_leaks_and_no_page_is_wrong(first_seed, has_tails, monkeypatch):
         "retraction",
         "draft taken",
         "draft dropped",
+        "draft after a gap",
+        "rewind",
         "preemption",
         "pin",
         "pin from host",
@@ -476,5 +574,5 @@ def test_no_page_leaks_and_no_page_is_wrong(first_seed, has_tails, monkeypatch):
     if has_tails:
         hazards += ["tail pull", "snapshot", "resumed from a snapshot", "late processor"]
         hazards += ["row for the tail alone"]
-    assert all(seen[hazard] >= 10 for hazard in hazards), seen
+    assert not [hazard for hazard in hazards if seen[hazard] < 10], seen
     assert seen["abort restoring"] and seen["flush while copying"], seen

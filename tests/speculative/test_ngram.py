@@ -5,24 +5,29 @@ import asyncio
 import pytest
 from tokenizers import Tokenizer
 
-from kvrelay.speculative.ngram import NgramDrafter
+from kvrelay.speculative.ngram import NgramLookup
 from tests.support.in_process import counters, in_process_cluster
+from tests.support.speculation import draft_lengths
 
 PASSAGE = "The committee meets on the first Monday of each month, and keeps minutes of it all. "
 
 
-def test_drafts_grow_while_they_are_accepted_and_shrink_when_rejected():
-    tokens, lengths = [*range(40), 0, 1, 2], []
-    drafter = NgramDrafter(8, tokens, 0)
-    for _ in range(4):
-        draft = drafter.propose(tokens, 100)
-        assert draft == list(range(tokens[-1] + 1, tokens[-1] + 1 + len(draft)))
-        tokens += [*draft, draft[-1] + 1]
-        lengths.append(len(draft))
-    assert lengths == [2, 4, 8, 8]
-    drafter.propose(tokens, 100)
-    assert drafter.propose([*tokens, 99], 100) == []
-    assert drafter.propose([*tokens, 99, 4, 5, 6], 100) == [7, 8]
+def test_it_finds_what_last_followed_the_newest_tokens():
+    tokens = [1, 2, 3, 7, 8, 1, 2, 3, 9, 4, 1, 2]
+    lookup = NgramLookup(tokens, 0)
+    assert lookup.continuation(3) == []
+    tokens.append(3)
+    assert lookup.continuation(3) == [9, 4, 1]
+
+
+def test_a_repetition_goes_on_past_the_end():
+    assert NgramLookup([5, 1, 2, 1, 2, 1], 0).continuation(5) == [2, 1, 2, 1, 2]
+
+
+def test_placeholders_are_not_searched():
+    tokens = [0, 0, 0, 0, 5, 6, 0, 0, 0]
+    assert NgramLookup(tokens, 0).continuation(2) == [5, 6]
+    assert NgramLookup(tokens, first=4).continuation(2) == []
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +48,8 @@ async def run(model, requests, **options):
     return answers, counters(cluster.decode)
 
 
-async def test_the_output_is_that_of_plain_decoding(real_model, requests):
+async def test_the_output_is_that_of_plain_decoding(real_model, requests, monkeypatch):
+    draft_lengths(monkeypatch, 6)
     plain, _ = await run(real_model, requests, colocated=True)
     assert [answer.finish for answer in plain] == ["length", "length", "stop"]
     assert not any(answer.route.verify_steps for answer in plain)

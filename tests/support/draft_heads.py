@@ -96,7 +96,8 @@ class EagleCase:
         config, model = _one_layer(folder, seed, self.layer)
         size, has_norms = config["hidden_size"], (self.speculators or {}).get("layernorms")
         tensors = {name: x for name, x in model.items() if name.startswith("layers.")}
-        tensors["fc.weight"] = _matrix(size, 2 * size)
+        # No norm follows it, so with larger states each draft magnifies the last one's rounding.
+        tensors["fc.weight"] = _matrix(size, 2 * size) / 3
         if self.has_bias:
             tensors["fc.bias"] = torch.randn(size)
         if has_norms:

@@ -47,8 +47,9 @@ async def submit(
         Kind.GENERATE, list(prompt), params, root=root, adapter=adapter, input_embeds=embeds
     )
     await engine.sampling.check(params)
-    helpers = engine.sampling.processor_and_drafter(params, sequence.tokens, len(prompt), embeds, 0)
-    sequence.logits_processor, sequence.drafter = helpers
+    sequence.logits_processor = engine.sampling.logits_processor(
+        params, sequence.tokens, len(prompt), embeds, 0
+    )
     engine.loop.submit(sequence, answer := Answer(sequence))
     return answer
 

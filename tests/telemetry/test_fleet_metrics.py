@@ -4,13 +4,14 @@ import asyncio
 import re
 from pathlib import Path
 
-from kvrelay.speculative.ngram import NgramDrafter
+from kvrelay.speculative.ngram import NgramLookup
 from kvrelay.v1 import metrics_pb2 as pb
 from kvrelay.worker.metrics import MetricsService
 from kvrelay_router.dispatch import worker_metrics
 from tests.support.fleets import reported
 from tests.support.gates import StepGate
 from tests.support.routing import until
+from tests.support.speculation import draft_lengths
 from tests.support.tiny_models import random_tokens
 from tests.telemetry.entrypoints import body, scrape, served_site
 
@@ -63,18 +64,21 @@ async def test_names_are_unique_and_documented_and_the_routers_stay_its_own(tiny
 
 
 async def test_drafts_are_counted_with_those_that_held(tiny_model, monkeypatch):
-    def two_right_of_three(_, tokens, limit):
-        one, two, three = known[len(tokens) :][:3]
-        return [one, two, three ^ 1][:limit]
-
-    async with served_site(tiny_model, "decode", speculative_algorithm="ngram") as (_, router):
+    flags = {"speculative_algorithm": "ngram", "disable_overlap_schedule": True}
+    async with served_site(tiny_model, "decode", **flags) as (_, router):
         known = PROMPT + (await router.post("/generate", **body(PROMPT, 20)))["output_ids"]
         before = await scrape(router)
-        monkeypatch.setattr(NgramDrafter, "propose", two_right_of_three)
+
+        def two_right_of_three(lookup, _):
+            one, two, three = known[len(lookup._tokens) :][:3]
+            return [one, two, three ^ 1]
+
+        monkeypatch.setattr(NgramLookup, "continuation", two_right_of_three)
+        draft_lengths(monkeypatch, 3)
         await router.post("/generate", **body(PROMPT, 14))  # 1, then four steps of 3, then 1
         after = await scrape(router)
-    names = ("draft_tokens_total", "accepted_draft_tokens_total", "steps_total")
-    assert [after.one(name) - before.one(name) for name in names] == [12, 8, 6]
+    names = ("drafts_total", "draft_tokens_total", "accepted_draft_tokens_total", "steps_total")
+    assert [after.one(name) - before.one(name) for name in names] == [4, 12, 8, 6]
 
 
 async def test_hits_are_told_apart_by_tier(tiny_model):

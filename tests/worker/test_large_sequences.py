@@ -13,7 +13,7 @@ from kvrelay.errors import Overloaded
 from kvrelay.rpc.channels import open_channel
 from kvrelay.rpc.convert import decode_failure, encode_sampling
 from kvrelay.sampling.penalties import TokenEdits
-from kvrelay.speculative.ngram import NgramDrafter
+from kvrelay.speculative.ngram import NgramLookup
 from kvrelay.v1 import worker_pb2 as pb
 from kvrelay.v1.worker_pb2_grpc import DecodeStub, PrefillStub, PrefixCacheStub, ScorerStub
 from kvrelay.worker.context import LARGE_MESSAGE_BYTES, LoopThrottle, WorkerContext
@@ -211,7 +211,7 @@ async def _responses(stream):
 @pytest.mark.parametrize(
     "prepare",
     [
-        lambda prompt: NgramDrafter(8, prompt, 0).propose(prompt, 8),
+        lambda prompt: NgramLookup(prompt, 0).continuation(8),
         lambda prompt: TokenEdits(SamplingParams(1, repetition_penalty=1.5), np.array(prompt)),
     ],
     ids=["n-grams", "penalties"],

@@ -234,7 +234,7 @@ class SequenceHandler(Observer):
     def _submit(self, sampling: SamplingParams) -> None:
         sequence, embeds, context = self._sequence, self._sequence.input_embeds, self._start.context
         prompt_length = len(sequence.tokens) - sequence.generated
-        sequence.logits_processor, sequence.drafter = self._setup.processor_and_drafter(
+        sequence.logits_processor = self._setup.logits_processor(
             sampling, sequence.tokens, prompt_length, embeds, context.media.cross_prefix
         )
         if embeds:

@@ -124,10 +124,27 @@ class EngineSettings:
     schedule_policy: Literal["lpm", "fcfs"] = flag(
         "lpm", "Admission order: longest cached prefix first, or first come first served."
     )
-    speculative_algorithm: Literal["ngram"] | None = flag(
-        None, "ngram: draft tokens from earlier in the sequence. Answers do not change."
+    speculative_algorithm: Literal["ngram", "standalone", "eagle", "eagle3", "nextn"] | None = flag(
+        None,
+        "What drafts tokens: the sequence's own text, a smaller model, an EAGLE head, or the "
+        "model's MTP layer. Answers do not change.",
     )
-    speculative_num_draft_tokens: int = flag(12, "Max draft tokens in one step.", low=1, high=63)
+    speculative_draft_model_path: str | None = flag(
+        None, "The draft model or head: a hub name or a folder.", alias="--speculative-draft-model"
+    )
+    speculative_draft_model_revision: str | None = flag(None, "Its branch, tag or commit.")
+    speculative_draft_model_quantization: Literal["int8", "fp8"] | None = flag(
+        None, "Quantize the draft model's 16-bit weights at load."
+    )
+    speculative_num_steps: int = flag(
+        8, "Max passes of a draft model in one step, each for one token.", low=1, high=63
+    )
+    speculative_num_draft_tokens: int = flag(
+        12,
+        "Max draft tokens of a request in one step. Fewer are used where that is faster.",
+        low=1,
+        high=63,
+    )
     logit_processor: list[str] | None = flag(  # noqa: RUF009 (its default is None)
         None, "NAME=module:function that requests may choose by name. Repeatable."
     )
@@ -190,6 +207,24 @@ class EngineSettings:
         "Memory for the vision encoder's results, so that an image runs through it once.",
         low=0,
     )
+
+    def __post_init__(self) -> None:
+        algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path
+        if path and algorithm in (None, "ngram"):
+            raise SetupError(
+                "--speculative-draft-model-path needs --speculative-algorithm standalone, eagle, "
+                "eagle3 or nextn."
+            )
+        if algorithm in ("standalone", "eagle3") and not path:
+            raise SetupError(
+                f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path."
+            )
+
+    @property
+    def max_draft_tokens(self) -> int:
+        if self.speculative_algorithm == "ngram":
+            return self.speculative_num_draft_tokens
+        return min(self.speculative_num_steps, self.speculative_num_draft_tokens)
 
     def ranks_of(self, role: str) -> int:
         return (self.prefill_tp_size if role == "prefill" else self.decode_tp_size) or self.tp_size

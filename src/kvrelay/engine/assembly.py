@@ -23,6 +23,7 @@ from kvrelay.config.settings import EngineSettings, GpuSettings
 from kvrelay.core.clock import LOOP_CLOCK
 from kvrelay.distributed.collectives import Collectives
 from kvrelay.distributed.sharding import Shard, check_divisible, check_expert_groups
+from kvrelay.engine.draft_models import build_proposer, load_draft
 from kvrelay.engine.executor import DeviceExecutor
 from kvrelay.engine.limits import EngineLimits
 from kvrelay.engine.lora_manager import LoraManager
@@ -50,6 +51,7 @@ from kvrelay.process.machine import usable_cores
 from kvrelay.sampling.setup import SamplingSetup
 from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.speculative.draft_pool import DraftPool
 
 # The token budget of chunked prefill: alone, and beside decode rows, which wait for the whole step.
 _CHUNK_ROWS = {"cpu": (256, 64), "cuda": (4096, 512)}
@@ -116,6 +118,7 @@ class LoadedRank:
 class LoadedEngine:
     loop: StepLoop
     pool: KvPool  # rank 0's
+    draft_pool: DraftPool | None  # the proposer's, if it has a model
     page_bytes: int  # of all heads
     profiler: StepProfiler
     sampling: SamplingSetup
@@ -176,11 +179,17 @@ def load_rank(
 
     layout = cache_layout(decoder.spec, settings.page_size, kernels.kv_dtype.itemsize, shard.ranks)
     scheduler_config = _scheduler_config(settings, kernels.device, spec, layout)
-    pages = pool_pages(decoder, settings, scheduler_config, engine_config.gpus.gpu_sharers)
+    draft = (
+        load_draft(settings, decoder, source, engine_config.tokenizer_folder) if not rank else None
+    )
+    pages = pool_pages(decoder, settings, scheduler_config, engine_config.gpus.gpu_sharers, draft)
     pool = KvPool(decoder, pages, settings.page_size)
-    model_runner = ModelRunner(decoder, pool, scheduler_config)
+    proposer = None if rank else build_proposer(settings, decoder, draft, scheduler_config, pages)
+    model_runner = ModelRunner(decoder, pool, scheduler_config, proposer)
     if spec.generates and decoder.is_replayable and not settings.disable_cuda_graph:
         model_runner.capture_decode_graphs()
+        if settings.speculative_algorithm:
+            model_runner.capture_speculative_graphs()
     return LoadedRank(model_runner, pool, scheduler_config, weights)
 
 
@@ -219,13 +228,15 @@ def load_engine(
         max_bidirectional_rows=spec.max_bidirectional_rows,
         has_per_layer_inputs=spec.per_layer_input_size > 0,
     )
-    scheduler = Scheduler(rank.scheduler_config, PageCache(pool.pages))
+    proposer = rank.model_runner.proposer
+    scheduler = Scheduler(rank.scheduler_config, PageCache(pool.pages), proposer)
     loop = StepLoop(
         scheduler, executor, LOOP_CLOCK, limits, overlap=not settings.disable_overlap_schedule
     )
     return LoadedEngine(
         loop=loop,
         pool=pool,
+        draft_pool=proposer.pool if proposer else None,
         page_bytes=pool.layout.page_bytes,
         profiler=executor.profiler,
         sampling=SamplingSetup(
@@ -288,4 +299,5 @@ def _scheduler_config(
         groups=layout.groups,
         deepstack_layers=spec.deepstack_layers,
         max_bidirectional_rows=spec.max_bidirectional_rows,
+        has_cross_attention=bool(spec.cross_layers),
     )

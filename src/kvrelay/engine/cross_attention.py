@@ -95,7 +95,7 @@ class SplitStep:
             if not (target := getattr(text, name)):  # or `_add_sequence` has adjusted it
                 target.frombytes(values.tobytes())
         text.draw_rows.extend(moved[row] for row in step.draw_rows)
-        text.pooled_rows = step.pooled_rows
+        text.pooled_rows, text.draft_tokens = step.pooled_rows, step.draft_tokens
         extras = step.extras
         text.extras = ExtraInputs()
         text.extras.adapter_rows = [

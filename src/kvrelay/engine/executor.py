@@ -21,7 +21,7 @@ from kvrelay.scheduler.step import ExtraInputs, Step
 
 log = logging.getLogger(__name__)
 
-_PIPED_ARRAYS = (*STEP_ARRAYS, "draw_rows")
+_PIPED_ARRAYS = (*STEP_ARRAYS, "draw_rows", "rewinds")
 
 _Collect = Callable[[], list[SampledToken]]
 
@@ -87,7 +87,8 @@ class DeviceExecutor:
         """A header, the arrays as they are, and the attachment, which is rare, as a pickle."""
         arrays = [getattr(step, name) for name in _PIPED_ARRAYS] + step.tail_arrays
         pickled = b"" if attachment is None else pickle.dumps(attachment)
-        header = array("i", [step.max_rows, step.pooled_rows, len(pickled), len(arrays)])
+        counts = step.max_rows, step.pooled_rows, step.draft_tokens
+        header = array("i", [*counts, len(pickled), len(arrays)])
         message = b"".join([header, array("i", map(len, arrays)), *arrays, pickled])
         for pipe in self._followers:
             pipe.write(message)
@@ -113,7 +114,7 @@ def _receive(pipe: IO[bytes], page_size: int) -> Iterator[Step | ModelUpdate]:
     try:
         while True:
             step = Step(page_size)
-            step.max_rows, step.pooled_rows, pickled, count = read(4)
+            step.max_rows, step.pooled_rows, step.draft_tokens, pickled, count = read(5)
             arrays = [read(length) for length in read(count)]
             for name, values in zip(_PIPED_ARRAYS, arrays, strict=False):
                 setattr(step, name, values)

@@ -14,12 +14,19 @@ from kvrelay.kernels.devices import upload, uploaded
 from kvrelay.scheduler.step import Step
 
 
-def host_batch(step: Step, padding: int, adapter_slots: Mapping[str, int]) -> ForwardBatch:
-    """`step` as tensors in host memory, followed by `padding` padding sequences."""
+def host_batch(
+    step: Step, padding: int, adapter_slots: Mapping[str, int], empty: int = 0
+) -> ForwardBatch:
+    """`step` as tensors in host memory, followed by `padding` sequences of one row, and then by
+    `empty` ones of none."""
     arrays: dict[str, Any] = {}
     for name, layout in STEP_ARRAYS.items():
         values = getattr(step, name)
-        arrays[name] = as_tensor(_padded(values, layout, padding) if padding else values)
+        if padding:
+            values = _padded(values, layout, padding)
+        if empty and layout.per is not Per.ROW:
+            values = _padded(values, ArrayLayout(layout.per), empty)
+        arrays[name] = as_tensor(values)
     extras, embeds = step.extras, None
     if extras.embeds:
         values = torch.frombuffer(extras.embeds, dtype=torch.float32)
@@ -85,6 +92,7 @@ class StepBuffers:
         self._uncut = {
             name: self._buffers[name] for name, each in STEP_ARRAYS.items() if each.per is Per.PAGE
         }
+        self.pages = self._buffers["pages"]
         self._adapters = torch.zeros(rows, dtype=torch.int32, device=device)
 
     def write(self, host: ForwardBatch) -> ForwardBatch:
@@ -110,6 +118,7 @@ class DirectWriter:
     """
 
     def __init__(self, batch: ForwardBatch) -> None:
+        self.batch = batch
         self._buffers = {name: getattr(batch, name).numpy().data for name in STEP_ARRAYS}
         self._tokens = self._buffers.pop("tokens")
 

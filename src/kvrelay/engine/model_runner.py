@@ -4,10 +4,12 @@ A graph is whatever `Kernels.capture` returns: a CUDA graph on a GPU, and a reco
 on a CPU.
 """
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,36 +17,54 @@ from torch import Tensor
 from kvrelay.engine.cross_attention import SplitStep
 from kvrelay.engine.input_buffers import DirectWriter, StepBuffers, as_tensor, host_batch
 from kvrelay.engine.memory_pool import KvPool
+from kvrelay.engine.prefill_graphs import PrefillGraphs
 from kvrelay.engine.tail_buffers import TailBuffers
+from kvrelay.engine.verify_graphs import VerifyGraphs
 from kvrelay.kernels.batch import NO_ADAPTER, CrossAttentionRows, ForwardBatch
-from kvrelay.kernels.devices import uploaded
-from kvrelay.kernels.interface import Kernels
+from kvrelay.kernels.devices import downloaded, fence, uploaded
+from kvrelay.kernels.interface import MAX_GRAPH_ROWS, Kernels
 from kvrelay.models.decoder import Decoder
-from kvrelay.sampling.sampler import LastTokens, Samples, sample
+from kvrelay.sampling.sampler import DraftInputs, LastTokens, Samples, sample
 from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.step import Step
+from kvrelay.speculative.proposer import Proposer
+from kvrelay.speculative.verify import LastDraws, rewind, verify, with_future_tokens
 
-_MAX_GRAPH_ROWS = 256  # past this, launching kernels is a small part of a step
 _MAX_DIRECT_ROWS = 32
-_MAX_PREFILL_GRAPHS = 64  # each holds its calls, and no activations
 
 _DecodeGraph = Callable[[], tuple[Tensor, Tensor]]  # returns hidden states and logits
 # The hidden states of a step's draws, and this rank's logits if any draw needs them.
 _Outputs = tuple[Tensor | None, Tensor | None]
 
 
+class _Prepared(NamedTuple):
+    """A step whose inputs are on the device, drafts included."""
+
+    forward: Callable[[], _Outputs]
+    batch: ForwardBatch | None = None
+    drafts: DraftInputs = DraftInputs()
+    draw_tokens: Tensor | None = None  # the token of each draw's row, if the step has drafts
+
+
 def graph_batch_sizes(kernels: Kernels[Any], config: SchedulerConfig) -> list[int]:
     """The sizes that decode steps are padded to and captured at, largest first."""
-    counts = range(1, min(config.max_running, _MAX_GRAPH_ROWS) + 1)
+    counts = range(1, min(config.max_running, MAX_GRAPH_ROWS) + 1)
     return sorted({size for rows in counts if (size := kernels.graph_size(rows))}, reverse=True)
 
 
 class ModelRunner:
     """Queues work on the device and never waits for it. Every rank runs the same steps, but only
-    rank 0 has their draws, and samples."""
+    rank 0 has their draws and any proposer, and samples."""
 
-    def __init__(self, decoder: Decoder[Any], pool: KvPool, config: SchedulerConfig) -> None:
+    def __init__(
+        self,
+        decoder: Decoder[Any],
+        pool: KvPool,
+        config: SchedulerConfig,
+        proposer: Proposer | None = None,
+    ) -> None:
         self.decoder = decoder
+        self.proposer = proposer
         self.last_progress = time.monotonic()
         self._kernels = decoder.kernels
         self._pool = pool
@@ -53,20 +73,21 @@ class ModelRunner:
         # By batch size, and by whether any row has an adapter.
         self._decode_graphs: dict[tuple[int | None, bool], _DecodeGraph] = {}
         self._prefill_graphs = PrefillGraphs(decoder, pool.layers, self._note_progress)
+        self._verify_graphs = VerifyGraphs(
+            self._kernels, partial(self._padding_batch, is_planned=False), self._all_states
+        )
         is_alone = decoder.is_replayable and not decoder.collectives
         self._has_host_graphs = self._kernels.graphs_run_on_host and is_alone
         self._direct_writers: dict[int, DirectWriter] = {}  # by batch size
-        self._last_draws: Tensor | None = None
+        self._last: LastDraws | None = None
 
-        sequences = self._kernels.graph_size(config.max_running) or config.max_running
+        padded = self._kernels.graph_size(config.max_running) or config.max_running
+        rows, sequences = max(config.max_step_rows, MAX_GRAPH_ROWS), max(padded, MAX_GRAPH_ROWS)
         longest_table = -(-decoder.spec.context_length // pool.page_size)
-        groups, device = pool.layout.groups, self._kernels.device
-        # With a recurrent state, a decode row may come with the repeat of the one before.
-        rows = config.chunk_rows + sequences * (2 if groups.state_pages else 1)
-        rows += config.max_bidirectional_rows
+        device = self._kernels.device
         self._buffers = StepBuffers(rows, sequences, config.max_running * longest_table, device)
         self._tail_buffers = None
-        if groups.has_tail:
+        if pool.layout.groups.has_tail:
             self._tail_buffers = TailBuffers(pool.layout, config, rows, sequences, device)
         if decoder.axes:
             decoder.axes.reserve(rows)
@@ -79,14 +100,31 @@ class ModelRunner:
                 self._direct_writers[size] = DirectWriter(batch)
 
     @torch.inference_mode()
+    def capture_speculative_graphs(self) -> None:
+        """On every rank of a worker that speculates."""
+        if not self._has_host_graphs:  # which serve any shape, with no padding
+            self._verify_graphs.capture()
+        if self.proposer:
+            self.proposer.capture_graphs(self._buffers.pages)
+
+    @torch.inference_mode()
     def execute(self, step: Step, last: LastTokens = tuple) -> Samples | None:
         """`last` gives the previous step's tokens, for which only logits processors ask."""
         self._note_progress()
         if step.extras.cross_prefixes:
-            states, logits = self._forward_with_cross_attention(step)
+            prepared = self._prepare_with_cross_attention(step)
         else:
-            states, logits = self._forward(step, None)
+            prepared = self._prepare(step, None)
+        with self._measuring(step):
+            samples = self._sample(step, prepared, last)
+            if self.proposer and prepared.batch:
+                self.proposer.after_forward(
+                    step, prepared.batch, samples.tokens if samples else None
+                )
+        return samples
 
+    def _sample(self, step: Step, prepared: _Prepared, last: LastTokens) -> Samples | None:
+        states, logits = prepared.forward()
         # Either collective also keeps rank 0 from finishing before the others have their KV.
         if collectives := self.decoder.collectives:
             if logits is None:
@@ -98,52 +136,120 @@ class ModelRunner:
         if logits is None:
             samples = Samples.blank(len(step.draws), self._kernels.device)
         else:
-            samples = sample(self._kernels, logits, step.draws, last)
-        self._last_draws = samples.tokens
+            samples = sample(self._kernels, logits, step.draws, last, prepared.drafts)
+        if prepared.draw_tokens is None:
+            self._last = LastDraws(samples.tokens)
+        else:
+            tokens, self._last = verify(step, prepared.draw_tokens, samples.tokens)
+            samples = replace(samples, tokens=tokens)
         return samples.with_states(states, step.draws)
 
-    def _forward_with_cross_attention(self, step: Step) -> _Outputs:
+    def _measuring(self, step: Step) -> contextlib.AbstractContextManager[None]:
+        if not (self.proposer and step.draws):
+            return contextlib.nullcontext()
+        return self.proposer.lengths.verify_times.measuring(self._kernels.device, len(step.tokens))
+
+    def _prepare_with_cross_attention(self, step: Step) -> _Prepared:
         split = SplitStep(step, self.decoder.adapters.slot_of, self._kernels.device)
         if cross_prefix := split.cross_prefix():
             self.decoder.store_cross_prefix(cross_prefix, self._pool.layers)
         if not split.text.tokens:
-            return None, None
-        return self._forward(split.text, split.attending_rows())
+            return _Prepared(lambda: (None, None))
+        return self._prepare(split.text, split.attending_rows())
 
-    def _forward(self, step: Step, crossing: CrossAttentionRows | None) -> _Outputs:
-        rows, draws, extras = len(step.tokens), len(step.draw_rows), step.extras
-        is_decode = rows == draws and step.max_rows == 1 and not (extras.embeds or crossing)
-        is_plain = not (extras or crossing)
-        if is_decode and is_plain and (direct := self._direct_writers.get(rows)):
-            direct.write(step, self._last_draws)
+    def _prepare(self, step: Step, crossing: CrossAttentionRows | None) -> _Prepared:
+        """Chooses how `step` will run, which decides its padding."""
+        rows, extras = len(step.tokens), step.extras
+        is_replayable = not (extras.embeds or crossing)
+        if (
+            is_replayable
+            and rows == len(step.draw_rows)
+            and step.max_rows == 1
+            and not step.rewinds
+        ):
+            size = self._kernels.graph_size(rows) or 0
+            if (size, False) in self._decode_graphs:
+                return self._prepare_decode(step, size)
+        is_verifying = is_replayable and (step.draft_tokens or step.rewinds)
+        if is_verifying and (found := self._verify_graphs.find(step)):
+            size, graph = found
+            empty = rows - len(step.kv_lengths)
+            batch = self._write_inputs(step, size - rows, empty, is_planned=False)
+            return self._complete(step, batch, partial(self._outputs, step, batch, graph))
+        # A plan is made from the host's lengths, which a rewind would change.
+        batch = self._write_inputs(step, is_planned=not step.rewinds)
+        batch.crossing = crossing
+        return self._complete(step, batch, partial(self._outputs, step, batch, None))
+
+    def _prepare_decode(self, step: Step, size: int) -> _Prepared:
+        rows, key = len(step.tokens), (size, bool(step.extras.adapter_rows))
+        if not (step.extras or step.draft_fills) and (direct := self._direct_writers.get(rows)):
+            direct.write(step, self._last.newest if self._last else None)
             if self._tail_buffers:
                 self._tail_buffers.write(step, 0)
-            return self._decode_graphs[rows, False]()
-
-        device = self._kernels.device
-        size = self._kernels.graph_size(rows) if is_decode else None
-        replayed = (size, False) in self._decode_graphs
-        graph = size, bool(extras.adapter_rows)
-        if replayed and size and graph not in self._decode_graphs:
+            return _Prepared(self._decode_graphs[key], direct.batch)
+        if key not in self._decode_graphs:
             self._capture_decode_graph(size, with_adapters=True)  # most workers never need one
-        batch = self._prepare_inputs(step, size - rows if replayed and size else 0, replayed)
-        batch.crossing = crossing
-        if min(step.tokens) < 0:
-            self._resolve_future_tokens(batch.tokens)
+
+        def replay() -> _Outputs:
+            padded_states, logits = self._decode_graphs[key]()
+            return padded_states, logits[:rows]
+
+        return self._complete(step, self._write_inputs(step, size - rows, replayed=True), replay)
+
+    def _complete(
+        self, step: Step, batch: ForwardBatch, forward: Callable[[], _Outputs]
+    ) -> _Prepared:
+        """Fills in what the host did not know, without its passing through the host."""
+        device, extras, last = self._kernels.device, step.extras, self._last
+        has_unknown_tokens = min(step.tokens) < 0
+        if has_unknown_tokens and last:
+            batch.tokens.copy_(with_future_tokens(batch.tokens, last.newest))
+        rewinds = self._rewind(step, batch) if step.rewinds else None
+        if self.proposer:
+            self.proposer.propose(step, batch, last)
+        if has_unknown_tokens and self.decoder.collectives:
+            self.decoder.collectives.broadcast(batch.tokens)
         if extras.mrope_rows and self.decoder.axes:
             mrope_rows = uploaded(as_tensor(extras.mrope_rows), device)
             positions = uploaded(as_tensor(extras.mrope_positions), device)
             self.decoder.axes.place(
                 batch.positions, mrope_rows, positions.view(len(mrope_rows), -1)
             )
-        if replayed:
-            padded_states, logits = self._decode_graphs[graph]()
-            return padded_states, logits[:draws]
+        if not (step.draft_tokens or step.rewinds):
+            return _Prepared(forward, batch)
 
         draw_rows = uploaded(as_tensor(step.draw_rows), device)
+        draw_tokens = batch.tokens[draw_rows]
+        on_host, arrived = downloaded(draw_tokens), fence(device)
+
+        def tokens() -> list[int]:
+            arrived()
+            return on_host.tolist()
+
+        drafts = DraftInputs(None if rewinds is None else rewinds[draw_rows], tokens)
+        return _Prepared(forward, batch, drafts, draw_tokens if step.draft_tokens else None)
+
+    def _rewind(self, step: Step, batch: ForwardBatch) -> Tensor:
+        back = torch.zeros_like(batch.kv_lengths)
+        if self._last:
+            self._last.write_rewinds(step, back)
+        if self.decoder.collectives:
+            self.decoder.collectives.broadcast(back)
+        return rewind(batch, back, step.page_size)
+
+    def _outputs(
+        self, step: Step, batch: ForwardBatch, graph: Callable[[], Tensor] | None
+    ) -> _Outputs:
+        draws = len(step.draw_rows)
+        draw_rows = uploaded(as_tensor(step.draw_rows), self._kernels.device)
         # A prefill worker captures no decode graphs, and its chunks have no draws.
-        wants_graph = bool(self._decode_graphs) or not draws
-        if self._has_host_graphs and is_plain and wants_graph and rows <= _MAX_GRAPH_ROWS:
+        wants_graph = self._has_host_graphs and (self._decode_graphs or not draws)
+        is_replayable = not (batch.embeds or batch.crossing) and len(step.tokens) <= MAX_GRAPH_ROWS
+        states: Tensor | None
+        if graph:
+            states = graph()[draw_rows]
+        elif wants_graph and is_replayable:
             states = self._prefill_graphs.hidden_states(batch, draw_rows)
         else:
             states = self._hidden_states(batch, draw_rows)
@@ -152,87 +258,52 @@ class ModelRunner:
         adapters = None if batch.adapters is None else batch.adapters[draw_rows]
         return states, self.decoder.logits(states, adapters)
 
-    def _prepare_inputs(
-        self, step: Step, padding: int, replayed: bool, with_adapters: bool = False
+    def _write_inputs(
+        self,
+        step: Step,
+        padding: int = 0,
+        empty: int = 0,
+        *,
+        is_planned: bool = True,
+        replayed: bool = False,
+        with_adapters: bool = False,
     ) -> ForwardBatch:
-        host = host_batch(step, padding, self.decoder.adapters.slot_of)
+        host = host_batch(step, padding, self.decoder.adapters.slot_of, empty)
         if with_adapters:
             host.adapters = torch.full_like(host.tokens, NO_ADAPTER)
         batch = self._buffers.write(host)
+        batch.is_planned = is_planned
         if self._tail_buffers:
-            self._tail_buffers.write(step, padding)
+            self._tail_buffers.write(step, padding, empty)
             batch.by_layer = self._tail_buffers.by_layer(batch)
-        self._kernels.plan_attention(batch, host, self._shapes, replayed)
+        if is_planned:
+            self._kernels.plan_attention(batch, host, self._shapes, replayed)
         return batch
 
-    def _resolve_future_tokens(self, tokens: Tensor) -> None:
-        """Fill in the tokens that the last step sampled, without their passing through the host."""
-        if self._last_draws is not None:
-            drawn = self._last_draws[(~tokens).clamp(min=0)]
-            tokens.copy_(torch.where(tokens < 0, drawn, tokens))
-        if self.decoder.collectives:
-            self.decoder.collectives.broadcast(tokens)
+    def _padding_batch(self, size: int, with_adapters: bool, is_planned: bool) -> ForwardBatch:
+        """To capture: a capture may run its step, and a real one would advance its states."""
+        step = Step(self._pool.page_size)
+        return self._write_inputs(
+            step, size, is_planned=is_planned, replayed=True, with_adapters=with_adapters
+        )
 
     def _capture_decode_graph(self, size: int, with_adapters: bool) -> ForwardBatch:
-        """Of a step of padding: a capture may run it, and a real one would advance its states."""
-        batch = self._prepare_inputs(Step(self._pool.page_size), size, True, with_adapters)
+        batch = self._padding_batch(size, with_adapters, is_planned=True)
 
         def decode() -> tuple[Tensor, Tensor]:
-            states = self._hidden_states(batch, None)
-            assert states is not None
+            states = self._all_states(batch)
             return states, self.decoder.logits(states, batch.adapters)
 
         self._decode_graphs[size, with_adapters] = self._kernels.capture(decode)
         return batch
+
+    def _all_states(self, batch: ForwardBatch) -> Tensor:
+        states = self._hidden_states(batch, None)
+        assert states is not None
+        return states
 
     def _hidden_states(self, batch: ForwardBatch, rows: Tensor | None) -> Tensor | None:
         return self.decoder.hidden_states(batch, self._pool.layers, rows, self._note_progress)
 
     def _note_progress(self) -> None:
         self.last_progress = time.monotonic()
-
-
-class PrefillGraphs:
-    """CPU graphs of steps with prompt rows.
-
-    Between two kernels, Python finds the caches cold and may wait for the GIL. Recording a step
-    costs little more than that, so each shape is captured when it first comes.
-    """
-
-    def __init__(
-        self, decoder: Decoder[Any], kv_layers: Sequence[Tensor], on_layer: Callable[[], None]
-    ) -> None:
-        self._decoder = decoder
-        self._kv_layers = kv_layers
-        self._on_layer = on_layer
-        self._graph = lru_cache(_MAX_PREFILL_GRAPHS)(lambda *shape: self._capture())
-        self._batch: ForwardBatch  # of the running step
-        self._rows = torch.empty(0)  # those that it is asked for
-        self._states: Tensor | None = None  # and its result
-
-    def hidden_states(self, batch: ForwardBatch, rows: Tensor) -> Tensor | None:
-        """As the decoder's, for a batch of plain tokens in the step buffers."""
-        self._batch, self._rows = batch, rows
-        replay = self._graph(len(batch.tokens), len(batch.kv_lengths), len(rows) > 0)
-        self._states = None
-        replay()
-        return self._states
-
-    def _capture(self) -> Callable[[], None]:
-        batch, rows = self._batch, None if len(self._rows) else self._rows
-        kernels, anything = self._decoder.kernels, torch.zeros(1)
-
-        def on_layer() -> None:
-            """A replay may run for minutes, so it still reports each layer."""
-            kernels.apply_in_place(lambda _: self._on_layer(), anything)
-
-        def step() -> None:
-            """A result would keep its block from every other replay, so rows are copied out."""
-            states = self._decoder.hidden_states(batch, self._kv_layers, rows, on_layer)
-            if states is not None:
-                kernels.apply_in_place(self._copy_out, states)
-
-        return kernels.capture(step)
-
-    def _copy_out(self, states: Tensor) -> None:
-        self._states = states[self._rows]

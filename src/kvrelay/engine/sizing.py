@@ -9,6 +9,7 @@ import torch
 
 from kvrelay.config.settings import EngineSettings
 from kvrelay.core.sampling_params import SamplingParams
+from kvrelay.engine.draft_models import LoadedDraft
 from kvrelay.engine.memory_pool import KvPool
 from kvrelay.engine.model_runner import ModelRunner, graph_batch_sizes
 from kvrelay.errors import SetupError
@@ -38,9 +39,15 @@ class MemoryAvailable:
 
 
 def pool_pages(
-    decoder: Decoder[Any], settings: EngineSettings, config: SchedulerConfig, gpu_sharers: int
+    decoder: Decoder[Any],
+    settings: EngineSettings,
+    config: SchedulerConfig,
+    gpu_sharers: int,
+    draft: LoadedDraft | None = None,
 ) -> int:
-    probe, weights = KvPool(decoder, 1, config.page_size), decoder.weights.size
+    probe = KvPool(decoder, 1, config.page_size)
+    weights = decoder.weights.size + (draft.size if draft else 0)
+    page_bytes = probe.page_bytes + (draft.layout.page_bytes if draft else 0)
     if decoder.kernels.device.type == "cpu":
         memory = usable_memory() / decoder.shard.ranks
         available = MemoryAvailable(memory, memory - weights, memory * _CPU_POOL_SHARE)
@@ -51,10 +58,10 @@ def pool_pages(
             decoder.spec.generates and decoder.is_replayable and not settings.disable_cuda_graph
         )
         graphs = _graph_logits_bytes(decoder, config) if uses_graphs else 0
-        available = _profile_gpu_memory(decoder, probe, config, gpu_sharers, graphs)
+        available = _profile_gpu_memory(decoder, probe, config, gpu_sharers, graphs, weights)
 
     if settings.max_total_tokens is not None:
-        tokens, most = settings.max_total_tokens, available.max_pool // probe.page_bytes
+        tokens, most = settings.max_total_tokens, available.max_pool // page_bytes
         if (pages := _pages_for(tokens, config)) > most:
             fit = max(0, bisect_right(range(tokens), most, key=lambda n: _pages_for(n, config)) - 1)
             raise SetupError(f"Only {fit} tokens of KV fit in memory: lower --max-total-tokens.")
@@ -63,7 +70,7 @@ def pool_pages(
         wanted = (
             available.default_pool if fraction is None else fraction * available.share - weights
         )
-        pages = int(min(wanted, available.max_pool) // probe.page_bytes)
+        pages = int(min(wanted, available.max_pool) // page_bytes)
         if pages < config.peak_pages(1):
             raise SetupError(
                 f"{weights / 1e9:.1f} GB of weights leave no room for KV in "
@@ -95,7 +102,12 @@ def _graph_logits_bytes(decoder: Decoder[Any], config: SchedulerConfig) -> int:
 
 
 def _profile_gpu_memory(
-    decoder: Decoder[Any], probe: KvPool, config: SchedulerConfig, sharers: int, graph_bytes: int
+    decoder: Decoder[Any],
+    probe: KvPool,
+    config: SchedulerConfig,
+    sharers: int,
+    graph_bytes: int,
+    weights: int,
 ) -> MemoryAvailable:
     device = decoder.kernels.device
     torch.cuda.reset_peak_memory_stats(device)
@@ -111,7 +123,7 @@ def _profile_gpu_memory(
     unused = min(share - _CONTEXT_BYTES - resident, free)
     slack = _SLACK_BYTES + (_ENCODER_BYTES if decoder.encoder else 0)
     max_pool = unused - (peak - resident) - graph_bytes - slack
-    return MemoryAvailable(share, max_pool, _GPU_STATIC_SHARE * share - decoder.weights.size)
+    return MemoryAvailable(share, max_pool, _GPU_STATIC_SHARE * share - weights)
 
 
 def largest_step(config: SchedulerConfig, context_length: int) -> Step:

@@ -69,6 +69,7 @@ class EngineCounters:
     prompt_rows: int = 0
     decode_rows: int = 0
     busy_seconds: float = 0.0
+    drafts: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
 
@@ -261,6 +262,7 @@ class StepLoop:
         counters.decode_rows += sampling_rows
         counters.prompt_rows += len(step.tokens) - sampling_rows - step.repeated_rows
         counters.busy_seconds += seconds
-        for index in step.drafted:
-            counters.draft_tokens += step.draw_starts[index + 1] - step.draw_starts[index] - 1
-            counters.accepted_draft_tokens += max(0, accepted[index] - 1)
+        counters.drafts += len(step.drafts)
+        counters.draft_tokens += step.draft_tokens
+        for draft in step.drafts:
+            counters.accepted_draft_tokens += max(0, accepted[draft.place] - 1)

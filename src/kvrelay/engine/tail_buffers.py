@@ -87,18 +87,18 @@ class TailBuffers:
                 window.width,
                 rows,
                 sequences,
-                2 * sequences * config.blocks_in_flight(window),
+                2 * config.max_running * config.blocks_in_flight(window),
                 device,
             )
             for window in layout.groups.windows
         ]
         self._has_state = layout.groups.state_pages > 0
-        self._state_pages = _Buffer(3 * sequences * layout.groups.state_pages, device)
+        self._state_pages = _Buffer(3 * config.max_running * layout.groups.state_pages, device)
         self._moves = _Buffer(sequences * len(_PADDING_MOVE), device)
 
-    def write(self, step: Step, padding: int) -> None:
+    def write(self, step: Step, padding: int, empty: int = 0) -> None:
         """A step that the scheduler did not make has no tail arrays, and counts as padding."""
-        rows, sequences = len(step.tokens) + padding, len(step.kv_lengths) + padding
+        rows, sequences = len(step.tokens) + padding, len(step.kv_lengths) + padding + empty
         arrays = iter(step.tail_arrays)
         for window in self._windows:
             own = WindowArrays(*(next(arrays, _EMPTY) for _ in WindowArrays._fields))

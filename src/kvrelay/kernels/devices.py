@@ -1,5 +1,6 @@
 """Moving small tensors between the host and a device without either waiting for the other."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -35,6 +36,22 @@ def fence(device: torch.device) -> Callable[[], None]:
     event = torch.cuda.Event(blocking=True)  # or its waiter spins on a core all through each step
     event.record(torch.cuda.current_stream(device))
     return event.synchronize
+
+
+def timestamp(device: torch.device) -> "float | torch.cuda.Event":
+    """Of when the work queued so far completes."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def seconds_between(start: Any, end: Any) -> float | None:
+    """Of two results of `timestamp`. It never waits: None if the device has not got that far."""
+    if isinstance(end, float):
+        return float(end - start)
+    return float(start.elapsed_time(end)) / 1000 if end.query() else None
 
 
 def beside_steps(device: torch.device) -> AbstractContextManager[Any]:

@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 Extension = TypeVar("Extension")
 
 LOW_RANK_ALIGNMENT = 16
+MAX_GRAPH_ROWS = 256  # past this, launching kernels is a small part of a step
 
 
 class LowRank(NamedTuple):

@@ -160,6 +160,8 @@ class LeaseManager(KvTransferServicer):
             elif request.HasField("wait"):
                 response.pages.extend(await pin.pages_from(announced))
                 announced += len(response.pages)
+                if draft_kv := self._loop.scheduler.kv_manager.draft_kv:
+                    response.draft_tokens.extend(draft_kv.filled[page] for page in response.pages)
             await self._live_pin(pin.ticket, context)
             if self._loop.is_stalled:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, "the holder's engine has stalled")

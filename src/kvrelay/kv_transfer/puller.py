@@ -36,6 +36,7 @@ class Peer:
         self.address = address
         self._open_channel()
         self.reader: PoolReader | None = None  # set by the first lease
+        self.draft_reader: PoolReader | None = None  # and this, if both have the same proposer
         self.transport = ""
         self.connecting = asyncio.Lock()
         self.leases = 0
@@ -80,9 +81,9 @@ class Peer:
         """
         if self.is_in_use:
             return
-        if self.reader:
-            self.reader.close()
-            self.reader = None
+        for reader in filter(None, (self.reader, self.draft_reader)):
+            reader.close()
+        self.reader = self.draft_reader = None
         self._open_channel()  # after a long partition, TCP is slow to try the old one again
 
     def _open_channel(self) -> None:
@@ -135,14 +136,18 @@ class PullCounters:
 
 
 class Puller:
-    def __init__(self, loop: StepLoop, page_bytes: int, shards: list[RankPool]) -> None:
-        """`page_bytes` is the size of a page across all ranks."""
+    def __init__(
+        self, loop: StepLoop, page_bytes: int, shards: list[RankPool], draft_page_bytes: int = 0
+    ) -> None:
+        """`page_bytes` is the size of a page across all ranks, without any proposer's KV."""
         self.counters = PullCounters()
         self.peers = Peers()
         self._loop = loop
         self._page_size = loop.scheduler.config.page_size
         self._page_bytes = page_bytes
-        self._shards = shards
+        self._shards = [shard for shard in shards if not shard.description.draft_id]
+        self._draft_shard = next((shard for shard in shards if shard.description.draft_id), None)
+        self._draft_page_bytes = draft_page_bytes
         limit = min(
             _READ_BYTES // page_bytes, int(loop.scheduler.cache.counts().total * _READ_SHARE)
         )
@@ -198,10 +203,15 @@ class Puller:
         reader = await self._reader(peer, answer)
         scheduler = self._loop.scheduler
 
-        async def read(remote: abc.Sequence[int], local: abc.Sequence[int]) -> None:
-            await self._read(peer, reader, source, list(remote), list(local))
+        async def read(
+            remote: abc.Sequence[int], local: abc.Sequence[int], drafted: abc.Sequence[int] = ()
+        ) -> None:
+            draft_reader = peer.draft_reader if any(drafted) else None
+            await self._read(peer, reader, draft_reader, source, list(remote), list(local))
             # A read from a frozen holder succeeds, and so does one of pages that it has reused.
             await _ask(lease, confirm=pb.LeaseConfirm())
+            if draft_reader and (draft_kv := scheduler.kv_manager.draft_kv):
+                draft_kv.arrived(local, drafted)
 
         def record(recorder: Callable[[Sequence, int], None], filled: int) -> None:
             before = sequence.num_computed
@@ -215,8 +225,10 @@ class Puller:
             if sequence.num_stored + len(answer.pages) * size >= length + size:
                 raise PullFailed("the holder announced more pages than the tokens fill")
             for start in range(0, len(answer.pages), self._pages_per_read):
-                remote = answer.pages[start : start + self._pages_per_read]
-                await read(remote, sequence.pages[sequence.num_stored // size :][: len(remote)])
+                part = slice(start, start + self._pages_per_read)
+                remote = answer.pages[part]
+                local = sequence.pages[sequence.num_stored // size :][: len(remote)]
+                await read(remote, local, answer.draft_tokens[part])
                 record(scheduler.record_pull, min(length, sequence.num_stored + len(remote) * size))
         if tails := scheduler.kv_manager.tails:
             while not answer.is_tail:
@@ -236,19 +248,26 @@ class Puller:
                 connect = (shard.connect(peer.address, opened.shards) for shard in self._shards)
                 peer.reader = JointReader(await asyncio.gather(*connect))
                 peer.transport = peer.reader.transport
+                own, theirs = self._draft_shard, {shard.draft_id for shard in opened.shards}
+                if own and own.description.draft_id in theirs:
+                    peer.draft_reader = await own.connect(peer.address, opened.shards)
             return peer.reader
 
     async def _read(
         self,
         peer: Peer,
         reader: PoolReader,
+        draft_reader: PoolReader | None,
         source: pb.KvSource,
         remote: list[int],
         local: list[int],
     ) -> None:
         """The wait can end early, but the read cannot: until it ends, it keeps its pages."""
         cache = self._loop.scheduler.cache
-        started = 0.0
+        started, size = 0.0, len(local) * self._page_bytes
+        if draft_reader:
+            reader = JointReader([reader, draft_reader])
+            size += len(local) * self._draft_page_bytes
 
         def begin() -> Coroutine[Any, Any, None]:
             nonlocal started
@@ -260,7 +279,6 @@ class Puller:
             cache.end_write(local)
             self._loop.wake()
 
-        size = len(local) * self._page_bytes
         with spanned("transfer", holder=source.worker_id, transport=peer.transport, bytes=size):
             await peer.run_read(begin, ended)
         self.counters.bytes[peer.transport] += size

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
 from kvrelay.engine.host_pool import HostPool
-from kvrelay.engine.memory_pool import KvPool
+from kvrelay.engine.memory_pool import PageMemory
 from kvrelay.kv_transfer.grpc_transport import GrpcReader, page_bytes
 from kvrelay.kv_transfer.nixl_transport import NixlAgent
 from kvrelay.kv_transfer.transport import HeadSpan, JointReader, PoolReader, PullFailed
@@ -34,7 +34,7 @@ class RankPool(Protocol):
 
 class LocalRankPool:
     def __init__(
-        self, rank: int, pool: KvPool, nixl: NixlAgent | None, nixl_only: bool = False
+        self, rank: int, pool: PageMemory, nixl: NixlAgent | None, nixl_only: bool = False
     ) -> None:
         """With `nixl_only` on rank 0, which every pull involves, no page travels over gRPC."""
         self._nixl_only = nixl_only
@@ -43,7 +43,10 @@ class LocalRankPool:
         self._nixl = nixl
         self._host: HostPool | None = None
         self.description = pb.PoolShard(
-            first_head=pool.heads.start, heads=len(pool.heads), nixl=nixl.pool if nixl else None
+            first_head=pool.heads.start,
+            heads=len(pool.heads),
+            nixl=nixl.pool if nixl else None,
+            draft_id=pool.draft_id,
         )
 
     def page_bytes(self, request: pb.ReadPagesRequest) -> AsyncIterator[bytes]:
@@ -54,7 +57,7 @@ class LocalRankPool:
     async def connect(self, address: str, holders: Sequence[pb.PoolShard]) -> PoolReader:
         if self._nixl_only and not all(holder.HasField("nixl") for holder in holders):
             raise PullFailed("it has no NIXL, and --require-rdma rules gRPC out")
-        spans = head_spans(self._pool.heads, holders, self._rank)
+        spans = head_spans(self._pool.heads, holders, self._rank, self._pool.draft_id)
         return JointReader(
             [await self._reader(address, holders[span.rank], span) for span in spans]
         )
@@ -82,7 +85,9 @@ class LocalRankPool:
         await self._host.copy(to_host, pages, slots)
 
 
-def head_spans(wanted: range, holders: Sequence[pb.PoolShard], reader_rank: int) -> list[HeadSpan]:
+def head_spans(
+    wanted: range, holders: Sequence[pb.PoolShard], reader_rank: int, draft_id: str = ""
+) -> list[HeadSpan]:
     """Where to read `wanted` from. Readers spread over the replicas of a head."""
     spans, head = [], wanted.start
     while head < wanted.stop:
@@ -90,6 +95,7 @@ def head_spans(wanted: range, holders: Sequence[pb.PoolShard], reader_rank: int)
             rank
             for rank, holder in enumerate(holders)
             if holder.first_head <= head < holder.first_head + holder.heads
+            and holder.draft_id == draft_id
         ]
         if not ranks:
             raise PullFailed(f"the holder has no KV head {head}")

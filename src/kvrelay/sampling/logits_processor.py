@@ -4,8 +4,9 @@ Their state is rebuilt from the sequence's tokens, so it survives retraction and
 """
 
 import concurrent.futures
+import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from kvrelay.kernels.devices import fence, uploaded
 from kvrelay.kernels.interface import Kernels
 from kvrelay.sampling import custom_processors
 from kvrelay.sampling.bans import TokenBans
-from kvrelay.sampling.grammar.state import GrammarState
+from kvrelay.sampling.grammar.state import GrammarState, Preview
 from kvrelay.sampling.penalties import TokenEdits, apply_edits
 
 
@@ -40,6 +41,7 @@ class LogitsProcessor:
         edits: TokenEdits | None,
         grammar: GrammarState | None,
         custom: custom_processors.CustomLogitProcessor | None,
+        jumps_forward: bool = True,
     ) -> None:
         self.edits = edits
         self.custom = custom
@@ -52,6 +54,7 @@ class LogitsProcessor:
         self._prompt_length = prompt_length
         self._vocab_size = vocab_size
         self._grammar = grammar
+        self._jumps_forward = jumps_forward
         self.catch_up(len(tokens))
 
     @property
@@ -78,23 +81,24 @@ class LogitsProcessor:
         if self.custom:
             self.custom.cancel()
 
-    def catch_up(self, position: int, last: Callable[[], int] | None = None) -> None:
-        """Consume the tokens before `position`. `last` gives the newest, if `tokens` lacks it."""
+    def catch_up(self, position: int, newest: Sequence[int] = ()) -> None:
+        """Consume the tokens before `position`. The last are `newest`, which `tokens` may lack."""
         for token in self._tokens[self._length : position]:
             self._accept(token)
         while self._length < position and (forced := self.forced(self._length)) is not None:
             self._accept(forced)
-        if self._length < position and last:
-            self._accept(last())
+        for token in newest[len(newest) - (position - self._length) :]:
+            self._accept(token)
 
     def forced(self, position: int) -> int | None:
         return self._grammar.forced(position) if self._grammar else None
 
-    def propose(self, tokens: list[int], limit: int) -> list[int]:
+    def forced_draft(self, first: int, limit: int) -> list[int]:
         """Jump-forward: what the grammar forces next, as a draft that cannot be wrong."""
-        assert self._grammar
         draft: list[int] = []
-        for position in range(len(tokens), len(tokens) + limit):
+        if not (self._grammar and self._jumps_forward):
+            return draft
+        for position in range(first, first + limit):
             token = self._grammar.forced(position)
             if token is None or token in self.params.stop_token_ids:
                 break
@@ -104,6 +108,31 @@ class LogitsProcessor:
                 break
             draft.append(token)
         return draft
+
+    def can_verify(self, position: int) -> bool:
+        """A custom processor may have effects of its own, so it never sees a wrong token."""
+        return not self.custom and (not self._grammar or self._grammar.can_preview(position))
+
+    def preview(self, draft: list[int]) -> Preview | None:
+        """Starts to find what its grammar allows along `draft`."""
+        return self._grammar.preview(draft) if self._grammar else None
+
+    def along(self, draft: list[int], preview: Preview | None) -> Iterator["LogitsProcessor"]:
+        """A copy of itself after each token of `draft`, for as long as sampling could go on."""
+        grammars = self._grammar.along(preview) if self._grammar and preview else None
+        processor = self
+        for taken, token in enumerate(draft, 1):
+            processor = copy.copy(processor)
+            processor.output = [*processor.output]
+            processor.edits = processor.edits and processor.edits.copy()
+            processor._accept(token)
+            if grammars is not None:
+                processor._grammar = next(grammars, None)
+                if processor._grammar is None:
+                    return
+            if self.can_be_late and processor._is_dead_end(draft[:taken]):
+                return
+            yield processor
 
     def allowed(self) -> np.ndarray | None:
         """A bit for each token that may come next, or None for all of them."""

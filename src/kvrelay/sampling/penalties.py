@@ -1,5 +1,6 @@
 """Logit bias and penalties, as edits to the few tokens that they concern."""
 
+import copy
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -41,6 +42,12 @@ class TokenEdits:
         self._counts[token] = times = self._counts.get(token, 0) + 1
         self.divisors[index] = params.repetition_penalty
         self.offsets[index] = params.frequency_penalty * times + params.presence_penalty
+
+    def copy(self) -> "TokenEdits":
+        other = copy.copy(self)
+        for name in ("ids", "biases", "divisors", "offsets", "_indexes", "_counts"):
+            setattr(other, name, copy.copy(getattr(self, name)))
+        return other
 
     def _index(self, token: int) -> int:
         index = bisect_left(self.ids, token, hi=self._sorted)

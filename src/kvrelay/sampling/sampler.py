@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from kvrelay.core.draws import NO_TOKEN, Draw
 from kvrelay.core.sampling_params import Logprobs, LogprobScale, SampledToken, SamplingParams
 from kvrelay.kernels.devices import downloaded, uploaded
 from kvrelay.kernels.interface import Kernels, Sampled, SamplingBatch
+from kvrelay.sampling.draft_rows import draft_processors
 from kvrelay.sampling.logits_processor import LogitsProcessor, apply_processors
 
 LastTokens = Callable[[], Sequence[SampledToken]]  # of the step before; may wait for them
@@ -20,6 +21,16 @@ _LogprobsByRow = dict[int, tuple[Tensor, Tensor]]  # token ids, and their logpro
 
 _GREEDY = Draw(SamplingParams(1), 0)  # the cheapest way to a row's total
 _TINY = 1e-30  # keeps a temperature from 0 and from infinity in float32
+
+
+class DraftInputs(NamedTuple):
+    """What the draws of a step owe to speculation."""
+
+    rewinds: Tensor | None = None  # how far each one's position is before its `Draw.position`
+    tokens: Callable[[], Sequence[int]] = tuple  # of each one's row; it may wait for the proposer
+
+
+_NO_DRAFTS = DraftInputs()
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,26 +80,32 @@ class Samples:
 
 
 def sample(
-    kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw], last: LastTokens
+    kernels: Kernels[Any],
+    logits: Tensor,
+    draws: Sequence[Draw],
+    last: LastTokens,
+    drafts: DraftInputs = _NO_DRAFTS,
 ) -> Samples:
-    """Only a logits processor waits for `last`, and by then the forward pass has been queued."""
-    given, processors = _classify_rows(draws, last)
+    """Only a logits processor waits for `last` or for the drafts' tokens, and by then the forward
+    pass has been queued."""
+    given, processors, void = _classify_rows(draws, last, drafts)
     plain = [
         _GREEDY if row in given or row in processors else draw for row, draw in enumerate(draws)
     ]
-    tokens, logprobs, log_totals = _draw(kernels, logits, plain)
+    tokens, logprobs, log_totals = _draw(kernels, logits, plain, drafts.rewinds)
 
     def indices(values: Any) -> Tensor:
         return uploaded(torch.from_numpy(np.fromiter(values, np.int64)), kernels.device)
 
     if given:
         tokens[indices(given)] = indices(given.values()).int()
-    late: list[int] = []
     if processors:
         rows = indices(processors)
         processed = logits.index_select(0, rows).float()  # a copy: logprobs are of the model's own
         late = apply_processors(kernels, processed, list(processors.values()))
-        drawn = _draw(kernels, processed, [draws[row] for row in processors])
+        void += (row for at, row in enumerate(processors) if at in late)
+        rewinds = None if drafts.rewinds is None else drafts.rewinds[rows]
+        drawn = _draw(kernels, processed, [draws[row] for row in processors], rewinds)
         tokens[rows] = drawn.tokens
         log_totals[rows] += drawn.logprobs * 0  # NaN where nothing was left to draw
     if given or processors:
@@ -113,36 +130,60 @@ def sample(
             top[row] = logprobs_of(row, logits[row].topk(min(count, logits.shape[1])).indices)
         if draw.sampling.logprob_token_ids:
             asked[row] = logprobs_of(row, indices(draw.sampling.logprob_token_ids))
-    if late:
-        tokens[indices(processors)[indices(late)]] = NO_TOKEN
+    if void:
+        tokens.index_fill_(0, indices(void), NO_TOKEN)
     return Samples(tokens, logprobs, top, asked)
 
 
 def _classify_rows(
-    draws: Sequence[Draw], last: LastTokens
-) -> tuple[dict[int, int], dict[int, LogitsProcessor]]:
-    """The rows whose token is given or forced, and those that need their logits processor."""
-    given, processors = {}, {}
-    for row, draw in enumerate(draws):
-        token = draw.given
-        if isinstance(logits_processor := draw.logits_processor, LogitsProcessor):
-            newest = None if draw.follows is None else partial(_token_id, last, draw.follows)
-            logits_processor.catch_up(draw.position, newest)
-            if (token := logits_processor.forced(draw.position)) is None:
-                processors[row] = logits_processor
-        if token is not None:
+    draws: Sequence[Draw], last: LastTokens, drafts: DraftInputs
+) -> tuple[dict[int, int], dict[int, LogitsProcessor], list[int]]:
+    """The rows whose token is given or forced, those that need a logits processor, and those from
+    which nothing may be sampled."""
+    given, processors, void = {}, {}, []
+
+    def classify(row: int, processor: LogitsProcessor) -> None:
+        if (token := processor.forced(draws[row].position)) is None:
+            processors[row] = processor
+        else:
             given[row] = token
-    return given, processors
+
+    for row, draw in enumerate(draws):
+        if draw.given is not None:
+            given[row] = draw.given
+        elif isinstance(draw.logits_processor, LogitsProcessor) and not draw.guesses:
+            _catch_up(draw.logits_processor, draw, last)
+            classify(row, draw.logits_processor)
+    for row, processor in draft_processors(draws, drafts.tokens).items():
+        if processor:
+            classify(row, processor)
+        else:
+            void.append(row)
+    return given, processors, void
 
 
-def _token_id(last: LastTokens, index: int) -> int:
-    return last()[index].id
+def _catch_up(processor: LogitsProcessor, draw: Draw, last: LastTokens) -> None:
+    if draw.follows is None:
+        processor.catch_up(draw.position)
+    else:
+        drawn = last()[draw.follows - draw.unverified : draw.follows + 1]
+        newest = [token.id for token in drawn if token.id != NO_TOKEN]
+        processor.catch_up(draw.position - len(drawn) + len(newest), newest)
 
 
-def _draw(kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw]) -> Sampled:
-    params = [draw.sampling for draw in draws]
-    if not any(each.temperature for each in params):
+def _draw(
+    kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw], rewinds: Tensor | None = None
+) -> Sampled:
+    if not any(draw.sampling.temperature for draw in draws):
         return kernels.sample(logits, _greedy_batch(len(draws), kernels.device))
+    batch = sampling_batch(draws, kernels.device)
+    if rewinds is not None:
+        batch.position.sub_(rewinds)
+    return kernels.sample(logits, batch)
+
+
+def sampling_batch(draws: Sequence[Draw], device: torch.device) -> SamplingBatch:
+    params = [draw.sampling for draw in draws]
     floats = np.zeros((3, len(draws)), dtype=np.float32)
     floats[0] = [each.temperature for each in params]
     floats[1] = [each.top_p for each in params]
@@ -150,9 +191,9 @@ def _draw(kernels: Kernels[Any], logits: Tensor, draws: Sequence[Draw]) -> Sampl
     ints = np.array([[each.top_k for each in params], [draw.position for draw in draws]], np.int32)
     seeds = np.array([each.seed for each in params], np.uint64).view(np.int64)
     (temperature, top_p, min_p), (top_k, position), seed = (
-        uploaded(torch.from_numpy(each), kernels.device) for each in (floats, ints, seeds)
+        uploaded(torch.from_numpy(each), device) for each in (floats, ints, seeds)
     )
-    return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, seed, position))
+    return SamplingBatch(temperature, top_k, top_p, min_p, seed, position)
 
 
 @lru_cache(256)

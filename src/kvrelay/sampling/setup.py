@@ -1,4 +1,4 @@
-"""Builds a sequence's logits processor and drafter from its sampling parameters."""
+"""Builds a sequence's logits processor from its sampling parameters."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from kvrelay.config.settings import EngineSettings
-from kvrelay.core.draws import Drafter
 from kvrelay.core.sampling_params import SamplingParams
 from kvrelay.errors import InvalidRequest
 from kvrelay.sampling.custom_processors import (
@@ -18,7 +17,6 @@ from kvrelay.sampling.grammar.compiler import GrammarCompiler
 from kvrelay.sampling.grammar.state import GrammarState
 from kvrelay.sampling.logits_processor import LogitsProcessor, needs_processing
 from kvrelay.sampling.penalties import TokenEdits
-from kvrelay.speculative.ngram import NgramDrafter
 
 
 class SamplingSetup:
@@ -49,19 +47,18 @@ class SamplingSetup:
         if params.grammar:
             await self.grammars.check(params.grammar)
 
-    def processor_and_drafter(
+    def logits_processor(
         self,
         params: SamplingParams,
         tokens: list[int],
         prompt_length: int,
         input_embeds: bytes,
         cross_prefix: int,  # leading tokens that are not the caller's
-    ) -> tuple[LogitsProcessor | None, Drafter | None]:
+    ) -> LogitsProcessor | None:
         """For `params` that have passed `check`."""
         placeholders = cross_prefix + len(input_embeds) // (4 * self._hidden_size)
         if not needs_processing(params):
-            length = self._settings.speculative_num_draft_tokens
-            return None, NgramDrafter(length, tokens, placeholders) if self.speculates else None
+            return None
         edits = grammar = processor = None
         if params.logit_bias or params.has_penalties:
             edits = self._edits(params, tokens[placeholders:prompt_length])
@@ -71,12 +68,17 @@ class SamplingSetup:
         if call := params.processor:
             function, prompt = self._processors[call.name], tokens[cross_prefix:prompt_length]
             processor = CustomLogitProcessor(function, call, prompt, self._processor_threads)
-        logits_processor = LogitsProcessor(
-            params, tokens, prompt_length, self._vocab_size, edits, grammar, processor
+        jumps_forward = not self._settings.disable_jump_forward
+        return LogitsProcessor(
+            params,
+            tokens,
+            prompt_length,
+            self._vocab_size,
+            edits,
+            grammar,
+            processor,
+            jumps_forward,
         )
-        # A processor cannot undo a rejected draft token, so only forced tokens are drafted.
-        jumps_forward = grammar and not self._settings.disable_jump_forward
-        return logits_processor, logits_processor if jumps_forward else None
 
     def _edits(self, params: SamplingParams, prompt: list[int]) -> TokenEdits:
         repeated = np.array(prompt if params.repetition_penalty != 1 else [], np.int64)

@@ -28,6 +28,19 @@ class SchedulerConfig:
     # Of the largest image, if attention goes both ways within one. A chunk may begin inside such an
     # image, after a cache hit, but never ends inside one. So a step may exceed its budget by this.
     max_bidirectional_rows: int = 0
+    has_cross_attention: bool = False
+
+    @property
+    def overlaps_drafts(self) -> bool:
+        """Whether a step can be moved back on the device when a draft before it is rejected. The
+        rows that a recurrent state repeats, and those that attend to images, are laid out here."""
+        return not (self.groups.state_pages or self.has_cross_attention)
+
+    @property
+    def max_step_rows(self) -> int:
+        """With a recurrent state, a decode row may come with the repeat of the one before."""
+        decode_rows = self.max_running * (2 if self.groups.state_pages else 1)
+        return self.chunk_rows + self.max_bidirectional_rows + decode_rows
 
     def image_across(self, media: MediaLayout | None, length: int) -> Run | None:
         """The image that forbids a chunk to end at `length`."""

@@ -7,6 +7,7 @@ from kvrelay.kv_cache.host_tier import Copy, HostTier
 from kvrelay.kv_cache.page_cache import PageCache
 from kvrelay.kv_cache.page_hash import PageHash, extend_hashes
 from kvrelay.scheduler.config import SchedulerConfig
+from kvrelay.scheduler.draft_kv import DraftKv
 from kvrelay.scheduler.resume_points import handoff_length
 from kvrelay.scheduler.sequence import Kind, Sequence
 from kvrelay.scheduler.tail import Tail, TailHit
@@ -23,6 +24,7 @@ class PageNeeds(NamedTuple):
 class KvCacheManager:
     def __init__(self, config: SchedulerConfig, cache: PageCache) -> None:
         self.host: HostTier | None = None
+        self.draft_kv: DraftKv | None = None
         self.restoring: dict[Sequence, Copy] = {}
         self.hit_tokens = {"pool": 0, "host": 0}  # at admission, not counting cache pins
         self.tails = TailManager(config, cache) if config.groups.has_tail else None
@@ -91,6 +93,8 @@ class KvCacheManager:
                 host.slots.touch(restorable)  # those saves must not evict its own pages
             return False
         new = pages[len(matched) :]
+        if self.draft_kv:
+            self.draft_kv.forget(new)
         if host and restorable:
             self.restoring[sequence] = host.restore(restorable, new[: len(restorable)])
         if hit is None:
@@ -118,6 +122,8 @@ class KvCacheManager:
     def grow(self, sequence: Sequence, length: int) -> None:
         while len(sequence.pages) * self._size < length:
             sequence.pages.append(self._cache.allocate())
+            if self.draft_kv:
+                self.draft_kv.forget(sequence.pages[-1:])
         if self.tails:
             self.tails.grow(sequence, length)
 
@@ -165,6 +171,7 @@ class KvCacheManager:
         self._cache.release(sequence.pages, complete)
         sequence.pages = array("i")
         sequence.num_computed = sequence.num_scheduled = 0
+        sequence.draft_kv = None
         sequence.encoder_outputs.clear()
 
     def _attach_with_tail(

@@ -6,6 +6,7 @@ from kvrelay.core.draws import NO_TOKEN
 from kvrelay.kv_cache.page_cache import PageCache
 from kvrelay.scheduler.admission import Admitter
 from kvrelay.scheduler.config import SchedulerConfig
+from kvrelay.scheduler.drafts import DraftPlanner, DraftScheduler
 from kvrelay.scheduler.kv_manager import KvCacheManager
 from kvrelay.scheduler.queue import FairShares
 from kvrelay.scheduler.sequence import Kind, Phase, Sequence, ready_to_decode
@@ -21,11 +22,14 @@ class Scheduler:
     as in SGLang: the sequence frees its pages and goes back to the front of the queue.
     """
 
-    def __init__(self, config: SchedulerConfig, cache: PageCache) -> None:
+    def __init__(
+        self, config: SchedulerConfig, cache: PageCache, planner: DraftPlanner | None = None
+    ) -> None:
         self.config = config
         self.cache = cache
         self.kv_manager = KvCacheManager(config, cache)
         self.shares = FairShares(config.max_running)
+        self._drafts = DraftScheduler(self.kv_manager, planner)
         self._admitter = Admitter(config, cache, self.kv_manager, self._retract)
         self.waiting = self._admitter.waiting
         self.active = self._admitter.active
@@ -36,6 +40,8 @@ class Scheduler:
     def submit(self, sequence: Sequence) -> None:
         sequence.choose_rope(self.config.long_rope_threshold)
         self.kv_manager.prepare(sequence)
+        if sequence.kind is Kind.GENERATE:
+            self._drafts.begin(sequence)
         self.shares.add(sequence)
         self.waiting.append(sequence)
 
@@ -66,15 +72,10 @@ class Scheduler:
         kept_for_prompts = budget - budget // 2 if prompts else 0
         if has_state := config.groups.state_pages:
             decoding, budget = _fit_repeated_rows(decoding, budget)
-        undrafted = []
-        for sequence in decoding:
-            draft = self._draft(sequence, budget - kept_for_prompts) if sequence.drafter else None
-            if draft or (has_state and sequence.repeated_rows):
-                step.add_draft(sequence, draft or [])
-                budget -= len(draft or ())
-            else:
-                undrafted.append(sequence)
-        step.add_decode_rows(undrafted)
+        rows = len(decoding) + min(budget, sum(each.missing_tokens for each in prompts))
+        undrafted = self._drafts.add_drafts(step, decoding, budget - kept_for_prompts, rows)
+        self._add_decode_rows(step, undrafted)
+        budget -= step.draft_tokens
         self._add_prefill_chunks(step, prompts, budget, min(budget, config.mixed_chunk_rows))
         if not step.sequences:
             return self.schedule() if self._break_deadlock(prompts) else None
@@ -83,6 +84,7 @@ class Scheduler:
                 add_window_arrays(step, group)
             if has_state:
                 add_state_arrays(step, tails)
+        self._drafts.scheduled(step)
         self.steps_in_flight += 1
         return step
 
@@ -92,6 +94,7 @@ class Scheduler:
         Returns, for each sequence of the step, how many of its draws it accepted.
         """
         self.steps_in_flight -= 1
+        self._drafts.completed(step, tokens)
         size, ended, accepted = self.config.page_size, Phase.ENDED, []
         bounds = zip(step.kv_lengths, step.draw_starts, step.draw_starts[1:], strict=False)
         for sequence, (length, first, stop) in zip(step.sequences, bounds, strict=True):
@@ -100,12 +103,6 @@ class Scheduler:
             while is_live and draw < stop and tokens[draw] != NO_TOKEN:
                 is_live = sequence.accept(tokens[draw])
                 draw += 1
-                if (
-                    draw < stop
-                    and sequence.kind is Kind.GENERATE
-                    and step.input_token(draw) != tokens[draw - 1]
-                ):
-                    break  # a rejected draft token, which every later row has attended to
             accepted.append(draw - first)
 
             if is_live and draw - first == 1 == length - sequence.num_computed and length % size:
@@ -179,8 +176,8 @@ class Scheduler:
         size, cache, kv_manager = self.config.page_size, self.cache, self.kv_manager
         while True:
             decoding = ready_to_decode(self.active)
-            if self.steps_in_flight and any(each.drafter for each in decoding):
-                return None  # a draft follows from the newest token, which is not known yet
+            if not self.config.overlaps_drafts and any(each.unverified for each in decoding):
+                return None
             at_edge = [each for each in decoding if not each.num_scheduled % size]
             lacking = [kv_manager.lacks(each, each.num_scheduled + 1) for each in at_edge]
             if sum(lacking) <= cache.reclaimable:
@@ -196,15 +193,16 @@ class Scheduler:
                 return None
             self._retract(self.active[-1])  # even if it is pulling: decode never waits for prefill
 
-    def _draft(self, sequence: Sequence, max_rows: int) -> list[int]:
-        """Its draft tokens, as far as there are spare rows and pages. They retract nobody."""
-        assert sequence.drafter
-        length = len(sequence.tokens)
-        slots = min(self.kv_manager.reach(sequence), sequence.rope_limit) - length
-        wanted = sequence.sampling.max_new_tokens - sequence.generated - 1
-        draft = sequence.drafter.propose(sequence.tokens, max(0, min(max_rows, slots, wanted)))
-        self.kv_manager.grow(sequence, length + len(draft))
-        return draft
+    def _add_decode_rows(self, step: Step, decoding: list[Sequence]) -> None:
+        size, has_state, plain = self.config.page_size, self.config.groups.state_pages, []
+        for sequence in decoding:
+            # Pages past its row were for a draft that was rejected with a later step in flight.
+            has_spare_pages = len(sequence.pages) * size > sequence.num_scheduled + size
+            if sequence.unverified or has_spare_pages or (has_state and sequence.repeated_rows):
+                step.add_draft(sequence, [])
+            else:
+                plain.append(sequence)
+        step.add_decode_rows(plain)
 
     def _add_prefill_chunks(
         self, step: Step, prompts: list[Sequence], budget: int, scored_rows: int
@@ -261,7 +259,7 @@ class Scheduler:
     def _update_pages(self, sequence: Sequence, length: int) -> None:
         """After a step that ran it up to `length`: cache its full pages, and free unneeded ones."""
         self.kv_manager.hash_pages(sequence)
-        # Rows past its accepted tokens were rejected drafts, or ran after it had ended.
+        # It is short of `length` after rejected draft tokens, or if it ended before those rows.
         self.kv_manager.mark_computed(sequence, min(length, sequence.prefix_length))
         if not sequence.steps_in_flight:
             sequence.num_scheduled = sequence.num_computed

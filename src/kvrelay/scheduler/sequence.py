@@ -4,7 +4,7 @@ from array import array
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 
-from kvrelay.core.draws import Drafter
+from kvrelay.core.draws import SequenceProcessor
 from kvrelay.core.media_layout import MediaLayout
 from kvrelay.core.sampling_params import FinishReason, SamplingParams
 from kvrelay.kv_cache.page_hash import PageHash, long_rope_root
@@ -31,6 +31,15 @@ class Phase(Enum):
     PULLING = auto()  # holds all its pages, which a peer or the host tier is filling
     RUNNING = auto()  # holds all its pages, which steps are filling
     ENDED = auto()
+
+
+@dataclass(slots=True)
+class DraftKvSpan:
+    """Which of a sequence's tokens have the proposer's KV."""
+
+    start: int = 0  # at a page edge
+    complete: int = 0
+    scheduled: int = 0  # with the steps in flight; kept only for a standalone draft model
 
 
 _GENERATE = Kind.GENERATE  # for per-token code: a global is quicker to look up than a member
@@ -62,8 +71,8 @@ class Sequence:
     generated: int = 0  # how many of `tokens` are output
     finish: FinishReason | None = None
     next_to_score: int = 0  # `SCORE` and `POOL`: the next position to report
-    logits_processor: object = None  # opaque here, and passed on to the sampler
-    drafter: Drafter | None = None
+    logits_processor: SequenceProcessor | None = None
+    proposer_state: object = None  # opaque here
 
     # Set by the engine, to keep it out of steps until its inputs are ready.
     row_limit: int = NO_LIMIT  # rows from here on wait for a grammar, a processor or the client
@@ -76,6 +85,8 @@ class Sequence:
     page_hashes: list[PageHash] = field(default_factory=list)  # of the full pages of `tokens`
     num_computed: int = 0  # tokens whose KV is complete
     num_scheduled: int = 0  # `num_computed`, plus its rows in the steps in flight
+    unverified: int = 0  # draft tokens among those rows
+    draft_kv: DraftKvSpan | None = None  # if the proposer has a model
     steps_in_flight: int = 0
     draw_index: int = 0  # its place among the draws of the last step that sampled for it
     is_surplus: bool = False  # beyond its call's fair share

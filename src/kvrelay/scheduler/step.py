@@ -3,13 +3,43 @@
 from array import array
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 from kvrelay.core.draws import Draw
 from kvrelay.core.media_layout import View
 from kvrelay.core.step_arrays import NO_SLOT, STEP_ARRAYS, Per, StepArrays
-from kvrelay.scheduler.sequence import Kind, Sequence
+from kvrelay.scheduler.sequence import DraftKvSpan, Kind, Sequence
 
 _EMPTY = [array("i", [0] if each.per is Per.BOUNDARY else []) for each in STEP_ARRAYS.values()]
+
+PROPOSED = ~0  # in place of a draft token that the executor has yet to propose
+
+
+class Draft(NamedTuple):
+    """One sequence's decode row, and the rows of its draft tokens, which follow it."""
+
+    place: int  # of the sequence in the step
+    row: int
+    draw: int  # of `row`
+    length: int
+    is_forced: bool  # by a grammar
+    is_proposed: bool  # by a model: the step holds `PROPOSED` for its tokens
+    context: int  # the first token that the proposer attends to
+    previous_token: int  # before that of `row`; like the step's own, it may not be known yet
+    lacks_last_row: bool  # the proposer has no KV of that token
+
+    @property
+    def draws(self) -> slice:
+        return slice(self.draw, self.draw + self.length + 1)
+
+
+class DraftFill(NamedTuple):
+    """Rows for a standalone draft model, which only store its KV."""
+
+    sequence: Sequence
+    first: int
+    tokens: list[int]
+    pages: "array[int]"
 
 
 @dataclass
@@ -36,7 +66,8 @@ class Step(StepArrays["array[int]"]):
     """One scheduled batch. It never changes once the scheduler has returned it.
 
     With overlap, a negative token `~i` stands for draw i of the previous step, which is not known
-    yet. The model runner fills it in on the device.
+    yet. The model runner fills it in on the device. If that draw ends a draft, it takes the last
+    token that counted, and moves the sequence's rows back by those that did not.
     """
 
     def __init__(
@@ -51,6 +82,9 @@ class Step(StepArrays["array[int]"]):
         self.max_rows = 1  # of any one sequence
         self.draw_rows = array("i")  # the row that each draw reads
         self.pooled_rows = 0  # draws that need only hidden states
+        self.draft_tokens = 0
+        # Pairs of a sequence's place in the step, and the last draw of its draft in flight.
+        self.rewinds = array("i")
         self.extras = _NO_EXTRAS
         # The `WindowArrays` of each window, and then the `StateArrays`, if the model has such.
         self.tail_arrays: list[array[int]] = []
@@ -60,14 +94,11 @@ class Step(StepArrays["array[int]"]):
         self.draw_starts = [0]  # each sequence's range of `draws`
         self.scored_rows = 0  # draws at a prompt's own positions, `pooled_rows` included
         self.repeated_rows = 0  # that ran before, and run again for a recurrent state
-        self.drafted: list[int] = []  # indexes of the sequences that have draft tokens
+        self.drafts: list[Draft] = []
+        self.draft_fills: list[DraftFill] = []
         self._embed_bytes = 4 * hidden_size
         self._deepstack_bytes = deepstack_layers * self._embed_bytes
         self._has_bidirectional_images = has_bidirectional_images
-
-    def input_token(self, draw: int) -> int:
-        """The token of the row that a draw reads."""
-        return self.tokens[self.draw_rows[draw]]
 
     def add_decode_rows(self, sequences: list[Sequence]) -> None:
         """One row and one draw each. This is the hot path, so each array is extended only once."""
@@ -122,16 +153,50 @@ class Step(StepArrays["array[int]"]):
             self.scored_rows += len(draws)
         self._add(sequence, tokens[first:stop], draws)
 
-    def add_draft(self, sequence: Sequence, draft: list[int]) -> None:
+    def add_draft(self, sequence: Sequence, draft: list[int], is_forced: bool = False) -> None:
         """A decode row and a row for each draft token to verify, which all sample. Before them
-        come any rows that its recurrent state lacks."""
-        if repeated := sequence.repeated_rows:
-            sequence.num_scheduled -= repeated
-            self.repeated_rows += repeated
-        positions = range(len(sequence.tokens), len(sequence.tokens) + len(draft) + 1)
-        draws = [Draw(sequence.sampling, at, None, sequence.logits_processor) for at in positions]
-        self.drafted.append(len(self.sequences))
-        self._add(sequence, sequence.tokens[-1 - repeated :] + draft, draws)
+        come any rows that its recurrent state lacks. Only this can follow a draft in flight."""
+        position, place = sequence.num_scheduled, len(self.sequences)
+        repeated, unverified = sequence.repeated_rows, sequence.unverified
+        follows = None if position < len(sequence.tokens) else sequence.draw_index
+        tokens = sequence.tokens[position - repeated : position + 1]
+        if follows is not None:
+            tokens.append(~follows)
+            if unverified:
+                self.rewinds.extend((place, follows))
+        if draft:
+            span = sequence.draft_kv or DraftKvSpan()
+            self.drafts.append(
+                Draft(
+                    place,
+                    row=len(self.tokens) + repeated,
+                    draw=len(self.draws),
+                    length=len(draft),
+                    is_forced=is_forced,
+                    is_proposed=draft[0] == PROPOSED,
+                    context=span.start,
+                    previous_token=tokens[-1] if unverified else sequence.tokens[position - 1],
+                    lacks_last_row=span.scheduled < position,
+                )
+            )
+        sampling, processor = sequence.sampling, sequence.logits_processor
+        draws = [
+            Draw(
+                sampling,
+                position + 1 + at,
+                None,
+                processor,
+                follows,
+                unverified,
+                at * (not is_forced),
+            )
+            for at in range(len(draft) + 1)
+        ]
+        self.repeated_rows += repeated
+        self.draft_tokens += len(draft)
+        sequence.num_scheduled -= repeated
+        sequence.unverified += len(draft)
+        self._add(sequence, tokens + draft, draws)
 
     def _add(self, sequence: Sequence, tokens: list[int], draws: list[Draw]) -> None:
         size, row = self.page_size, len(self.tokens)

@@ -27,17 +27,17 @@ def add_window_arrays(step: Step, group: int) -> None:
 
 
 def add_state_arrays(step: Step, tails: TailManager) -> None:
-    arrays, drafted = StateArrays(array("i"), array("i")), set(step.drafted)
+    arrays = StateArrays(array("i"), array("i"))
 
     def listed(pages: "array[int]") -> int:
         arrays.pages.extend(pages)
         return len(arrays.pages) - len(pages) if pages else NO_STATE
 
     spans = zip(step.sequences, step.kv_lengths, pairwise(step.row_starts), strict=True)
-    for index, (sequence, stop, (row, end)) in enumerate(spans):
+    for sequence, stop, (row, end) in spans:
         tail, first = sequence.tail, stop - (end - row)
         assert tail and tail.state_length == first
-        tail.state_length = _certain_length(sequence, stop, index in drafted)
+        tail.state_length = _certain_length(sequence, stop)
         source = live = listed(tail.state)
         if tail.origin and tail.origin.length == first:
             source = listed(tail.origin.pages)
@@ -47,9 +47,9 @@ def add_state_arrays(step: Step, tails: TailManager) -> None:
     step.tail_arrays += arrays
 
 
-def _certain_length(sequence: Sequence, stop: int, has_draft: bool) -> int:
+def _certain_length(sequence: Sequence, stop: int) -> int:
     """A state cannot go back, so it takes no row that may be rejected or may have to run again.
     The next step begins with those of them that counted."""
     if sequence.kind is Kind.GENERATE and sequence.sampling.processor:  # see `NO_TOKEN`
         return min(stop, sequence.prefix_length)
-    return len(sequence.tokens) if has_draft else stop
+    return stop - sequence.unverified

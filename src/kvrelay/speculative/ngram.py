@@ -1,36 +1,74 @@
-"""N-gram speculative decoding (prompt lookup): drafts what last followed the newest tokens."""
+"""N-gram speculation (prompt lookup): drafts what last followed the newest tokens."""
+
+from itertools import cycle, islice
 
 import numpy as np
 
+from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.step import Step
+from kvrelay.speculative.draft_lengths import Acceptance
+from kvrelay.speculative.proposer import Proposer
+from kvrelay.speculative.verify import LastDraws
+
 _MATCH = 3
-_FIRST_LENGTH = 2
 
 
-class NgramDrafter:
-    """Drafts grow while they are accepted, so that copying is fast and free text costs little."""
+class NgramLookup(Acceptance):
+    """One sequence's tokens as text, a character for each: a search of that is quick, and needs no
+    index to be built."""
 
-    def __init__(self, max_tokens: int, tokens: list[int], first: int) -> None:
+    def __init__(self, tokens: list[int], first: int) -> None:
         """Tokens before `first` are placeholders, and are not searched."""
-        self._max_tokens = max_tokens
-        self._length = _FIRST_LENGTH
+        super().__init__()
+        self.in_flight: list[int] = []  # its last draft
+        self._tokens = tokens
         self._first = first
-        # A character for each token: a search of it is quick, and needs no index to be built.
         self._text = _as_text(tokens[first:])
-        self._drafted = range(0)  # the positions of the last draft
 
-    def propose(self, tokens: list[int], limit: int) -> list[int]:
-        if self._drafted:
-            accepted = len(tokens) - 1 - self._drafted.start
-            self._length = max(
-                _FIRST_LENGTH, 2 * accepted if accepted >= len(self._drafted) else accepted
-            )
+    def continuation(self, length: int) -> list[int]:
+        """What followed its last tokens the last time that they came, or nothing."""
+        tokens = self._tokens
         self._text += _as_text(tokens[self._first + len(self._text) :])
+        if (found := self._text.rfind(self._text[-_MATCH:], 0, -1)) < 0:
+            return []
+        start = self._first + found + _MATCH
+        return list(islice(cycle(tokens[start : start + length]), length))
 
-        found = self._text.rfind(self._text[-_MATCH:], 0, -1)
-        start = len(tokens) if found < 0 else self._first + found + _MATCH
-        draft = tokens[start : start + min(limit, self._length, self._max_tokens)]
-        self._drafted = range(len(tokens), len(tokens) + len(draft))
-        return draft
+
+class NgramProposer(Proposer):
+    """It searches while the step is planned, since only a match is worth any rows. A step in flight
+    is assumed to go on as the match does, so nothing waits for it."""
+
+    def begin(self, sequence: Sequence) -> None:
+        embedded = len(sequence.input_embeds) // (4 * self._config.hidden_size or 1)
+        hidden = sequence.media.cross_prefix if sequence.media else 0
+        sequence.proposer_state = NgramLookup(sequence.tokens, hidden + embedded)
+
+    def plan(self, limits: dict[Sequence, int], budget: int, rows: int) -> list[list[int]]:
+        drafts = {each: self._match(each)[:limit] for each, limit in limits.items()}
+        matched = {each: len(draft) for each, draft in drafts.items() if draft}
+        for sequence, length in zip(matched, self._choose(matched, budget, rows), strict=True):
+            del drafts[sequence][length:]
+            _lookup(sequence).in_flight = drafts[sequence]
+        return list(drafts.values())
+
+    def propose(self, step: Step, batch: ForwardBatch, last: LastDraws | None) -> None:
+        """Its tokens are already in the step."""
+
+    def _match(self, sequence: Sequence) -> list[int]:
+        lookup, unknown = _lookup(sequence), sequence.num_scheduled + 1 - len(sequence.tokens)
+        following = lookup.continuation(unknown + self._max_tokens)
+        if unknown:
+            pairs = zip(lookup.in_flight[: sequence.unverified], following, strict=False)
+            wrong = (at for at, (drafted, token) in enumerate(pairs) if drafted != token)
+            del following[: 1 + next(wrong, sequence.unverified)]
+        return following
+
+
+def _lookup(sequence: Sequence) -> NgramLookup:
+    assert isinstance(sequence.proposer_state, NgramLookup)
+    return sequence.proposer_state
 
 
 def _as_text(tokens: list[int]) -> str:

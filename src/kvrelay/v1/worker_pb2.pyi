@@ -709,26 +709,30 @@ class LeaseConfirm(_message.Message):
     def __init__(self) -> None: ...
 
 class LeaseResponse(_message.Message):
-    __slots__ = ("shards", "pages", "cached_tokens", "is_tail")
+    __slots__ = ("shards", "pages", "cached_tokens", "is_tail", "draft_tokens")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     IS_TAIL_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     shards: _containers.RepeatedCompositeFieldContainer[PoolShard]
     pages: _containers.RepeatedScalarFieldContainer[int]
     cached_tokens: int
     is_tail: bool
-    def __init__(self, shards: _Optional[_Iterable[_Union[PoolShard, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ..., is_tail: bool = ...) -> None: ...
+    draft_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shards: _Optional[_Iterable[_Union[PoolShard, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ..., is_tail: bool = ..., draft_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PoolShard(_message.Message):
-    __slots__ = ("first_head", "heads", "nixl")
+    __slots__ = ("first_head", "heads", "nixl", "draft_id")
     FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
     HEADS_FIELD_NUMBER: _ClassVar[int]
     NIXL_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_ID_FIELD_NUMBER: _ClassVar[int]
     first_head: int
     heads: int
     nixl: NixlPool
-    def __init__(self, first_head: _Optional[int] = ..., heads: _Optional[int] = ..., nixl: _Optional[_Union[NixlPool, _Mapping]] = ...) -> None: ...
+    draft_id: str
+    def __init__(self, first_head: _Optional[int] = ..., heads: _Optional[int] = ..., nixl: _Optional[_Union[NixlPool, _Mapping]] = ..., draft_id: _Optional[str] = ...) -> None: ...
 
 class NixlPool(_message.Message):
     __slots__ = ("agent_metadata", "base_address", "device")

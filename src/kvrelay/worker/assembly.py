@@ -59,6 +59,9 @@ async def assembled_worker(
             LocalRankPool(0, engine.pool, nixl, nixl_only=transfer.require_rdma)
         ]
         shards += [await follower.shard() for follower in followers]
+        if drafts := engine.draft_pool:
+            draft_nixl = nixl and start_nixl("nixl", f"{worker_id}.draft", drafts, network)
+            shards.append(LocalRankPool(0, drafts, draft_nixl, nixl_only=transfer.require_rdma))
 
         await attach_host_tier(engine, shards, settings.host_cache_gb)
         reconciler = Reconciler(engine, engine_config)
@@ -69,7 +72,7 @@ async def assembled_worker(
         description.startup_weights.CopyFrom(reconciler.startup_weights)
         description.transport = "nixl" if nixl else "grpc"
         leases = LeaseManager(engine.loop, shards)
-        puller = Puller(engine.loop, engine.page_bytes, shards)
+        puller = Puller(engine.loop, engine.page_bytes, shards, drafts.page_bytes if drafts else 0)
         status = StatusPublisher(description, engine, reconciler)
         encoder = None
         if engine.decoder.encoder:

@@ -26,11 +26,17 @@ async def attach_host_tier(
     slots = _slots(engine, shards, gigabytes)
     await asyncio.gather(*(shard.open_host_pool(slots) for shard in shards))
 
+    draft_kv = engine.loop.scheduler.kv_manager.draft_kv
+    drafted: dict[int, int] = {}  # by slot: the tokens that have a proposer's KV
+
     async def copy_on_every_rank(copy: Copy) -> None:
-        if copy.pages:
-            await asyncio.gather(
-                *(s.copy_pages(copy.to_host, copy.pages, copy.slots) for s in shards)
-            )
+        if not copy.pages:
+            return
+        if draft_kv and copy.to_host:  # before the copy, during which a step may fill more
+            drafted.update(zip(copy.slots, (draft_kv.filled[x] for x in copy.pages), strict=True))
+        await asyncio.gather(*(s.copy_pages(copy.to_host, copy.pages, copy.slots) for s in shards))
+        if draft_kv and not copy.to_host:
+            draft_kv.arrived(copy.pages, (drafted[slot] for slot in copy.slots))
 
     max_per_save = max(1, _SAVE_BYTES // engine.pool.page_bytes)
     engine.loop.add_host_tier(slots, max_per_save, copy_on_every_rank)
@@ -42,7 +48,10 @@ def _slots(engine: LoadedEngine, shards: Sequence[RankPool], gigabytes: float) -
     if not engine.loop.scheduler.config.reuse_prefixes:
         raise SetupError("--host-cache-gb extends the prefix cache: drop --disable-radix-cache.")
     pool = engine.pool
-    page_bytes = pool.head_bytes * sum(shard.description.heads for shard in shards)
+    heads = sum(shard.description.heads for shard in shards if not shard.description.draft_id)
+    page_bytes = pool.head_bytes * heads + (
+        engine.draft_pool.page_bytes if engine.draft_pool else 0
+    )
     # A pool in host memory is taken only as it is used, and is not yet resident.
     pool_bytes = 0 if pool.raw.is_cuda else pool.pages * page_bytes
     available = max(0, usable_memory() - pool_bytes - _resident_bytes() * len(shards))

@@ -69,6 +69,9 @@ class _WorkerCollector(Collector):
         yield _counter("steps", "Forward passes.", counters.steps)
         yield _counter("busy_seconds", "Time with a step under way.", counters.busy_seconds)
         yield _counter(
+            "drafts", "Drafts verified: one for each request in a step.", counters.drafts
+        )
+        yield _counter(
             "draft_tokens",
             "Draft tokens, speculated or forced by a grammar.",
             counters.draft_tokens,

@@ -1,5 +1,6 @@
 """Compiles a grammar with llguidance, and follows it along one answer."""
 
+import copy
 import itertools
 import json
 import re
@@ -11,7 +12,7 @@ from llguidance import LLMatcher
 
 from kvrelay.core.sampling_params import JSON_SPACING, Grammar
 from kvrelay.errors import InvalidRequest
-from kvrelay.sampling.grammar.messages import NextTokens
+from kvrelay.sampling.grammar.messages import MASKED, NextTokens
 from kvrelay.sampling.grammar.vocabulary import GrammarVocabulary
 
 # Forced text is found this far ahead, which is about what one step can run. Long text is
@@ -80,6 +81,29 @@ class Matcher:
             else:
                 return NextTokens(forced, self._mask_for_sampler())
         return NextTokens(forced, None)
+
+    def preview(self, draft: list[int]) -> NextTokens:
+        """As `messages.Preview` has it. Only where `next_tokens` ended with a mask."""
+        scout = copy.copy(self)
+        scout._matcher, scout._run = self._matcher.deep_copy(), deque()
+        forced: list[int] = []
+        mask: bytes | None = self._mask_for_sampler()
+        following, masks = [], b""
+        for token in draft:
+            if forced:
+                if forced.pop(0) != token:
+                    break
+            elif mask and mask[token // 8] >> token % 8 & 1 and not self._endings >> token & 1:
+                scout.accept([token])
+                forced, mask = scout.next_tokens()
+            else:
+                break
+            if forced:
+                following.append(forced[0])
+            elif mask:
+                following.append(MASKED)
+                masks += mask
+        return NextTokens(following, masks)
 
     def _look_ahead(self) -> None:
         """Find the run of forced tokens that starts here, or else the mask."""

@@ -38,7 +38,18 @@ class Advance(NamedTuple):
     tokens: list[int]
 
 
-Request = LoadVocabulary | Fork | Compile | Begin | Replay | Advance
+class Preview(NamedTuple):
+    """Takes in nothing, and gives what would follow each token, as far as they are allowed.
+
+    In its `NextTokens`, `forced` has the forced token or `MASKED` for each, and `mask` their masks.
+    """
+
+    tokens: list[int]
+
+
+MASKED = -1
+
+Request = LoadVocabulary | Fork | Compile | Begin | Replay | Advance | Preview
 
 
 class NextTokens(NamedTuple):

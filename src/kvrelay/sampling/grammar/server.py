@@ -58,6 +58,8 @@ class GrammarServer:
             case messages.Advance(tokens):
                 self._matcher.accept(tokens)
                 return self._matcher.next_tokens()
+            case messages.Preview(tokens):
+                return self._matcher.preview(tokens)
             case messages.Replay(tokens):
                 self._matcher.accept(tokens)
             case messages.Begin(stop_token_ids):

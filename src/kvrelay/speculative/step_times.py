@@ -1,0 +1,80 @@
+"""How long a forward pass takes here by its number of rows, as measured while serving."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvrelay.kernels.devices import seconds_between, timestamp
+
+_DRIFT = 1.01  # how much one slower measurement raises an entry
+_LIFETIME = 2000  # measurements, after which an entry that none has renewed is tried afresh
+_SIGNIFICANT_BITS = 4  # numbers of rows that agree in these share an entry
+
+
+class _Entry(NamedTuple):
+    rows: int
+    seconds: float
+    serial: int
+
+
+class StepTimes:
+    """Other work on the machine only ever adds time, so an entry follows the quickest passes.
+
+    The executor's thread measures, and the event loop estimates.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, _Entry | None] = {}
+        self._serial = 0
+        self._running: deque[tuple[int, int, object, object]] = deque()
+
+    @contextlib.contextmanager
+    def measuring(self, device: torch.device, rows: int, passes: int = 1) -> Iterator[None]:
+        """Of the work that the block queues. On a GPU, a later call finds the result."""
+        start = timestamp(device)
+        yield
+        self._running.append((rows, passes, start, timestamp(device)))
+        while self._running and (seconds := seconds_between(*self._running[0][2:])) is not None:
+            rows, passes, *_ = self._running.popleft()
+            self.record(rows, seconds / passes)
+
+    def record(self, rows: int, seconds: float) -> None:
+        self._serial += 1
+        shift = max(0, rows.bit_length() - _SIGNIFICANT_BITS)
+        if (key := rows >> shift << shift) not in self._entries:
+            self._entries[key] = None  # a size's first pass also captures or compiles it
+            return
+        known = self._entries[key]
+        if known and self._is_fresh(known) and seconds > known.seconds * _DRIFT:
+            rows, seconds = known.rows, known.seconds * _DRIFT
+        self._entries[key] = _Entry(rows, seconds, self._serial)
+
+    def curve(self) -> Callable[[NDArray[np.float64]], NDArray[np.float64]] | None:
+        """From rows to seconds, if anything has been measured.
+
+        For a size that has not run it is the best that could be, so that a promising one is tried:
+        no quicker than a smaller step, and no quicker for each row than a larger one.
+        """
+        entries = sorted(x for x in self._entries.copy().values() if x and self._is_fresh(x))
+        if not entries:
+            return None
+        # More rows never take less time.
+        least = np.minimum.accumulate([each.seconds for each in reversed(entries)])[::-1]
+        # Go no further than twice the largest size in one leap: past that, assume no gain.
+        rows = np.array([0, *(each.rows for each in entries), 2 * entries[-1].rows])
+        seconds = np.array([0, *least, least[-1]])
+
+        def estimate(wanted: NDArray[np.float64]) -> NDArray[np.float64]:
+            above = rows.searchsorted(wanted).clip(1, len(rows) - 1)
+            result: NDArray[np.float64] = seconds[above] * wanted / rows[above]
+            return np.maximum(seconds[above - 1], result)
+
+        return estimate
+
+    def _is_fresh(self, entry: _Entry) -> bool:
+        return self._serial - entry.serial < _LIFETIME
