@@ -64,6 +64,23 @@ def config(tmp_path):
             """--speculative-config '{"method": "ngram", "num_speculative_tokens": 5}'""",
             "--speculative-algorithm ngram --speculative-num-draft-tokens 5",
         ),
+        (
+            """--speculative-config '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""",
+            "--speculative-algorithm nextn --speculative-num-draft-tokens 2",
+        ),
+        (
+            """--speculative-config '{"model": "a/EAGLE3-b", "draft_tensor_parallel_size": 1}'""",
+            "--speculative-algorithm eagle --speculative-draft-model-path a/EAGLE3-b",
+        ),
+        (
+            """--speculative-config '{"model": "a/small", "quantization": "fp8"}'""",
+            "--speculative-algorithm standalone --speculative-draft-model-path a/small "
+            "--speculative-draft-model-quantization fp8",
+        ),
+        (
+            "--speculative-algorithm EAGLE3 --speculative-draft-model P --speculative-eagle-topk 4",
+            "--speculative-algorithm eagle3 --speculative-draft-model-path P",
+        ),
     ],
 )
 def test_a_peers_line_means_the_same_as_ours(theirs, ours):

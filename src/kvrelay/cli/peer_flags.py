@@ -95,15 +95,30 @@ def _replicas(count: str) -> dict[str, str]:
     return {} if count == "1" else {"--prefill": "0", "--decode": count}
 
 
+_SPECULATIVE_METHODS = {"draft_model": "standalone", "ngram_gpu": "ngram"}
+_SPECULATIVE_KEYS = {
+    "model": "--speculative-draft-model-path",
+    "revision": "--speculative-draft-model-revision",
+    "quantization": "--speculative-draft-model-quantization",
+    "num_speculative_tokens": "--speculative-num-draft-tokens",
+}
+_SPECULATIVE_TUNING = {"prompt_lookup_max", "prompt_lookup_min", "draft_tensor_parallel_size"}
+
+
 def _speculation(text: str) -> dict[str, str]:
     config = _json_or_none(text)
-    known = {"method", "num_speculative_tokens"}
-    if not (isinstance(config, dict) and config.keys() == known and config["method"] == "ngram"):
-        raise Unsupported("Use --speculative-algorithm and --speculative-num-draft-tokens.")
-    return {
-        "--speculative-algorithm": "ngram",
-        "--speculative-num-draft-tokens": str(config["num_speculative_tokens"]),
-    }
+    known = {"method", *_SPECULATIVE_KEYS, *_SPECULATIVE_TUNING}
+    if not (
+        isinstance(config, dict) and config.keys() <= known and config.keys() & {"method", "model"}
+    ):
+        raise Unsupported("Use --speculative-algorithm and the other --speculative flags.")
+    by_name = (
+        "eagle" if "eagle" in str(config.get("model")).lower() else "draft_model"
+    )  # as vLLM does
+    method = str(config.get("method") or by_name)
+    algorithm = "nextn" if method.endswith("mtp") else _SPECULATIVE_METHODS.get(method, method)
+    flags = {flag: str(config[key]) for key, flag in _SPECULATIVE_KEYS.items() if config.get(key)}
+    return {"--speculative-algorithm": algorithm, **flags}
 
 
 _ALWAYS_ON = PeerFlag(lambda _: {}, is_switch=True)
@@ -146,7 +161,7 @@ PEER_FLAGS = {
         # Always on.
         "--enable-metrics --enable-mixed-chunk --enable-lora --enable-multimodal": _ALWAYS_ON,
         "--enable-return-hidden-states --enable-priority-scheduling": _ALWAYS_ON,
-        "--enable-cache-report --enable-prompt-tokens-details": _ALWAYS_ON,
+        "--enable-cache-report --enable-prompt-tokens-details --speculative-adaptive": _ALWAYS_ON,
         "--enable-auto-tool-choice --enable-request-id-headers": _ALWAYS_ON,
         "--enable-chunked-prefill": _refused(
             "Use a --chunked-prefill-size as large as the context.", unless=(ON,)
@@ -154,6 +169,7 @@ PEER_FLAGS = {
         # Tuning of the peers' internals, which changes no answer.
         "--grammar-backend --guided-decoding-backend": _ignored("grammars always use llguidance"),
         "--max-loras --max-loras-per-batch": _ignored("a batch can mix all loaded adapters"),
+        "--speculative-eagle-topk": _ignored("a draft is one chain, and not a tree"),
         "--sampling-backend": _ignored("--backend chooses the kernels"),
         "--swap-space": _ignored("--host-cache-gb keeps KV pages in host memory"),
         "--cuda-graph-max-bs --cuda-graph-max-bs-decode --max-cudagraph-capture-size": _ignored(
