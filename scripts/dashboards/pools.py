@@ -79,10 +79,23 @@ _DECODE_STEPS = [
           {"{{worker}}": f"{each_worker(rate('busy_seconds_total', _DECODE))} / {_STEPS}"}),
     Graph("Batch size", "Sampling rows in a step.", "short",
           {"{{worker}}": f"{_DECODE_ROWS} / {_STEPS}"}),
-    Graph("Speculation, in tokens a second", "Guessed by n-grams, or forced by a grammar.", "short",
+    Graph("Speculation, in tokens a second", "Proposed, or forced by a grammar.", "short",
           {"generated": of_routers(rate("generation_tokens_total")),
            "drafted": of_workers(rate("draft_tokens_total")),
            "accepted": of_workers(rate("accepted_draft_tokens_total"))}),
+]  # fmt: skip
+
+_ACCEPTED = each_worker(rate("accepted_draft_tokens_total", _DECODE))
+_DRAFTED = each_worker(rate("draft_tokens_total", _DECODE))
+_DRAFTS = each_worker(rate("drafts_total", _DECODE))
+
+_SPECULATION = [
+    Graph("Draft acceptance", "The share of draft tokens that count.", "percentunit",
+          {"{{worker}}": f"{_ACCEPTED} / {_DRAFTED}"}),
+    Graph("Tokens for each draft", "SGLang's accept length. Plain decoding gives 1.", "short",
+          {"{{worker}}": f"1 + {_ACCEPTED} / {_DRAFTS}"}),
+    Graph("Draft length", "It falls with acceptance and with load.", "short",
+          {"{{worker}}": f"{_DRAFTED} / {_DRAFTS}"}),
 ]  # fmt: skip
 
 POOLS = Dashboard(
@@ -91,6 +104,6 @@ POOLS = Dashboard(
     {
         "Which pool to grow": [WHICH_POOL, _WAITS],
         "Prefill": [_PREFILL_POOL],
-        "Decode": [_DECODE_POOL, _DECODE_STEPS],
+        "Decode": [_DECODE_POOL, _DECODE_STEPS, _SPECULATION],
     },
 )
