@@ -36,7 +36,7 @@ def check_accuracy(
 ) -> str:
     """Against transformers in float32 on the same tokens, with replay and overlap on."""
     max_error, max_on_average = (0.005, 0.005) if dtype == torch.float32 else (0.15, 0.02)
-    with _tiny_model(stage) as folder:
+    with tiny_model(stage) as folder:
         answers = generate_all(stage, folder, transport, dtype=name_of(dtype), **flags)
         errors = [
             error
@@ -67,20 +67,20 @@ def check_replay(stage: Stage) -> str:
     """Graph replay and overlap against the plain eager loop."""
     flags = {"dtype": name_of(stage.dtypes[-1]), "deterministic": True}
     plain = {"disable_cuda_graph": True, "disable_overlap_schedule": True}
-    with _tiny_model(stage) as folder:
+    with tiny_model(stage) as folder:
         expected = generate_all(stage, folder, None, **flags, **plain)
-        return _same_bits(generate_all(stage, folder, None, **flags), expected)
+        return same_bits(generate_all(stage, folder, None, **flags), expected)
 
 
 def check_disaggregation(stage: Stage, transport: Transport, kv_cache_dtype: str) -> str:
     flags = {"dtype": name_of(stage.dtypes[-1]), "kv_cache_dtype": kv_cache_dtype}
-    with _tiny_model(stage) as folder:
+    with tiny_model(stage) as folder:
         colocated = generate_all(stage, folder, None, deterministic=True, **flags)
         disaggregated = generate_all(stage, folder, transport, deterministic=True, **flags)
-    return _same_bits(disaggregated, colocated)
+    return same_bits(disaggregated, colocated)
 
 
-def _same_bits(actual: Answers, expected: Answers) -> str:
+def same_bits(actual: Answers, expected: Answers) -> str:
     for request, pair in enumerate(zip(actual, expected, strict=True)):
         for index, (token, wanted) in enumerate(zip(*pair, strict=True)):
             assert token == wanted, f"token {index} of request {request} is {token}, not {wanted}"
@@ -88,7 +88,7 @@ def _same_bits(actual: Answers, expected: Answers) -> str:
 
 
 @contextlib.contextmanager
-def _tiny_model(stage: Stage) -> Iterator[Path]:
+def tiny_model(stage: Stage) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
         yield save_tiny_model(Path(folder), **stage.tiny_shape)
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks.gpu_check import answers, changes, kernels, quantized, sparse
+from benchmarks.gpu_check import answers, changes, kernels, quantized, sparse, speculation
 from benchmarks.gpu_check.isolation import Check
 from benchmarks.gpu_check.stage import Stage, name_of
 
@@ -38,6 +38,10 @@ def _answer_checks(stage: Stage) -> list[Check]:
     has_two_ranks = stage.is_rehearsal or torch.cuda.device_count() > 1
     return [
         Check("replay and overlap against the plain loop", partial(answers.check_replay, stage)),
+        *(
+            Check(f"speculation, {name}", partial(speculation.check_speculation, stage, name))
+            for name in speculation.ALGORITHMS[: 2 if stage.is_rehearsal else None]
+        ),
         Check("an adapter and new weights after capture", partial(changes.check_changes, stage)),
         Check("disaggregated over gRPC, fp8 pool", partial(disaggregated, "grpc", "fp8_e4m3")),
         Check("disaggregated over NIXL", partial(disaggregated, "nixl", "auto"), _missing("nixl")),
