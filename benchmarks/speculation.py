@@ -151,7 +151,7 @@ def main() -> None:
     add("--llama-server", type=Path, help="llama.cpp's server program, run on one stream")
     add("--gguf", type=Path, help="the model for it")
     add("--draft-gguf", type=Path, help="and the draft model")
-    add("--llama-draft-flags", default="", help="default: %(default)s")
+    add("--llama-draft-flags", default="--spec-type draft-simple", help="default: %(default)s")
     args = parser.parse_args()
     if args.llama_server and not (args.gguf and args.draft_gguf):
         parser.error("--llama-server needs --gguf and --draft-gguf.")

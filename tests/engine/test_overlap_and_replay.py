@@ -86,13 +86,13 @@ async def test_padding_rows_change_nothing(tiny_model):
         plain = await answers(cluster)
     async with in_process_cluster(tiny_model, colocated=True) as cluster:
         model_runner, paddings = model_runner_of(cluster.decode), set()
-        load = model_runner._prepare_inputs
+        load = model_runner._write_inputs
 
-        def spy(step, padding, replayed):
+        def spy(step, padding=0, replayed=False, **options):
             paddings.add(padding if replayed else None)
-            return load(step, padding, replayed)
+            return load(step, padding, replayed=replayed, **options)
 
-        model_runner._prepare_inputs = spy
+        model_runner._write_inputs = spy
         assert await answers(cluster) == plain
     assert paddings == {None, 0, 1, 2, 3}
 
@@ -100,7 +100,7 @@ async def test_padding_rows_change_nothing(tiny_model):
 async def test_steps_with_prompt_rows_are_replayed_while_older_shapes_are_dropped(
     tiny_model, monkeypatch
 ):
-    monkeypatch.setattr("kvrelay.engine.model_runner._MAX_PREFILL_GRAPHS", 3)
+    monkeypatch.setattr("kvrelay.engine.prefill_graphs._MAX_PREFILL_GRAPHS", 3)
     lengths = [5, 9, 5, 5, 12, 30, 9, 7, 5]
 
     async def answers(cluster):

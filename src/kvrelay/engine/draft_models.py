@@ -83,7 +83,8 @@ def build_proposer(
 ) -> Proposer | None:
     most = settings.max_draft_tokens
     if draft is None:
-        return NgramProposer(config, most) if settings.speculative_algorithm else None
+        is_on = settings.speculative_algorithm is not None
+        return NgramProposer(target.spec.vocab_size, config, most) if is_on else None
     pool = DraftPool(
         draft.id, draft.model.spec, target.kernels, draft.layout, pages, config.page_size
     )

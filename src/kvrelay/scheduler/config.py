@@ -31,12 +31,6 @@ class SchedulerConfig:
     has_cross_attention: bool = False
 
     @property
-    def overlaps_drafts(self) -> bool:
-        """Whether a step can be moved back on the device when a draft before it is rejected. The
-        rows that a recurrent state repeats, and those that attend to images, are laid out here."""
-        return not (self.groups.state_pages or self.has_cross_attention)
-
-    @property
     def max_step_rows(self) -> int:
         """With a recurrent state, a decode row may come with the repeat of the one before."""
         decode_rows = self.max_running * (2 if self.groups.state_pages else 1)

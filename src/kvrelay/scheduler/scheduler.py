@@ -176,7 +176,7 @@ class Scheduler:
         size, cache, kv_manager = self.config.page_size, self.cache, self.kv_manager
         while True:
             decoding = ready_to_decode(self.active)
-            if not self.config.overlaps_drafts and any(each.unverified for each in decoding):
+            if not all(self._can_rewind(each) for each in decoding if each.unverified):
                 return None
             at_edge = [each for each in decoding if not each.num_scheduled % size]
             lacking = [kv_manager.lacks(each, each.num_scheduled + 1) for each in at_edge]
@@ -192,6 +192,16 @@ class Scheduler:
             if self.steps_in_flight:
                 return None
             self._retract(self.active[-1])  # even if it is pulling: decode never waits for prefill
+
+    def _can_rewind(self, sequence: Sequence) -> bool:
+        """Whether its next rows can be moved back on the device, if its draft in flight is wrong.
+
+        Not those that are laid out here by their exact place: rows that a recurrent state repeats,
+        that attend to images, or that have a position on each axis of an image being generated.
+        """
+        if self.config.groups.state_pages or self.config.has_cross_attention:
+            return False
+        return not sequence.media or sequence.media.placed_stop <= len(sequence.tokens)
 
     def _add_decode_rows(self, step: Step, decoding: list[Sequence]) -> None:
         size, has_state, plain = self.config.page_size, self.config.groups.state_pages, []

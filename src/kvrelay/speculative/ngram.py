@@ -1,10 +1,11 @@
 """N-gram speculation (prompt lookup): drafts what last followed the newest tokens."""
 
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 
 import numpy as np
 
 from kvrelay.kernels.batch import ForwardBatch
+from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.sequence import Sequence
 from kvrelay.scheduler.step import Step
 from kvrelay.speculative.draft_lengths import Acceptance
@@ -40,6 +41,10 @@ class NgramProposer(Proposer):
     """It searches while the step is planned, since only a match is worth any rows. A step in flight
     is assumed to go on as the match does, so nothing waits for it."""
 
+    def __init__(self, vocab_size: int, config: SchedulerConfig, max_tokens: int) -> None:
+        super().__init__(config, max_tokens)
+        self._vocab_size = vocab_size
+
     def begin(self, sequence: Sequence) -> None:
         embedded = len(sequence.input_embeds) // (4 * self._config.hidden_size or 1)
         hidden = sequence.media.cross_prefix if sequence.media else 0
@@ -63,7 +68,8 @@ class NgramProposer(Proposer):
             pairs = zip(lookup.in_flight[: sequence.unverified], following, strict=False)
             wrong = (at for at, (drafted, token) in enumerate(pairs) if drafted != token)
             del following[: 1 + next(wrong, sequence.unverified)]
-        return following
+        # A prompt may hold tokens that the model has no logits for.
+        return list(takewhile(self._vocab_size.__gt__, following))
 
 
 def _lookup(sequence: Sequence) -> NgramLookup:
