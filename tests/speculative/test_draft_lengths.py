@@ -88,6 +88,13 @@ def test_other_work_on_the_machine_does_not_mislead_it():
     assert worker.run([0.8], slowdown=lambda: noise.choice([1, 1, 1.2, 4]))[0] > 2
 
 
+def test_one_size_that_ran_at_a_bad_time_does_not_make_larger_steps_look_cheap():
+    lengths = DraftLengths(repeats_rows=False)
+    for rows in 2 * [1, 8, 27, 37, 80]:
+        lengths.verify_times.record(rows, CPU(rows) * (1.35 if rows == 27 else 1))
+    assert not any(lengths.choose([Acceptance() for _ in range(27)], [8] * 27, BUDGET, 27))
+
+
 def test_limits_and_the_budget_hold():
     worker = Worker(GPU)
     worker.run([0.9] * 3)

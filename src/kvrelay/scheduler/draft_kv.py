@@ -13,6 +13,9 @@ from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.sequence import DraftKvSpan, Kind, Phase, Sequence
 from kvrelay.scheduler.step import DraftFill, Step
 
+# A draft model runs no more missed rows than this for each token that an answer may yet have.
+_CATCH_UP_ROWS_PER_TOKEN = 16
+
 
 class DraftKv(ABC):
     def __init__(self, config: SchedulerConfig, pages: int) -> None:
@@ -113,9 +116,14 @@ class DraftModelKv(DraftKv):
         self._max_rows = 2 * config.chunk_rows  # a step's own prompt rows, and as many missed ones
 
     def catch_up(self, step: Step, sequence: Sequence) -> bool:
-        # Without the tokens of a draft in flight, which only its own proposer can have seen.
-        self._fill(step, sequence, min(sequence.num_scheduled - 1, len(sequence.tokens)))
-        return self._span(sequence).scheduled >= sequence.num_scheduled - 1
+        wanted = sequence.num_scheduled - 1
+        missing = wanted - self._skip_filled(sequence, wanted)
+        if missing > _CATCH_UP_ROWS_PER_TOKEN * (
+            sequence.sampling.max_new_tokens - sequence.generated
+        ):
+            return False
+        self._fill(step, sequence, min(wanted, len(sequence.tokens)))
+        return self._span(sequence).scheduled >= wanted
 
     def scheduled(self, step: Step) -> None:
         for sequence, length in zip(step.sequences, step.kv_lengths, strict=True):
@@ -138,14 +146,17 @@ class DraftModelKv(DraftKv):
     def _first_span(self, sequence: Sequence) -> DraftKvSpan:
         return DraftKvSpan()
 
-    def _fill(self, step: Step, sequence: Sequence, stop: int) -> None:
+    def _skip_filled(self, sequence: Sequence, stop: int) -> int:
+        """What came with its pages, or what a sequence that shares them has filled since."""
         span, size = self._span(sequence), self._size
-        first = span.scheduled
-        # Skip what came with its pages, or what a sequence that shares them has filled since.
-        while first < stop + 1 and (index := first // size) < len(sequence.pages):
-            if (reach := index * size + self.filled[sequence.pages[index]]) <= first:
+        while span.scheduled <= stop and (index := span.scheduled // size) < len(sequence.pages):
+            if (reach := index * size + self.filled[sequence.pages[index]]) <= span.scheduled:
                 break
-            first = reach
+            span.scheduled = reach
+        return span.scheduled
+
+    def _fill(self, step: Step, sequence: Sequence, stop: int) -> None:
+        span, size, first = self._span(sequence), self._size, self._skip_filled(sequence, stop)
         spare_rows = self._max_rows - sum(len(fill.tokens) for fill in step.draft_fills)
         span.scheduled = stop = max(first, min(stop, first + spare_rows))
         if first < stop:

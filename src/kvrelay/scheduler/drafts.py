@@ -42,18 +42,24 @@ class DraftScheduler:
             self._planner.begin(sequence)
 
     def add_drafts(
-        self, step: Step, decoding: list[Sequence], budget: int, rows: int
+        self, step: Step, decoding: list[Sequence], budget: int, prompt_rows: int
     ) -> list[Sequence]:
-        """Adds the sequences that draft, with at most `budget` draft tokens, to a step that would
-        have `rows` without them. Returns the others."""
-        undrafted = []
+        """Adds the sequences that draft, and returns the others.
+
+        Prompts want `prompt_rows` of the `budget`. A forced token is worth as much as one of those,
+        and may take up to half. A token that may be wrong gets only what is left over.
+        """
+        undrafted, for_forced = [], max(budget // 2, budget - prompt_rows)
         for sequence in decoding:
-            if sequence.logits_processor and (forced := self._forced_draft(sequence, budget)):
+            if sequence.logits_processor and (
+                forced := self._forced_draft(sequence, for_forced - step.draft_tokens)
+            ):
                 self._add(step, sequence, forced, is_forced=True)
-                budget, rows = budget - len(forced), rows + len(forced)
             else:
                 undrafted.append(sequence)
-        if not self._planner:
+        rows = len(decoding) + prompt_rows + step.draft_tokens
+        budget -= prompt_rows + step.draft_tokens
+        if not self._planner or budget <= 0:
             return undrafted
 
         limits = {each: self._limit(each, budget) for each in undrafted if self._can_draft(each)}

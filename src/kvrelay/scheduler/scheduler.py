@@ -69,11 +69,10 @@ class Scheduler:
         prompts = [s for s in self.active if s.num_scheduled < len(s.tokens) and _is_prefilling(s)]
         prompts = [s for s in prompts if s.num_scheduled < s.runnable_length]
         budget = config.mixed_chunk_rows if decoding else config.chunk_rows
-        kept_for_prompts = budget - budget // 2 if prompts else 0
         if has_state := config.groups.state_pages:
             decoding, budget = _fit_repeated_rows(decoding, budget)
-        rows = len(decoding) + min(budget, sum(each.missing_tokens for each in prompts))
-        undrafted = self._drafts.add_drafts(step, decoding, budget - kept_for_prompts, rows)
+        prompt_rows = min(budget, sum(x.runnable_length - x.num_scheduled for x in prompts))
+        undrafted = self._drafts.add_drafts(step, decoding, budget, prompt_rows)
         self._add_decode_rows(step, undrafted)
         budget -= step.draft_tokens
         self._add_prefill_chunks(step, prompts, budget, min(budget, config.mixed_chunk_rows))

@@ -12,6 +12,7 @@ _MIN_WORKER_RATE = 0.05
 _SEQUENCE_DECAY, _WORKER_DECAY = 0.9, 0.995
 _PRIOR_TOKENS = 4
 _IDLE_DECAY = 0.98  # without drafts its own record fades, so that it gets another chance
+_MIN_GAIN = 1.03  # a smaller one is within the noise, and a draft model may first have to catch up
 _PROBE_PERIOD = 32  # one plan in so many is longer or shorter, to keep the measurements true
 
 
@@ -90,7 +91,7 @@ class DraftLengths:
             seconds += passes * pass_seconds(counts / passes)
         speeds = (rows + gains) / seconds * (counts <= budget)
         best = np.unravel_index(speeds.argmax(), speeds.shape)
-        if speeds[best] <= rows / verify_seconds(np.array([rows], float))[0]:
+        if speeds[best] <= _MIN_GAIN * rows / verify_seconds(np.array([rows], float))[0]:
             return 0, 0
         return int(counts[best]), int(passes[best[0], 0])
 

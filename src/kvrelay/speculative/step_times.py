@@ -63,11 +63,11 @@ class StepTimes:
         entries = sorted(x for x in self._entries.copy().values() if x and self._is_fresh(x))
         if not entries:
             return None
-        # More rows never take less time.
-        least = np.minimum.accumulate([each.seconds for each in reversed(entries)])[::-1]
+        sizes = [each.rows for each in entries]
+        least = np.interp(sizes, *zip(*_lower_hull(entries), strict=True))
+        least = np.minimum.accumulate(least[::-1])[::-1]  # more rows never take less time
         # Go no further than twice the largest size in one leap: past that, assume no gain.
-        rows = np.array([0, *(each.rows for each in entries), 2 * entries[-1].rows])
-        seconds = np.array([0, *least, least[-1]])
+        rows, seconds = np.array([0, *sizes, 2 * sizes[-1]]), np.array([0, *least, least[-1]])
 
         def estimate(wanted: NDArray[np.float64]) -> NDArray[np.float64]:
             above = rows.searchsorted(wanted).clip(1, len(rows) - 1)
@@ -78,3 +78,17 @@ class StepTimes:
 
     def _is_fresh(self, entry: _Entry) -> bool:
         return self._serial - entry.serial < _LIFETIME
+
+
+def _lower_hull(entries: list[_Entry]) -> list[tuple[int, float]]:
+    """A row costs more as a step goes from being bound by memory to being bound by compute, and
+    never less. So an entry above the line between two others was measured at a bad time."""
+    hull: list[tuple[int, float]] = []
+    for rows, seconds, _ in entries:
+        while len(hull) > 1:
+            (first_rows, first), (last_rows, last) = hull[-2:]
+            if (last - first) * (rows - first_rows) < (seconds - first) * (last_rows - first_rows):
+                break
+            hull.pop()
+        hull.append((rows, seconds))
+    return hull
