@@ -1,5 +1,6 @@
 """A made-up format that only its checkpoint's `response_template` describes."""
 
+import gc
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from kvrelay.errors import RequestError, SetupError
 from kvrelay_router.core.chat import Chat, ChatTurn, Tool, ToolUse
 from kvrelay_router.parsers.output_parser import OutputFormat, OutputParser, join_parsed
 from kvrelay_router.parsers.response_template import ResponseTemplate
+from kvrelay_router.runtime.cpu_limit import CpuAllowance
 from kvrelay_router.tokenizer.tokenizer import ChatOptions, Tokenizer
 from tests.router.harness import error_of, running_router
 
@@ -143,6 +145,24 @@ async def test_a_slow_template_fails_only_its_request(spec):
     with pytest.raises(RequestError, match="too slow"):
         parse([f"{run}<|im_start|>to f:{run};"], spec)
     assert parse("Fine.", spec)[1] == "Fine."
+
+
+async def test_a_reply_is_not_charged_for_collecting_garbage():
+    collections = []
+
+    def note(phase, _info):
+        collections.append(phase)
+
+    def allocate():
+        gc.callbacks.append(note)
+        try:
+            return [[] for _ in range(2 * gc.get_threshold()[0])]
+        finally:
+            gc.callbacks.remove(note)
+
+    CpuAllowance(burst=10, each=0).run(allocate)
+    assert not collections
+    assert gc.isenabled()
 
 
 async def test_built_in_formats_come_first_and_a_bad_template_is_ignored(folder, caplog):

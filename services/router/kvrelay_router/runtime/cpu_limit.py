@@ -4,6 +4,7 @@ A checkpoint's regexes can take any time, and transformers runs them with no tim
 module does check for signals as it matches.
 """
 
+import gc
 import math
 import signal
 import time
@@ -29,6 +30,15 @@ class CpuAllowance:
         self._deadline = math.inf
 
     def run(self, work: Callable[[], Result]) -> Result:
+        was_collecting = gc.isenabled()
+        gc.disable()  # a collection walks every caller's objects, and would be charged to this one
+        try:
+            return self._timed(work)
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def _timed(self, work: Callable[[], Result]) -> Result:
         signal.signal(signal.SIGVTALRM, self._check)
         self._deadline = deadline = time.thread_time() + self._left
         signal.setitimer(signal.ITIMER_VIRTUAL, _CHECK_SECONDS, _CHECK_SECONDS)
