@@ -1,5 +1,6 @@
 """vLLM's and SGLang's own fields: truncation, bans, `stop_regex`, and those of the reply."""
 
+import asyncio
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoTokenizer
 from kvrelay.client.requests import generate_request
 from kvrelay.errors import InvalidRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
+from kvrelay_router.tokenizer.stop_regex import StopSearch
 from tests.router.harness import EOS, LIMITS, WIDTH, error_of, logprob_of, running_router
 from tests.router.serving.test_options import complete
 
@@ -116,6 +118,33 @@ async def test_a_pattern_ends_the_answer_however_tokens_arrive(
         generate_request("Hi", {key.replace("min_", "min_new_"): options[key] for key in options})
     )
     assert "".join([each.text async for each in call]) == text
+
+
+@pytest.mark.parametrize(("n", "tokens_in_a_step"), [(1, 200), (50, 1)])
+async def test_a_costly_pattern_is_searched_in_short_turns(
+    router, oracle, monkeypatch, n, tokens_in_a_step
+):
+    turns, feed = [0], StopSearch.feed
+
+    def counted(search, piece):
+        turns[-1] += len(piece)
+        return feed(search, piece)
+
+    async def count_turns():
+        while True:
+            await asyncio.sleep(0)
+            turns.append(0)
+
+    monkeypatch.setattr(StopSearch, "feed", counted)
+    router.cluster.script = [oracle.encode(" the") * tokens_in_a_step] * 2 + [oracle.encode("!?")]
+    counting = asyncio.create_task(count_turns())
+    reply = await router.post(
+        "/v1/completions", prompt="Hi", n=n, max_tokens=500, stop_regex="(.?){1000}!"
+    )
+    counting.cancel()
+    texts = [choice["text"].rstrip("?") for choice in reply["choices"]]
+    assert texts == [" the" * 2 * tokens_in_a_step + "!"] * n
+    assert max(turns) < 50
 
 
 async def test_a_workers_word_on_bans_is_not_blamed_on_the_grammar(router):

@@ -86,12 +86,12 @@ class ServingEngine:
                     token_ids, state.media = await self._tokenizer.encode(request, share, signal)
                     output_format = await self._output_format(request, token_ids)
                     bad_words = await rules.bad_words(request)
-                    patterns = await rules.stop_patterns(request)
+                    pacer = await rules.stop_pacer(request)
                     inputs.prepare_generation(request, state, token_ids, output_format, bad_words)
                 trials = inputs.trials(request, state, output_format)
                 runs.append(
                     ParallelSampling(
-                        request, state, output_format, patterns, trials, cluster, model, signal
+                        request, state, output_format, pacer, trials, cluster, model, signal
                     )
                 )
             share.drop_files()

@@ -24,7 +24,7 @@ from kvrelay_router.serving.output_processor import (
     echo_of_tokens,
 )
 from kvrelay_router.serving.served_model import ServedModel
-from kvrelay_router.tokenizer.stop_regex import StopPatterns
+from kvrelay_router.serving.stop_pacer import StopPacer, Updates
 
 _ECHO_SECONDS_PER_TOKEN = 1e-6
 _BYTES_PER_TOKEN, _BYTES_PER_BIAS = 24, 100
@@ -38,7 +38,7 @@ class ParallelSampling:
         request: InferenceRequest,
         state: RequestState,
         output_format: OutputFormat | None,
-        stop_patterns: StopPatterns | None,
+        stop_pacer: StopPacer | None,
         trials: Sequence[RequestState],
         cluster: Cluster,
         model: ServedModel,
@@ -47,7 +47,7 @@ class ParallelSampling:
         self.request = request
         self._state = state
         self._output_format = output_format
-        self._stop_patterns = stop_patterns
+        self._stop_pacer = stop_pacer
         self._trials = trials
         self._cluster = cluster
         self._model = model
@@ -88,14 +88,14 @@ class ParallelSampling:
                 self._output_format,
                 answer_index,
                 choice,
-                self._stop_patterns,
+                self._stop_pacer.patterns if self._stop_pacer else None,
             )
             if self._report and not self._generates:
                 last = output.extend(TokenUpdate([], "length", self._stats_of_prompt()))
                 break
             route = None
             try:
-                async with self._abort.closing(self._cluster.run(self._choice(choice))) as updates:
+                async with self._abort.closing(self._updates(choice)) as updates:
                     while True:
                         with guard:
                             update = await anext(updates)
@@ -125,6 +125,10 @@ class ParallelSampling:
         self._has_answered = True
         record(last)
         yield last
+
+    def _updates(self, choice: int) -> Updates:
+        updates = self._cluster.run(self._choice(choice))
+        return self._stop_pacer.paced(updates) if self._stop_pacer else updates
 
     def _choice(self, number: int) -> RequestState:
         sampling = self._state.sampling

@@ -8,6 +8,7 @@ from kvrelay_router.core.request import InferenceRequest
 from kvrelay_router.runtime.offload import LANE_SECONDS, offload
 from kvrelay_router.runtime.request_memory import hold
 from kvrelay_router.serving.served_model import ServedModel
+from kvrelay_router.serving.stop_pacer import StopPacer
 from kvrelay_router.tokenizer.stop_regex import StopPatterns
 from kvrelay_router.tokenizer.tokenizer import Tokenizer
 
@@ -25,7 +26,7 @@ class TextRules:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._words: dict[tuple[str, ...], TokenizedWords] = {(): ()}
-        self._patterns: dict[tuple[str, ...], StopPatterns | None] = {(): None}
+        self._pacers: dict[tuple[str, ...], StopPacer | None] = {(): None}
 
     async def bad_words(self, request: InferenceRequest) -> TokenizedWords:
         words = tuple(request.bad_words)
@@ -36,14 +37,14 @@ class TextRules:
             hold(sum(_BYTES_PER_WORD + len(word) * _BYTES_PER_TOKEN for word in tokenized))
         return self._words[words]
 
-    async def stop_patterns(self, request: InferenceRequest) -> StopPatterns | None:
+    async def stop_pacer(self, request: InferenceRequest) -> StopPacer | None:
         texts = tuple(request.stop_regex)
-        if texts not in self._patterns:
+        if texts not in self._pacers:
             # A short pattern may have long repeats.
             patterns = await offload(partial(StopPatterns, texts), LANE_SECONDS[0])
             hold(patterns.held_bytes)
-            self._patterns[texts] = patterns
-        return self._patterns[texts]
+            self._pacers[texts] = StopPacer(patterns, self._model.vocabulary)
+        return self._pacers[texts]
 
 
 def _tokenized(tokenizer: Tokenizer, words: Sequence[str]) -> TokenizedWords:

@@ -23,6 +23,7 @@ MAX_ANCHORS = 128  # which are passed one by one
 
 _MAX_GROUPS = 4 * MAX_POSITIONS  # empty and nested ones take time, and no position
 _BYTES_PER_MASK = 300
+_SECONDS_PER_CHARACTER, _SECONDS_PER_LINK = 2e-6, 1e-7
 _SPECIAL = frozenset(r".^$*+?{}[]\|()")
 _CHARACTER_TESTS = (syntax.LITERAL, syntax.NOT_LITERAL, syntax.ANY, syntax.IN)
 # How to write what the parser has a code for.
@@ -73,6 +74,11 @@ class StopPatterns:
     def held_bytes(self) -> int:
         masks = len(self._tests) + len(self._links) + len(self._after_anchor) + len(self._alphabet)
         return masks * _BYTES_PER_MASK
+
+    def seconds_to_search(self, characters: int) -> float:
+        """An estimate, for one piece of text. It is read with the character before it."""
+        links = len(self._links) + len(self._after_anchor)
+        return (characters + 1) * (_SECONDS_PER_CHARACTER + links * _SECONDS_PER_LINK)
 
     def reached(self, expected: int, text: str, at: int) -> int:
         """Adds the start of a new match, and what lies behind the anchors that hold at `at`."""
