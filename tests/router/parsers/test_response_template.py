@@ -108,6 +108,16 @@ async def test_reasoning_is_separated_without_tools(router, tokenizer):
     assert [each.get("thinking") or each["text"] for each in reply["content"]] == ["Hm.", "Sun."]
 
 
+async def test_many_choices_may_not_reread_a_long_message(router, tokenizer):
+    router.cluster.script = [tokenizer.encode("Sun.<|im_end|>")]
+    messages = [*ASK["messages"], {"role": "assistant", "content": " information" * 40}]
+    body = ASK | {"messages": messages, "continue_final_message": True}
+    error = error_of(await router.http.post(CHAT, json=body | {"n": 69}), 400)
+    assert error["message"].startswith("n must be at most 68 ")
+    choices = (await router.post(CHAT, **body, n=68))["choices"]
+    assert [each["message"]["content"] for each in choices] == ["Sun."] * 68
+
+
 async def test_a_call_that_cannot_be_enforced_is_refused(router):
     response = await router.http.post(CHAT, json=ASK | {"tool_choice": "required"})
     assert "response_template" in error_of(response, 400)["message"]

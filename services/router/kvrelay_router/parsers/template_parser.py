@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from kvrelay.errors import RequestError
-from kvrelay_router.core.chat import Tool
+from kvrelay_router.core.chat import Chat, Tool
+from kvrelay_router.core.field_checks import invalid
 from kvrelay_router.parsers.cursor import Cursor, Reading
 from kvrelay_router.parsers.response_template import CALLS_FIELD, REASONING_FIELDS, ResponseTemplate
 from kvrelay_router.runtime.cpu_limit import CpuAllowance, OutOfTime
@@ -13,6 +14,21 @@ from kvrelay_router.runtime.cpu_limit import CpuAllowance, OutOfTime
 _BURST_SECONDS = 0.1
 _SECONDS_PER_TOKEN = 0.0005
 _MAX_CLOSER_CHARACTERS = 256
+_MAX_REREAD_CHARACTERS = 32_768
+
+
+def check_rereading(chat: Chat, n: int) -> None:
+    """Each choice's parser reads a continued message, and all in one turn of the event loop."""
+    if chat.continue_final_message:
+        last = chat.messages[-1]
+        characters = len(last.content) + len(last.reasoning or "")
+        if n > 1 and n * characters > _MAX_REREAD_CHARACTERS:
+            raise invalid(
+                "n",
+                f"must be at most {max(_MAX_REREAD_CHARACTERS // characters, 1)} to continue a "
+                f"message of {characters} characters, since this model's response_template reads "
+                "it again for each choice",
+            )
 
 
 class _Trimmed:

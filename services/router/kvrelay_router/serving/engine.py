@@ -16,6 +16,7 @@ from kvrelay_router.core.request import FieldNames, InferenceRequest
 from kvrelay_router.core.request_state import RequestKind, RequestState
 from kvrelay_router.core.truncation import Truncation
 from kvrelay_router.parsers.output_parser import OutputFormat
+from kvrelay_router.parsers.template_parser import check_rereading
 from kvrelay_router.runtime.interleaving import interleave
 from kvrelay_router.runtime.offload import offload
 from kvrelay_router.runtime.request_memory import hold, reading_seconds
@@ -186,7 +187,10 @@ class ServingEngine:
         tokenizer = self.model.tokenizer_for(request.names.prompt)
         build = partial(tokenizer.output_format, chat, token_ids, request.grammar)
         may_write_grammar = request.grammar or chat.tool_use.shown
-        return await offload(build, 4 * reading_seconds()) if may_write_grammar else build()
+        output = await offload(build, 4 * reading_seconds()) if may_write_grammar else build()
+        if output.response_template:
+            check_rereading(chat, request.n)
+        return output
 
 
 async def _merged(
