@@ -1,5 +1,6 @@
 """A made-up format that only its checkpoint's `response_template` describes."""
 
+import gc
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from kvrelay.errors import RequestError, SetupError
 from kvrelay_router.core.chat import Chat, ChatTurn, Tool, ToolUse
 from kvrelay_router.parsers.output_parser import OutputFormat, OutputParser, join_parsed
 from kvrelay_router.parsers.response_template import ResponseTemplate
+from kvrelay_router.runtime.cpu_limit import CpuAllowance
 from kvrelay_router.tokenizer.tokenizer import ChatOptions, Tokenizer
 from tests.router.harness import error_of, running_router
 
@@ -106,6 +108,16 @@ async def test_reasoning_is_separated_without_tools(router, tokenizer):
     assert [each.get("thinking") or each["text"] for each in reply["content"]] == ["Hm.", "Sun."]
 
 
+async def test_many_choices_may_not_reread_a_long_message(router, tokenizer):
+    router.cluster.script = [tokenizer.encode("Sun.<|im_end|>")]
+    messages = [*ASK["messages"], {"role": "assistant", "content": " information" * 40}]
+    body = ASK | {"messages": messages, "continue_final_message": True}
+    error = error_of(await router.http.post(CHAT, json=body | {"n": 69}), 400)
+    assert error["message"].startswith("n must be at most 68 ")
+    choices = (await router.post(CHAT, **body, n=68))["choices"]
+    assert [each["message"]["content"] for each in choices] == ["Sun."] * 68
+
+
 async def test_a_call_that_cannot_be_enforced_is_refused(router):
     response = await router.http.post(CHAT, json=ASK | {"tool_choice": "required"})
     assert "response_template" in error_of(response, 400)["message"]
@@ -143,6 +155,24 @@ async def test_a_slow_template_fails_only_its_request(spec):
     with pytest.raises(RequestError, match="too slow"):
         parse([f"{run}<|im_start|>to f:{run};"], spec)
     assert parse("Fine.", spec)[1] == "Fine."
+
+
+async def test_a_reply_is_not_charged_for_collecting_garbage():
+    collections = []
+
+    def note(phase, _info):
+        collections.append(phase)
+
+    def allocate():
+        gc.callbacks.append(note)
+        try:
+            return [[] for _ in range(2 * gc.get_threshold()[0])]
+        finally:
+            gc.callbacks.remove(note)
+
+    CpuAllowance(burst=10, each=0).run(allocate)
+    assert not collections
+    assert gc.isenabled()
 
 
 async def test_built_in_formats_come_first_and_a_bad_template_is_ignored(folder, caplog):

@@ -16,6 +16,7 @@ from kvrelay_router.core.request import FieldNames, InferenceRequest
 from kvrelay_router.core.request_state import RequestKind, RequestState
 from kvrelay_router.core.truncation import Truncation
 from kvrelay_router.parsers.output_parser import OutputFormat
+from kvrelay_router.parsers.template_parser import check_rereading
 from kvrelay_router.runtime.interleaving import interleave
 from kvrelay_router.runtime.offload import offload
 from kvrelay_router.runtime.request_memory import hold, reading_seconds
@@ -86,12 +87,12 @@ class ServingEngine:
                     token_ids, state.media = await self._tokenizer.encode(request, share, signal)
                     output_format = await self._output_format(request, token_ids)
                     bad_words = await rules.bad_words(request)
-                    patterns = await rules.stop_patterns(request)
+                    pacer = await rules.stop_pacer(request)
                     inputs.prepare_generation(request, state, token_ids, output_format, bad_words)
                 trials = inputs.trials(request, state, output_format)
                 runs.append(
                     ParallelSampling(
-                        request, state, output_format, patterns, trials, cluster, model, signal
+                        request, state, output_format, pacer, trials, cluster, model, signal
                     )
                 )
             share.drop_files()
@@ -186,7 +187,10 @@ class ServingEngine:
         tokenizer = self.model.tokenizer_for(request.names.prompt)
         build = partial(tokenizer.output_format, chat, token_ids, request.grammar)
         may_write_grammar = request.grammar or chat.tool_use.shown
-        return await offload(build, 4 * reading_seconds()) if may_write_grammar else build()
+        output = await offload(build, 4 * reading_seconds()) if may_write_grammar else build()
+        if output.response_template:
+            check_rereading(chat, request.n)
+        return output
 
 
 async def _merged(
