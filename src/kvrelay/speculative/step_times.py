@@ -64,15 +64,15 @@ class StepTimes:
         if not entries:
             return None
         sizes = [each.rows for each in entries]
-        least = np.interp(sizes, *zip(*_lower_hull(entries), strict=True))
+        hull = np.array(_lower_hull(entries))
+        least = np.interp(sizes, hull[:, 0], hull[:, 1])
         least = np.minimum.accumulate(least[::-1])[::-1]  # more rows never take less time
         # Go no further than twice the largest size in one leap: past that, assume no gain.
         rows, seconds = np.array([0, *sizes, 2 * sizes[-1]]), np.array([0, *least, least[-1]])
 
         def estimate(wanted: NDArray[np.float64]) -> NDArray[np.float64]:
             above = rows.searchsorted(wanted).clip(1, len(rows) - 1)
-            result: NDArray[np.float64] = seconds[above] * wanted / rows[above]
-            return np.maximum(seconds[above - 1], result)
+            return np.asarray(np.maximum(seconds[above - 1], seconds[above] * wanted / rows[above]))
 
         return estimate
 
