@@ -14,6 +14,7 @@ from kvrelay.sampling.grammar.processes import GrammarProcess
 from tests.support.draft_head_references import read_folder
 from tests.support.draft_heads import AGREEING_CASES, write_folder
 from tests.support.engines import PLAIN, generate, running_engine
+from tests.support.expert_families import EXPERT_CASES
 from tests.support.gates import StepGate
 from tests.support.in_process import counters, in_process_cluster, until
 from tests.support.speculation import draft_lengths, flags_of, save_blurred_copy
@@ -165,6 +166,17 @@ async def test_two_ranks_that_pull_from_one(pair):
             answers.append(tokens_of(await generate_all(cluster, frequency_penalty=0.1)))
     assert answers[0] == answers[1]
     assert counters(cluster.decode).accepted_draft_tokens > 20
+
+
+async def test_latent_attention_drafts_on_the_reference_back_end(tmp_path):
+    """A draft pass picks page tables out of the step's, in an order of its own."""
+    model, answers = EXPERT_CASES["deepseek-v3"].save(tmp_path), []
+    for own in ({}, flags_of("standalone", model)):
+        async with running_engine(model, backend="reference", **own) as engine:
+            tokens = await asyncio.gather(*(generate(engine, x, 12) for x in PROMPTS))
+        answers.append([[token.id for token in each] for each in tokens])
+    assert answers[0] == answers[1]
+    assert engine.loop.counters.accepted_draft_tokens == engine.loop.counters.draft_tokens > 0
 
 
 async def test_an_mtp_layer_is_updated_with_its_model(tmp_path, monkeypatch):

@@ -39,7 +39,8 @@ class ForwardBatch(StepArrays[Tensor]):
     So that one graph can replay any ragged step of a number of rows, kernels also accept:
     - sequences with no rows and no KV, after all the others;
     - page tables that list more pages than `kv_lengths` needs;
-    - a `max_rows` that is more than any sequence has.
+    - a `max_rows` that is more than any sequence has;
+    - `page_starts` in any order, as in a draft pass: only `kv_lengths` says where a table ends.
     FlashInfer's plans do not, so such a batch is never `is_planned`.
     """
 

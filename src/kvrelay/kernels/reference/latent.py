@@ -46,7 +46,7 @@ class ReferenceLatent(LatentKernels[WeightList[DenseWeight]]):
             if length == 0:
                 continue
             rows = slice(row_starts[index], row_starts[index + 1])
-            pages = batch.pages[page_starts[index] : page_starts[index + 1]]
+            pages = batch.pages[page_starts[index] :][: -(-length // kv.shape[3])]
             entries = kv[pages].float().flatten(0, 3)[:length]
             scores = torch.einsum("rhd,td->hrt", queries[rows].float(), entries) * scale
             token = torch.arange(length, device=kv.device)

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.kernels.batch import ForwardBatch
-from kvrelay.kernels.interface import AttentionShape
 from kvrelay.loader.reader import TensorSource
 
 
@@ -23,10 +22,6 @@ class DraftHead(ABC):
     # The target's states that it reads: i is the residual going into layer i, or out of the last.
     target_layers: tuple[int, ...]
     token_ids: Tensor | None  # int64: the target's id for each logit, if the vocabulary is reduced
-
-    @abstractmethod
-    def attention_shapes(self, page_size: int) -> list[AttentionShape]:
-        """What `Kernels.plan_attention` must prepare for."""
 
     @abstractmethod
     def combine(self, features: Tensor) -> Tensor:

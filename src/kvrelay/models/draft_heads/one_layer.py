@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kvrelay.config.model_spec import DecoderSpec
 from kvrelay.kernels.batch import ForwardBatch
-from kvrelay.kernels.interface import AttentionShape
 from kvrelay.layers.blocks import build_attention, build_mlp
 from kvrelay.layers.norm import Norm
 from kvrelay.loader.projection import Axis, Projection
@@ -53,9 +52,6 @@ class OneLayerHead(DraftHead):
     @abstractmethod
     def _input(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """What attention reads, and the residual."""
-
-    def attention_shapes(self, page_size: int) -> list[AttentionShape]:
-        return self._attention.shapes(page_size)
 
     def combine(self, features: Tensor) -> Tensor:
         return features

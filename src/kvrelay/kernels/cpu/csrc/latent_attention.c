@@ -145,7 +145,9 @@ void latent_attention(float *out, const float *absorbed, const float *rotated,
     struct latent_attention job = {out,   absorbed, rotated, kv,    row_starts, kv_lengths, page_starts,
                                    pages, selected, top_k,   heads, rank,       first_key,  scale};
     const int rows = row_starts[sequences], tasks = rows * CEIL_DIV(heads, LANES);
-    if (rows <= FEW_ROWS && page_starts[sequences] * kv->page_size > tasks * SPAN)
+    int64_t tokens = 0;
+    for (int i = 0; i < sequences; i++) tokens += kv_lengths[i];
+    if (rows <= FEW_ROWS && tokens > tasks * SPAN)
         attend_rows(&job, 0, tasks);
     else
         run_tasks(attend_rows, &job, tasks);
