@@ -179,6 +179,19 @@ async def test_latent_attention_drafts_on_the_reference_back_end(tmp_path):
     assert engine.loop.counters.accepted_draft_tokens == engine.loop.counters.draft_tokens > 0
 
 
+@pytest.mark.parametrize("algorithm", ["ngram", "standalone"])
+async def test_the_transformers_back_end(algorithm, tmp_path):
+    target = save_tiny_model(tmp_path / "target", "gpt_neox", vocab_size=5)
+    draft = save_tiny_model(tmp_path / "draft", vocab_size=5) if algorithm == "standalone" else None
+    prompts, answers = [random_tokens(length, length, 5) for length in (45, 17, 3)], []
+    for own in ({}, flags_of(algorithm, draft)):
+        async with running_engine(target, **own) as engine:
+            asked = (generate(engine, each, 20, temperature=1.0) for each in prompts)
+            answers.append([[token.id for token in x] for x in await asyncio.gather(*asked)])
+    assert answers[0] == answers[1]
+    assert 0 < engine.loop.counters.accepted_draft_tokens < engine.loop.counters.draft_tokens
+
+
 async def test_an_mtp_layer_is_updated_with_its_model(tmp_path, monkeypatch):
     draft_lengths(monkeypatch, 2)
     old, new = (AGREEING_CASES["nextn"].save(tmp_path / str(seed), seed) for seed in (0, 1))
