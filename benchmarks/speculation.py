@@ -24,6 +24,7 @@ from benchmarks.servers import Server, describe_machine, kvrelay_server, running
 from kvrelay.config.settings import DEFAULT_MODEL
 
 _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_LLAMA_DRAFT_FLAGS = "--spec-type draft-simple --spec-draft-n-max 5"  # the best of those tried
 _CHAT = [
     "Why is the sky blue, and why are sunsets red?",
     "Write a polite email asking my landlord to repair the heating.",
@@ -151,7 +152,7 @@ def main() -> None:
     add("--llama-server", type=Path, help="llama.cpp's server program, run on one stream")
     add("--gguf", type=Path, help="the model for it")
     add("--draft-gguf", type=Path, help="and the draft model")
-    add("--llama-draft-flags", default="--spec-type draft-simple", help="default: %(default)s")
+    add("--llama-draft-flags", default=_LLAMA_DRAFT_FLAGS, help="default: %(default)s")
     args = parser.parse_args()
     if args.llama_server and not (args.gguf and args.draft_gguf):
         parser.error("--llama-server needs --gguf and --draft-gguf.")

@@ -73,6 +73,12 @@ def test_a_step_and_the_graphs_keep_their_room_whatever_the_fraction(pages):
     assert pages(**flags, disable_cuda_graph=True) == room // PAGE_BYTES
 
 
+def test_the_logits_of_drafts_keep_their_room(pages):
+    room = 9 * GIB - SLACK - GRAPHS - CONFIG.mixed_chunk_rows * 500 * (2 + 4)
+    speculating = pages(free=10 * GIB, speculative_algorithm="ngram")
+    assert speculating == room // PAGE_BYTES < pages(free=10 * GIB)
+
+
 def test_adapters_take_their_memory_before_the_pool_and_have_graphs_of_their_own(pages):
     assert "updates" in vars(meta_decoder(adapter_slots=2).adapters)
     room = 9 * GIB - SLACK - 2 * GRAPHS

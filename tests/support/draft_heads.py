@@ -29,7 +29,6 @@ from tests.support.expert_families import EXPERT_CASES
 from tests.support.families import LLAMA3_ROPE, MULTIPLIERS, Case, rope
 from tests.support.hybrid_families import HYBRID_CASES
 from tests.support.layouts import Config, Tensors, older_rope, renamed
-from tests.support.qwen3_gemma_families import save_qwen3
 from tests.support.tiny_models import TINY_SHAPE, TINY_VOCAB, save_tiny_model
 
 Algorithm = Literal["eagle", "eagle3", "nextn"]
@@ -204,6 +203,8 @@ def _mtp(name: str, is_exported: bool = False) -> MtpCase:
 
 
 def _save_qwen3_5_with_vision(folder: Path, seed: int) -> Path:
+    from tests.support.qwen3_gemma_families import save_qwen3  # which a GPU host cannot import
+
     folder.mkdir(parents=True)
     save_qwen3(folder, "Qwen3_5")
     return folder

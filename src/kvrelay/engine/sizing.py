@@ -14,6 +14,7 @@ from kvrelay.engine.memory_pool import KvPool
 from kvrelay.engine.model_runner import ModelRunner, graph_batch_sizes
 from kvrelay.errors import SetupError
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.draft_heads.head import DraftHead
 from kvrelay.process.machine import usable_memory
 from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.sequence import Kind, Sequence
@@ -22,8 +23,8 @@ from kvrelay.scheduler.step import Step
 _CPU_POOL_SHARE = 0.1
 _GPU_STATIC_SHARE = 0.9
 _TOKENS_PER_SEQUENCE = 512  # what --max-total-tokens assumes, to make room for recurrent states
-# What a profiling step does not show: the CUDA context; then graphs' scratch, the logits of drafts,
-# NCCL and fragmentation.
+# What a profiling step does not show: the CUDA context; then graphs' scratch, the logits of
+# forced tokens, NCCL and fragmentation.
 _CONTEXT_BYTES = 1 << 30
 _SLACK_BYTES = 1 << 30
 _ENCODER_BYTES = 2 << 30  # for a vision encoder's activations: an allowance, and not a measurement
@@ -58,7 +59,10 @@ def pool_pages(
             decoder.spec.generates and decoder.is_replayable and not settings.disable_cuda_graph
         )
         graphs = _graph_logits_bytes(decoder, config) if uses_graphs else 0
-        available = _profile_gpu_memory(decoder, probe, config, gpu_sharers, graphs, weights)
+        unseen = graphs + (
+            _speculation_bytes(decoder, config, draft) if settings.speculative_algorithm else 0
+        )
+        available = _profile_gpu_memory(decoder, probe, config, gpu_sharers, unseen, weights)
 
     if settings.max_total_tokens is not None:
         tokens, most = settings.max_total_tokens, available.max_pool // page_bytes
@@ -101,12 +105,22 @@ def _graph_logits_bytes(decoder: Decoder[Any], config: SchedulerConfig) -> int:
     return rows * width * decoder.kernels.activation_dtype.itemsize
 
 
+def _speculation_bytes(
+    decoder: Decoder[Any], config: SchedulerConfig, draft: LoadedDraft | None
+) -> int:
+    """The logits of draft rows, with their float32 copy, and the states that a head reads."""
+    spec, item_bytes = decoder.spec, decoder.kernels.activation_dtype.itemsize
+    logits = config.mixed_chunk_rows * spec.vocab_size * (item_bytes + torch.float32.itemsize)
+    taps = len(draft.model.target_layers) if draft and isinstance(draft.model, DraftHead) else 0
+    return logits + taps * config.max_step_rows * spec.hidden_size * item_bytes
+
+
 def _profile_gpu_memory(
     decoder: Decoder[Any],
     probe: KvPool,
     config: SchedulerConfig,
     sharers: int,
-    graph_bytes: int,
+    unseen_bytes: int,
     weights: int,
 ) -> MemoryAvailable:
     device = decoder.kernels.device
@@ -122,7 +136,7 @@ def _profile_gpu_memory(
     share = total / sharers
     unused = min(share - _CONTEXT_BYTES - resident, free)
     slack = _SLACK_BYTES + (_ENCODER_BYTES if decoder.encoder else 0)
-    max_pool = unused - (peak - resident) - graph_bytes - slack
+    max_pool = unused - (peak - resident) - unseen_bytes - slack
     return MemoryAvailable(share, max_pool, _GPU_STATIC_SHARE * share - weights)
 
 
