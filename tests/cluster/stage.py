@@ -17,11 +17,14 @@ NOTE = {"type": "object", "properties": {"a": {"type": "string", "minLength": 90
 
 
 def asks(length):
-    """A grammar over HTTP, and a required tool call over gRPC. Neither can end early."""
+    """A grammar over HTTP, and a required tool call over gRPC. Neither can end early.
+
+    The grammar allows few tokens, so that they repeat and the penalties matter.
+    """
     generator = random.Random(length)
     question = [{"role": "user", "content": words(generator, length)}]
     return [
-        Ask("generate", token_ids(generator, length), regex="[a-z ]{900}", **EVERYTHING),
+        Ask("generate", token_ids(generator, length), regex="[a-c ]{900}", **EVERYTHING),
         Ask("grpc", messages=question, tool=NOTE | {"required": ["a"]}, **EVERYTHING),
     ]
 

@@ -97,7 +97,12 @@ SETUPS = {
 }
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+SLOW = ("standalone, windows", "standalone, hybrid", "eagle", "nextn")
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in SETUPS]
+)
 def setup(request, tmp_path_factory):
     setup = SETUPS[request.param](tmp_path_factory.mktemp("models"))
 
