@@ -7,6 +7,8 @@ import httpx
 import pytest
 
 from kvrelay.config.settings import ModelSettings, RouterSettings
+from kvrelay.errors import Superseded
+from kvrelay_router.dispatch.eligibility import WorkerFilter
 from kvrelay_router.entrypoints.server import serve_entrypoints
 from tests.support.fleets import site_of
 from tests.support.gates import StepGate
@@ -43,7 +45,20 @@ def generate(http, prompt=PROMPT, seconds=600, n=1, **fields):
 
 
 @pytest.mark.parametrize("n", [1, 2])
-async def test_a_prompt_scored_just_before_an_update_is_scored_again(tiny_model, newer_model, n):
+async def test_a_prompt_scored_just_before_an_update_is_scored_again(
+    tiny_model, newer_model, n, monkeypatch
+):
+    wait, superseded = WorkerFilter.wait_for_decode, []
+
+    async def later_choices_hear_last(self, state):
+        try:
+            return await wait(self, state)
+        except Superseded:
+            superseded.append(state)
+            await asyncio.sleep(0.5 * (len(superseded) - 1))  # while the first one answers
+            raise
+
+    monkeypatch.setattr(WorkerFilter, "wait_for_decode", later_choices_hear_last)
     async with site_of(tiny_model, "prefill", "decode") as site, front_of(site, tiny_model) as http:
         prefill, decode = site.workers
         gate, scored = StepGate(prefill), {"return_logprob": True, "logprob_start_len": 0, "n": n}

@@ -57,7 +57,8 @@ class ParallelSampling:
         self._reading = asyncio.Lock()  # fair, so choice 0 also reaches the cluster first
         self._report: PromptOutput | None = None
         self._scoring_stats: RequestStats | None = None
-        self._has_answered = False
+        self._readings = 0  # of the prompt, which is read again if the weights change
+        self._answered: set[int] = set()  # the readings that some output has followed
 
     @property
     def bytes_per_choice(self) -> int:
@@ -81,6 +82,7 @@ class ParallelSampling:
         guard, last = AbortGuard(self._abort), None
         while last is None:
             report = await self._shared_report()
+            reading = self._readings
             output = OutputProcessor(
                 self._vocabulary,
                 self.request,
@@ -105,7 +107,7 @@ class ParallelSampling:
                         route, delta = update.route, output.extend(update)
                         if delta.finish:
                             break
-                        self._has_answered = True
+                        self._answered.add(reading)
                         record(delta)
                         yield delta
                 last = delta
@@ -117,12 +119,12 @@ class ParallelSampling:
             except Superseded:  # the weights changed after the prompt was scored: score it again
                 if self._report is report:
                     self._report = None
-                if self._has_answered:
+                if reading in self._answered:
                     raise
             except InvalidRequest as refusal:
                 raise self._naming_field(refusal, self._state.sampling) from None
         # After a stop string the workers are told first, however slowly the client reads.
-        self._has_answered = True
+        self._answered.add(reading)
         record(last)
         yield last
 
@@ -148,11 +150,12 @@ class ParallelSampling:
                         self._report = self._report or await self._abort.guard(self._read_prompt)
                 return self._report or PromptOutput(prompt, len(prompt), [], None)
             except Superseded:
-                if self._has_answered:
+                if self._answered:
                     raise
 
     async def _read_prompt(self) -> PromptOutput:
         request, state, cluster = self.request, self._state, self._cluster
+        self._readings += 1
         for trial in self._trials:
             try:
                 await first_update(cluster, replace(trial))  # a copy, since this may be repeated
