@@ -7,13 +7,14 @@ import pytest
 import torch
 from triton.runtime.interpreter import GridExecutor
 
-from benchmarks.gpu_check import answers, changes, kernels
+from benchmarks.gpu_check import answers, changes, kernels, speculation
 from benchmarks.gpu_check.stage import REHEARSAL
-from kvrelay.engine.model_runner import ModelRunner
+from kvrelay.engine import model_runner
 from kvrelay.kernels.flashinfer import backend
 from kvrelay.kernels.triton.backend import TritonKernels
 from kvrelay.kv_transfer.grpc_transport import GrpcReader
 from kvrelay.kv_transfer.transport import PullFailed
+from kvrelay.speculative.eagle import EagleProposer
 from tests.kernels.flashinfer import stand_in
 
 pytestmark = pytest.mark.slow
@@ -142,9 +143,7 @@ def test_new_weights_that_leave_the_matrices_as_they_were(fault):
 
 
 def test_overlap_that_loses_the_drawn_tokens(monkeypatch):
-    monkeypatch.setattr(
-        ModelRunner, "_resolve_future_tokens", lambda self, tokens: tokens.clamp_(min=0)
-    )
+    monkeypatch.setattr(model_runner, "with_future_tokens", lambda tokens, _: tokens.clamp(min=0))
     with pytest.raises(AssertionError, match="token 1 of request 0"):
         answers.check_replay(ONE_REQUEST)
 
@@ -165,3 +164,9 @@ def test_a_right_answer_that_was_not_pulled(monkeypatch):
     monkeypatch.setattr(GrpcReader, "read", read)
     with pytest.raises(AssertionError, match="prompt rows itself"):
         answers.check_accuracy(ONE_REQUEST, HALF, "grpc")
+
+
+def test_a_head_that_is_given_the_wrong_states(monkeypatch):
+    monkeypatch.setattr(EagleProposer, "_keep_last_states", lambda *arguments: None)
+    with pytest.raises(AssertionError, match=r"only \d of"):
+        speculation.check_speculation(REHEARSAL, "eagle")

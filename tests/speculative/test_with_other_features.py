@@ -192,6 +192,21 @@ async def test_the_transformers_back_end(algorithm, tmp_path):
     assert 0 < engine.loop.counters.accepted_draft_tokens < engine.loop.counters.draft_tokens
 
 
+@pytest.mark.slow
+async def test_tritons_padded_steps_are_rewound_after_wrong_drafts(tmp_path, monkeypatch):
+    draft_lengths(monkeypatch, 2, 3)
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_key_value_heads": 1}
+    target, draft = (save_tiny_model(tmp_path / str(n), seed=n, **shape) for n in (0, 1))
+    answers = []
+    for flags in (PLAIN, flags_of("standalone", draft) | {"backend": "triton"}):
+        async with running_engine(target, **flags) as engine:
+            requests = (generate(engine, x[:14], 8, temperature=0.7) for x in PROMPTS[:2])
+            answers.append([token for each in await asyncio.gather(*requests) for token in each])
+    for plain, drafted in zip(*answers, strict=True):
+        assert (drafted.id, drafted.logprob) == (plain.id, pytest.approx(plain.logprob, abs=1e-4))
+    assert engine.loop.counters.draft_tokens > engine.loop.counters.accepted_draft_tokens + 5
+
+
 async def test_an_mtp_layer_is_updated_with_its_model(tmp_path, monkeypatch):
     draft_lengths(monkeypatch, 2)
     old, new = (AGREEING_CASES["nextn"].save(tmp_path / str(seed), seed) for seed in (0, 1))
