@@ -137,7 +137,14 @@ async def test_after_retraction(setup):
         gate, scheduler = StepGate(cluster.decode), cluster.decode.engine.loop.scheduler
         answers = setup.ask(cluster, "abcdef")  # or some would wait for the pages of others
         await until(lambda: len(scheduler.active) == 6)
-        taken = scheduler.cache.reserve([], scheduler.cache.available)  # so none of them can grow
+        taken = []
+
+        def take_every_page():
+            """So that none of them can grow, not even into the snapshots that they release."""
+            if not scheduler.retractions:
+                taken.extend(scheduler.cache.reserve([], scheduler.cache.available))
+
+        cluster.decode.engine.loop.before_planning = take_every_page
         gate.allow()
         await until(lambda: scheduler.retractions)
         scheduler.cache.release(taken, ())

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kvrelay.kernels.devices import seconds_between, timestamp
 
 _DRIFT = 1.01  # how much one slower measurement raises an entry
-_LIFETIME = 2000  # measurements, after which an entry that none has renewed is tried afresh
+_LIFETIME = 2000  # measurements, after which an entry that none has renewed is dropped
 _SIGNIFICANT_BITS = 4  # numbers of rows that agree in these share an entry
 
 
