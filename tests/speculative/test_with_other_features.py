@@ -124,9 +124,11 @@ async def test_a_request_that_drafts_leaves_two_steps_in_flight(tiny_model, monk
     draft_lengths(monkeypatch, 3)
     flags = flags_of("standalone", tiny_model)
     async with in_process_cluster(tiny_model, colocated=True, **flags, **SMALL) as cluster:
-        gate = StepGate(cluster.decode, allowed=3)
-        answers = generate_all(cluster)
-        await until(lambda: counters(cluster.decode).steps == 3 and len(gate.held) == 2)
+        gate = StepGate(cluster.decode)
+        answers = asyncio.gather(*(cluster.generate(prompt, 60) for prompt in PROMPTS))
+        await until(lambda: len(cluster.decode.engine.loop.scheduler.active) == len(PROMPTS))
+        gate.allow(6)  # enough for the prompts, in whatever order they came
+        await until(lambda: counters(cluster.decode).steps == 6 and len(gate.held) == 2)
         (earlier, _), (later, _) = gate.held
         gate.allow()
         await answers
