@@ -100,8 +100,7 @@ class Decoder(Generic[Weight]):
         """
         weights = self.weights
         kv_only = rows is not None and len(rows) == 0
-        tapped = [layer % (self.spec.layers + 1) for layer, _ in self.taps]
-        last_layer = max(self._last_storing_layer, *tapped, 0) if kv_only else None
+        last_layer = self._last_needed_layer() if kv_only else None
         residual, update = self._embedded(batch)
         per_layer = weights.per_layer_inputs
         inputs = per_layer.embed(residual, batch) if per_layer else None
@@ -127,7 +126,9 @@ class Decoder(Generic[Weight]):
         x = weights.final_norm(residual, update)
         self._show(self.spec.layers, residual)
         self._show(FINAL_STATES, x)
-        return x if rows is None else None if kv_only else x[rows]
+        if kv_only:
+            return None
+        return x if rows is None else x[rows]
 
     def store_cross_prefix(self, batch: ForwardBatch, kv_layers: Sequence[Tensor]) -> None:
         """The rows of `batch.embeds` become keys and values of the cross-attention layers."""
@@ -148,6 +149,11 @@ class Decoder(Generic[Weight]):
         if spec.logit_scale != 1 or spec.logit_soft_cap:
             self.kernels.rescale(logits, spec.logit_scale, spec.logit_soft_cap)
         return logits
+
+    def _last_needed_layer(self) -> int:
+        """For KV and taps alone. It is past the last layer if a tap reads the final states."""
+        tapped = (self.spec.layers if at == FINAL_STATES else at for at, _ in self.taps)
+        return max([self._last_storing_layer, *tapped])
 
     def _show(self, layer: int, x: Tensor) -> None:
         for tapped, tap in self.taps:
