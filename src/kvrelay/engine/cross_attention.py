@@ -19,7 +19,7 @@ from kvrelay.core.media_layout import view_of
 from kvrelay.core.step_arrays import STEP_ARRAYS, Per
 from kvrelay.engine.input_buffers import as_tensor, row_adapters
 from kvrelay.kernels.batch import CrossAttentionRows, Embeds, ForwardBatch
-from kvrelay.kernels.devices import uploaded
+from kvrelay.kernels.devices import uploaded, uploaded_ints
 from kvrelay.scheduler.step import ExtraInputs, Step
 
 _Indexes = NDArray[np.integer[Any]]
@@ -113,7 +113,7 @@ class SplitStep:
         """Each row is a sequence of its own, so that causal attention shows it all of its table."""
 
         def on_device(values: object) -> Any:
-            return uploaded(torch.from_numpy(np.asarray(values, np.int32)), self._device)
+            return uploaded_ints(values, self._device)
 
         step, indexes, zeros = self._step, rows.numpy(), np.zeros(len(rows), np.int32)
         owners = np.searchsorted(step.row_starts, indexes, "right") - 1

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.cross_attention import SplitStep
-from kvrelay.engine.input_buffers import DirectWriter, StepBuffers, as_tensor, host_batch
+from kvrelay.engine.input_buffers import DirectWriter, StepBuffers, host_batch
 from kvrelay.engine.memory_pool import KvPool
 from kvrelay.engine.prefill_graphs import PrefillGraphs
 from kvrelay.engine.tail_buffers import TailBuffers
 from kvrelay.engine.verify_graphs import VerifyGraphs
 from kvrelay.kernels.batch import NO_ADAPTER, CrossAttentionRows, ForwardBatch
-from kvrelay.kernels.devices import downloaded, fence, uploaded
+from kvrelay.kernels.devices import downloaded, fence, uploaded_ints
 from kvrelay.kernels.interface import MAX_GRAPH_ROWS, Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.sampling.sampler import DraftInputs, LastTokens, Samples, sample
@@ -48,8 +48,7 @@ class _Prepared(NamedTuple):
 
 def graph_batch_sizes(kernels: Kernels[Any], config: SchedulerConfig) -> list[int]:
     """The sizes that decode steps are padded to and captured at, largest first."""
-    counts = range(1, min(config.max_running, MAX_GRAPH_ROWS) + 1)
-    return sorted({size for rows in counts if (size := kernels.graph_size(rows))}, reverse=True)
+    return kernels.graph_sizes(min(config.max_running, MAX_GRAPH_ROWS))
 
 
 class ModelRunner:
@@ -211,15 +210,15 @@ class ModelRunner:
         if has_unknown_tokens and self.decoder.collectives:
             self.decoder.collectives.broadcast(batch.tokens)
         if extras.mrope_rows and self.decoder.axes:
-            mrope_rows = uploaded(as_tensor(extras.mrope_rows), device)
-            positions = uploaded(as_tensor(extras.mrope_positions), device)
+            mrope_rows = uploaded_ints(extras.mrope_rows, device)
+            positions = uploaded_ints(extras.mrope_positions, device)
             self.decoder.axes.place(
                 batch.positions, mrope_rows, positions.view(len(mrope_rows), -1)
             )
         if not (step.draft_tokens or step.rewinds):
             return _Prepared(forward, batch)
 
-        draw_rows = uploaded(as_tensor(step.draw_rows), device)
+        draw_rows = uploaded_ints(step.draw_rows, device)
         draw_tokens = batch.tokens[draw_rows]
         on_host, arrived = downloaded(draw_tokens), fence(device)
 
@@ -242,7 +241,7 @@ class ModelRunner:
         self, step: Step, batch: ForwardBatch, graph: Callable[[], Tensor] | None
     ) -> _Outputs:
         draws = len(step.draw_rows)
-        draw_rows = uploaded(as_tensor(step.draw_rows), self._kernels.device)
+        draw_rows = uploaded_ints(step.draw_rows, self._kernels.device)
         # A prefill worker captures no decode graphs, and its chunks have no draws.
         wants_graph = self._has_host_graphs and (self._decode_graphs or not draws)
         is_replayable = not (batch.embeds or batch.crossing) and len(step.tokens) <= MAX_GRAPH_ROWS

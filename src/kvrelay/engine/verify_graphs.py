@@ -30,8 +30,7 @@ class VerifyGraphs:
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}
 
     def capture(self) -> None:
-        sizes = {self._kernels.graph_size(rows) for rows in range(1, MAX_GRAPH_ROWS + 1)}
-        for size in sorted(filter(None, sizes), reverse=True):
+        for size in self._kernels.graph_sizes(MAX_GRAPH_ROWS):
             self._capture(size, with_adapters=False)
 
     def find(self, step: Step) -> tuple[int, Callable[[], Tensor]] | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,11 @@ def upload(host: Tensor, to: Tensor) -> Tensor:
 
 def uploaded(host: Tensor, device: torch.device) -> Tensor:
     return host if device.type == "cpu" else upload(host, torch.empty_like(host, device=device))
+
+
+def uploaded_ints(values: object, device: torch.device) -> Tensor:
+    """As contiguous int32, from anything that NumPy takes for an array."""
+    return uploaded(torch.from_numpy(np.ascontiguousarray(values, np.int32)), device)
 
 
 def downloaded(tensor: Tensor) -> Tensor:

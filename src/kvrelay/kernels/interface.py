@@ -277,6 +277,11 @@ class Kernels(ABC, Generic[Weight]):
         """The rows to pad a decode step to for `capture`, or None to run it eagerly."""
         return None
 
+    def graph_sizes(self, max_rows: int) -> list[int]:
+        """All that steps of up to so many rows are padded to, largest first, as capture wants."""
+        sizes = {self.graph_size(rows) for rows in range(1, max_rows + 1)}
+        return sorted(filter(None, sizes), reverse=True)
+
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         """Return a graph of `step`: a function that replays its kernel calls on the same buffers.
 

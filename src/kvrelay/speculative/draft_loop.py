@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvrelay.core.step_arrays import NO_SLOT
 from kvrelay.kernels.batch import ForwardBatch
-from kvrelay.kernels.devices import uploaded
+from kvrelay.kernels.devices import uploaded_ints
 from kvrelay.kernels.interface import Kernels, Sampled, SamplingBatch
 from kvrelay.sampling.sampler import sampling_batch
 from kvrelay.scheduler.config import SchedulerConfig
@@ -87,7 +87,7 @@ class DraftLoop:
         """`pages` is the buffer in which every step's page tables will be."""
         self._pages, self._replays = pages, True
         if not self._kernels.graphs_run_on_host:  # there, a first use costs next to nothing
-            for size in sorted({*map(self._padded, range(1, self.capacity + 1))}, reverse=True):
+            for size in self._kernels.graph_sizes(self.capacity):
                 for rows in self._rows:
                     self._graph(size, rows)
 
@@ -97,12 +97,12 @@ class DraftLoop:
             return None
         padding = [drafts[0]._replace(length=0)] * (self._padded(len(drafts)) - len(drafts))
         table = [
-            (x.length, x.row, x.place, x.length + 1, x.context, x.lacks_last_row, x.previous_token)
+            (x.length, x.row, x.place, x.context, x.lacks_last_row, x.previous_token)
             for x in drafts + padding
         ]
-        columns = uploaded(torch.from_numpy(np.array(table, np.int32).T.copy()), batch.pages.device)
-        lengths, rows, places, spans, *others = columns
-        positions = batch.kv_lengths[places] - spans
+        columns = uploaded_ints(np.transpose(table), batch.pages.device)
+        lengths, rows, places, *others = columns
+        positions = batch.kv_lengths[places] - lengths - 1
         return Drafting(drafts, lengths, rows, positions, batch.page_starts[places], *others)
 
     def run(self, step: Step, batch: ForwardBatch, drafting: Drafting, tokens: Tensor) -> None:
@@ -116,7 +116,7 @@ class DraftLoop:
                 for done, count in enumerate(pass_sizes)
                 for draft in drafting.drafts[:count]
             ]
-            batch.tokens[uploaded(torch.from_numpy(np.array(rows)), tokens.device)] = proposed
+            batch.tokens[uploaded_ints(rows, tokens.device)] = proposed
 
     def _run_passes(
         self,

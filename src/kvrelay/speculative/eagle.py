@@ -9,14 +9,13 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvrelay.core.draws import NO_TOKEN
 from kvrelay.core.step_arrays import NO_SLOT
 from kvrelay.kernels.batch import ForwardBatch
-from kvrelay.kernels.devices import uploaded
+from kvrelay.kernels.devices import uploaded_ints
 from kvrelay.kernels.interface import MAX_GRAPH_ROWS
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.draft_heads.head import DraftHead
@@ -105,7 +104,7 @@ class EagleProposer(Proposer):
         self._head.store(before, own, self.pool.layers[0])
 
         if tokens is not None:
-            draw_rows = uploaded(torch.from_numpy(np.asarray(step.draw_rows)), device)
+            draw_rows = uploaded_ints(step.draw_rows, device)
             slots = slots.clone()
             slots[draw_rows] = slots[draw_rows].masked_fill(tokens == NO_TOKEN, NO_SLOT)
         self._keep_last_states(states, slots)

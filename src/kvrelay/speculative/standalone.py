@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.batch import ForwardBatch
-from kvrelay.kernels.devices import uploaded
+from kvrelay.kernels.devices import uploaded_ints
 from kvrelay.models.decoder import Decoder
 from kvrelay.scheduler.config import SchedulerConfig
 from kvrelay.scheduler.draft_kv import DraftModelKv
@@ -96,8 +96,7 @@ class StandaloneProposer(Proposer):
             "pages": np.concatenate(tables),
         }
         tensors: dict[str, Any] = {
-            name: uploaded(torch.from_numpy(np.asarray(values, np.int32)), decoder.kernels.device)
-            for name, values in arrays.items()
+            name: uploaded_ints(values, decoder.kernels.device) for name, values in arrays.items()
         }
         batch = ForwardBatch(**tensors, max_rows=max(map(len, spans)), is_planned=False)
         decoder.hidden_states(batch, self.pool.layers, batch.tokens[:0], lambda: None)

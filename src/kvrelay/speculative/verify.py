@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay.core.draws import NO_TOKEN
 from kvrelay.kernels.batch import ForwardBatch
-from kvrelay.kernels.devices import uploaded
+from kvrelay.kernels.devices import uploaded_ints
 from kvrelay.scheduler.step import Step
 
 
@@ -27,8 +27,7 @@ class LastDraws:
     def write_rewinds(self, step: Step, back: Tensor) -> None:
         """Into `back`, by sequence: how far before its scheduled place each one of `step` is."""
         assert self.rejected is not None
-        pairs = torch.from_numpy(np.asarray(step.rewinds)).view(-1, 2)
-        places, draws = uploaded(pairs, back.device).unbind(1)
+        places, draws = uploaded_ints(step.rewinds, back.device).view(-1, 2).unbind(1)
         back[places] = self.rejected[draws]
 
 
@@ -45,7 +44,7 @@ def verify(step: Step, inputs: Tensor, tokens: Tensor) -> tuple[Tensor, LastDraw
     indexes = np.tile(np.arange(len(step.draws), dtype=np.int32), (2, 1))
     for draft in step.drafts:
         indexes[1, draft.draws] = draft.draw
-    own, first = uploaded(torch.from_numpy(indexes), tokens.device)
+    own, first = uploaded_ints(indexes, tokens.device)
 
     def count_since_first(flags: Tensor) -> Tensor:
         totals = flags.cumsum(0, dtype=torch.int32)
